@@ -1,0 +1,27 @@
+cmake_minimum_required(VERSION 3.22)
+project(warploom VERSION 0.1.0 LANGUAGES CXX)
+
+option(WARPLOOM_CUDA "Compile the GPU kernels" OFF)
+option(WARPLOOM_TESTS "Build the tests and the kernel benchmarks" ON)
+set(WARPLOOM_CUDA_ROOT "" CACHE PATH "The folder that holds bin/nvcc and include/cuda.h")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+
+include(cmake/targets.cmake)
+
+# A folder includes only those before it.
+foreach(folder base backend cpu cuda checkpoint layers models cache scheduler text engine server cli)
+  add_subdirectory(src/${folder})
+endforeach()
+
+if(WARPLOOM_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+  add_subdirectory(bench)
+endif()

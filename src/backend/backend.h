@@ -1,0 +1,159 @@
+// The seam between models and hardware.
+//
+// Every operation gives a row the same bits whatever else is in the step, and wherever the
+// sequence was cut into steps.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "backend/step.h"
+#include "base/dtype.h"
+
+namespace warploom {
+
+// A weight that has not been loaded yet. `read` writes whole rows, densely, in the dtype asked for;
+// several threads may call it at once.
+struct MatrixSource {
+  int rows = 0;
+  int cols = 0;
+  std::function<void(int first_row, int rows, DType dtype, void* out)> read;
+};
+
+enum class Activation { kNone, kSilu, kGeluTanh };
+
+// y = activation(x W^T + bias). When gated, the first half of W's rows is the gate and the second
+// the up projection: y = activation(gate) * up, half as wide.
+struct LinearSource {
+  MatrixSource weight;      // [outputs, inputs]
+  std::vector<float> bias;  // [outputs], or empty.
+  Activation activation = Activation::kNone;
+  bool gated = false;
+};
+
+// A LinearSource in the layout of the back end that packed it, which extends and owns it.
+struct Linear {
+  int inputs = 0;
+  int outputs = 0;  // After gating.
+};
+
+// Activations in device memory, a row for each token or output. The back end owns the memory.
+struct Matrix {
+  void* data = nullptr;
+  DType dtype = DType::kFloat32;
+  int rows = 0;  // Capacity; the step says how many are in use.
+  int cols = 0;
+  int stride = 0;  // Elements from one row to the next.
+};
+
+// What a matrix holds. The back end chooses its dtype from this.
+enum class Role {
+  kLinearInput,  // Written by add_norm, attention or linear; read by linear.
+  kHidden,       // The residual stream, a branch's output, or q, k and v.
+  kFloat32,      // Logits and rotary angles.
+};
+
+// Which rows of the step an operation covers.
+enum class Rows { kTokens, kOutputs };
+
+struct Norm {
+  enum class Kind { kRms, kLayer };
+  Kind kind = Kind::kRms;
+  float epsilon = 0;
+  const float* weight = nullptr;  // From pack_floats. Null means that there is no norm.
+  const float* bias = nullptr;    // May be null.
+};
+
+// RoPE over the whole head, pairing element j with j + head_dim / 2.
+struct Rotary {
+  const float* frequencies = nullptr;  // [head_dim / 2], from pack_floats.
+  float scale = 1;                     // Multiplies cos and sin.
+};
+
+// One layer's causal attention. A row of `qkv` is its query heads, key heads, then value heads.
+struct Attention {
+  int layer = 0;  // In the cache, which also gives kv_heads and head_dim.
+  int query_heads = 0;
+  float scale = 1;  // Of the scores.
+  int window = 0;   // Key k is visible to query q when q - window < k <= q. 0: no window.
+  Norm query_norm;  // RMS over each head, before RoPE.
+  Norm key_norm;
+};
+
+struct CacheSpec {
+  int layers = 0;
+  int kv_heads = 0;
+  int head_dim = 0;
+
+  size_t page_bytes(DType dtype) const {
+    return size_of(dtype) * 2 * kPageTokens * layers * kv_heads * head_dim;
+  }
+};
+
+// Everything that a back end must know before the first weight arrives.
+struct BackendOptions {
+  DType dtype = DType::kBFloat16;  // Of weights and cache.
+  StepLimits limits{};
+  CacheSpec cache;
+  int vocabulary = 0;
+  int threads = 1;               // Host threads, for kernels or for loading.
+  double memory_fraction = 0.9;  // Of a GPU's memory, for everything together.
+};
+
+// Constructors and start-up calls throw InputError for a dtype or shape that they cannot run. One
+// thread at a time uses a back end, not always the same one.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual std::string description() const = 0;  // "NVIDIA H100 80GB HBM3", "CPU, AVX2, 8 threads"
+
+  // Start-up. Nothing is allocated on the device after allocate_cache.
+
+  virtual size_t free_bytes() const = 0;  // What the calls below may still take.
+  virtual const Linear& pack(const LinearSource& source) = 0;
+  virtual const float* pack_floats(std::span<const float> values) = 0;
+  virtual Matrix allocate(Rows rows, int cols, Role role) = 0;
+  virtual void allocate_cache(int pages) = 0;
+
+  // Steps. They run in the order of submission, so a page or slot may be given away at once.
+
+  // How many submitted steps keep the device busy: 1 if `submit` does the work itself, else 2.
+  // Every back end accepts 2.
+  virtual int steps_in_flight() const = 0;
+  // `forward` calls the operations below, and the same ones every time: a back end may record it
+  // and replay the recording instead. `step` is not used after the call.
+  virtual void submit(const Step& step, const std::function<void()>& forward) = 0;
+  // The oldest unread step's results, one for each output. Valid until the next submit or wait.
+  virtual std::span<const SampleResult> wait() = 0;
+
+  // Operations, inside `forward` only. On Rows::kOutputs they do nothing if the step has none.
+
+  // out = the row of `tokens` for each token, plus the row of `positions` (if any) for its position.
+  virtual void embed(const Linear& tokens, const Linear* positions, const Matrix& out) = 0;
+  // angles = [cos | sin] of float(position) * frequency, times the scale. [tokens, head_dim]
+  virtual void rotary_angles(const Rotary& rotary, const Matrix& angles) = 0;
+  // Rows::kTokens: residual += branch (if any); out = norm(residual).
+  // Rows::kOutputs: out[i] = norm((residual + branch)[outputs[i].row]); residual stays as it is.
+  virtual void add_norm(Rows rows, const Norm& norm, const Matrix& residual, const Matrix* branch,
+                        const Matrix& out) = 0;
+  virtual void linear(Rows rows, const Linear& weight, const Matrix& in, const Matrix& out) = 0;
+  // Normalizes and rotates (if there are angles) q and k, stores k and v in the cache, and attends.
+  // All rows are stored first, so a sequence may read a page that another fills in the same step.
+  // Overwrites `qkv`. out: [tokens, query_heads * head_dim]
+  virtual void attention(const Attention& layer, const Matrix& qkv, const Matrix* angles,
+                         const Matrix& out) = 0;
+  // Produces the step's results, as sampling.h defines them. Overwrites `logits`.
+  virtual void sample(const Matrix& logits) = 0;
+
+  // Copies between a matrix and dense host floats, outside `forward`, with no step in flight. For
+  // tests and benchmarks.
+
+  virtual void write(const Matrix& matrix, std::span<const float> values) = 0;
+  virtual std::vector<float> read(const Matrix& matrix, int rows) = 0;
+};
+
+}  // namespace warploom

@@ -1,0 +1,71 @@
+// One forward pass and its sampling, as arrays of plain values that refer to each other by index.
+// Prefill and decode differ only in a sequence's row count.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "backend/sampling.h"
+
+namespace warploom {
+
+using PageId = int32_t;
+
+inline constexpr int kPageTokens = 64;
+
+// In Step::tokens: the token last sampled for the sequence's slot, which the host has not seen yet.
+inline constexpr TokenId kTokenFromSlot = -1;
+// In StepOutput::given.
+inline constexpr TokenId kSampleToken = -1;
+
+// Rows [first_row, first_row + rows) hold positions [first_position, first_position + rows).
+struct StepSequence {
+  int32_t slot;
+  int32_t first_row;
+  int32_t rows;
+  int32_t first_position;
+  // Position p lives in page Step::pages[first_page + p / kPageTokens]. Pages are listed from
+  // position 0 through the last row's. Where no token was stored, a page may hold any bytes.
+  int32_t first_page;
+};
+
+// A row that wants logits. It yields one SampleResult.
+struct StepOutput {
+  int32_t row;
+  int32_t slot;
+  int32_t position;  // Of the row.
+  // kSampleToken: sample, keep the token in the slot, and count it there under penalties. A slot
+  // has at most one such output a step. Otherwise report this token's logprobs and touch no slot.
+  TokenId given;
+  int32_t first_bias;  // Into Step::biases; no token twice.
+  int32_t biases;
+  SamplingParams params;
+};
+
+// Replaces a slot's token counts before the step samples. Only sequences with penalties need one.
+struct SlotReset {
+  int32_t slot;
+  int32_t first_token;  // Into Step::history: the prompt, then what was generated.
+  int32_t prompt_tokens;
+  int32_t generated_tokens;
+};
+
+struct Step {
+  std::vector<StepSequence> sequences;  // In row order, without gaps. Never empty.
+  std::vector<TokenId> tokens;          // One a row.
+  std::vector<PageId> pages;
+  std::vector<StepOutput> outputs;  // In row order. May be empty.
+  std::vector<LogitBias> biases;
+  std::vector<SlotReset> resets;
+  std::vector<TokenId> history;
+};
+
+// What no step exceeds. Back ends size their buffers from it, once.
+struct StepLimits {
+  int32_t slots;            // Also bounds sequences and resets.
+  int32_t rows;
+  int32_t outputs;          // At least `slots`.
+  int32_t sequence_tokens;  // The longest sequence. Also bounds Step::history.
+};
+
+}  // namespace warploom

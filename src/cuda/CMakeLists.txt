@@ -1,0 +1,1 @@
+warploom_library(cuda SOURCES no_cuda.cpp USES backend)

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "backend/backend.h"
+
+namespace warploom {
+
+// Why this program cannot use a GPU here (no kernels built in, no driver, no Hopper card), with the
+// remedy; nothing when it can.
+std::optional<std::string> cuda_unavailable();
+
+// Runs on the first visible GPU, in float16 or bfloat16, with heads of 64 or 128.
+std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& options);
+
+}  // namespace warploom

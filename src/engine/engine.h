@@ -1,0 +1,88 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/dtype.h"
+#include "models/model.h"
+#include "scheduler/request.h"
+
+namespace warploom {
+
+enum class Device { kAuto, kCpu, kCuda };
+
+// What is absent is chosen for the model and the device.
+struct EngineOptions {
+  std::filesystem::path folder;
+  bool random_weights = false;
+  Device device = Device::kAuto;
+  std::optional<DType> dtype;
+  std::optional<int> max_model_len;
+  std::optional<int> max_num_seqs;
+  std::optional<int> max_num_batched_tokens;
+  std::optional<int64_t> kv_cache_tokens;
+  std::optional<int> threads;
+  double gpu_memory_utilization = 0.9;
+  bool enable_prefix_caching = true;
+  std::vector<TokenId> end_tokens;  // The tokenizer's, to join those of the configs.
+};
+
+// What the options came to.
+struct EngineInfo {
+  ModelInfo model;
+  std::string device;
+  DType dtype = DType::kBFloat16;
+  int max_model_len = 0;
+  int max_num_seqs = 0;
+  int max_num_batched_tokens = 0;
+  int64_t kv_cache_tokens = 0;
+};
+
+struct EngineStats {
+  int waiting = 0;
+  int running = 0;
+  int pages_in_use = 0;  // By sequences; pages kept only for prefix reuse do not count.
+  int64_t steps = 0;
+  int64_t preemptions = 0;
+  int64_t cached_tokens = 0;
+};
+
+// Called on the engine's thread, so it only hands the event on. It may call submit and cancel.
+using EventSink = std::function<void(Event)>;
+
+// Token ids in, token ids out, on a thread of its own. Any thread may call any method.
+class Engine {
+ public:
+  // Loads the model. Throws InputError for a bad checkpoint or option, or if it does not fit.
+  explicit Engine(const EngineOptions& options);
+  ~Engine();  // Cancels what is unfinished.
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+
+  const EngineInfo& info() const;
+  EngineStats stats() const;
+  std::optional<std::string> failure() const;  // Why the engine stopped, if it did.
+
+  struct Submission {
+    Request request;
+    EventSink sink;
+  };
+
+  // Queues all of them before the same step, or throws and queues none: FieldError for a bad
+  // request, Error if the engine has stopped. Each sink then gets exactly one final event.
+  std::vector<RequestId> submit(std::vector<Submission> submissions);
+  RequestId submit(Request request, EventSink sink);
+
+  void cancel(RequestId id);  // Harmless for a request that has finished.
+
+ private:
+  class Loop;
+  std::unique_ptr<Loop> loop_;
+};
+
+}  // namespace warploom

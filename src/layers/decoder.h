@@ -1,0 +1,29 @@
+#pragma once
+
+#include <memory>
+
+#include "backend/backend.h"
+
+namespace warploom {
+
+class Checkpoint;
+struct ModelSpec;
+
+// The one decoder: any ModelSpec, as calls to any back end.
+class Decoder {
+ public:
+  // Packs the weights and allocates the activations. Keeps only `backend`, which must outlive it.
+  Decoder(const ModelSpec& spec, const Checkpoint& checkpoint, Backend& backend);
+  ~Decoder();
+  Decoder(const Decoder&) = delete;
+  Decoder& operator=(const Decoder&) = delete;
+
+  // From embedding to sampling. Pass it to Backend::submit.
+  void forward() const;
+
+ private:
+  struct Packed;
+  std::unique_ptr<Packed> packed_;
+};
+
+}  // namespace warploom

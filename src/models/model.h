@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "backend/backend.h"
+#include "layers/decoder.h"
+
+namespace warploom {
+
+struct ModelInfo {
+  std::string family;  // `model_type`
+  int vocabulary = 0;
+  int max_positions = 0;
+  CacheSpec cache;
+  DType stored_dtype = DType::kBFloat16;  // Of most weights; the config's, with random weights.
+  size_t parameters = 0;                  // Tied weights count once.
+  std::vector<TokenId> end_tokens;        // From config.json and generation_config.json.
+  SamplingParams default_sampling;        // From generation_config.json.
+};
+
+// A checkpoint folder, opened and checked against its family. No weight has been read yet.
+class Model {
+ public:
+  // Throws InputError for anything missing, cut, left over or unsupported. With `random_weights`
+  // only config.json is needed.
+  Model(const std::filesystem::path& folder, bool random_weights);
+  ~Model();
+  Model(const Model&) = delete;
+  Model& operator=(const Model&) = delete;
+
+  const ModelInfo& info() const;
+
+  // The decoder does not need the Model afterwards.
+  std::unique_ptr<Decoder> load(Backend& backend) const;
+
+ private:
+  struct Opened;
+  std::unique_ptr<Opened> opened_;
+};
+
+}  // namespace warploom

@@ -1,0 +1,5 @@
+find_package(GTest REQUIRED)
+
+foreach(folder base backend checkpoint scheduler text engine)
+  add_subdirectory(${folder})
+endforeach()
