@@ -1,0 +1,1 @@
+warploom_library(checkpoint SOURCES json_file.cpp model_file.cpp USES backend)
