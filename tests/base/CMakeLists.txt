@@ -1,0 +1,1 @@
+warploom_test(base SOURCES base_test.cpp USES base)

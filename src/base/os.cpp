@@ -1,0 +1,194 @@
+#include "base/os.h"
+
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdint>
+#include <fstream>
+#include <optional>
+#include <set>
+#include <system_error>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "base/error.h"
+#include "base/math.h"
+
+namespace warploom {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr size_t kHugePageBytes = size_t{2} << 20;
+
+size_t page_bytes() { return static_cast<size_t>(sysconf(_SC_PAGESIZE)); }
+
+std::string last_error() { return std::generic_category().message(errno); }
+
+// The number that is word `index` of a file. "max" and -1, which mean no limit, give none.
+std::optional<size_t> read_number(const fs::path& path, int index = 0) {
+  std::ifstream file(path);
+  int64_t value = -1;
+  for (int i = 0; i <= index; ++i) file >> value;
+  if (!file || value < 0) return std::nullopt;
+  return static_cast<size_t>(value);
+}
+
+// The number after `key` in a file of "key number" lines.
+std::optional<size_t> read_field(const fs::path& path, const std::string& key) {
+  std::ifstream file(path);
+  for (std::string word; file >> word;) {
+    if (size_t value = 0; word == key && file >> value) return value;
+  }
+  return std::nullopt;
+}
+
+// The folders of this process's cgroups and of their ancestors, whose limits apply as well. Lines
+// are "0::/path" in version 2, and "id:controllers:/path" in version 1.
+std::vector<fs::path> cgroup_folders() {
+  std::vector<fs::path> folders;
+  std::ifstream file("/proc/self/cgroup");
+  for (std::string id, controllers, path; std::getline(file, id, ':') &&
+                                          std::getline(file, controllers, ':') &&
+                                          std::getline(file, path);) {
+    fs::path folder = fs::path("/sys/fs/cgroup") / controllers;
+    folders.push_back(folder);
+    for (const fs::path& part : fs::path(path).relative_path()) folders.push_back(folder /= part);
+  }
+  return folders;
+}
+
+size_t physical_cores() {
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof(allowed), &allowed) != 0) {
+    return std::thread::hardware_concurrency();
+  }
+  std::set<size_t> cores;  // Each named by its first hardware thread.
+  for (size_t cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (!CPU_ISSET(cpu, &allowed)) continue;
+    const auto path =
+        fmt::format("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu);
+    cores.insert(read_number(path).value_or(cpu));
+  }
+  return cores.size();
+}
+
+}  // namespace
+
+int usable_cores() {
+  size_t cores = physical_cores();
+  const auto limit = [&](std::optional<size_t> quota, std::optional<size_t> period) {
+    if (quota && period && *period > 0) cores = std::min(cores, *quota / *period);
+  };
+  for (const fs::path& folder : cgroup_folders()) {
+    limit(read_number(folder / "cpu.max"), read_number(folder / "cpu.max", 1));
+    limit(read_number(folder / "cpu.cfs_quota_us"), read_number(folder / "cpu.cfs_period_us"));
+  }
+  return static_cast<int>(std::max<size_t>(cores, 1));
+}
+
+size_t available_memory_bytes() {
+  const std::optional<size_t> kibibytes = read_field("/proc/meminfo", "MemAvailable:");
+  size_t bytes =
+      kibibytes ? *kibibytes * 1024 : static_cast<size_t>(sysconf(_SC_AVPHYS_PAGES)) * page_bytes();
+  for (const fs::path& folder : cgroup_folders()) {
+    // A cgroup is charged for cached files, but gives them up before it runs out.
+    const auto limit = [&](const char* maximum_file, const char* used_file,
+                           const std::string& prefix) {
+      const std::optional<size_t> maximum = read_number(folder / maximum_file);
+      if (!maximum) return;
+      size_t used = read_number(folder / used_file).value_or(0);
+      for (const char* key : {"active_file", "inactive_file"}) {
+        used -= std::min(used, read_field(folder / "memory.stat", prefix + key).value_or(0));
+      }
+      bytes = std::min(bytes, *maximum - std::min(*maximum, used));
+    };
+    limit("memory.max", "memory.current", "");
+    limit("memory.limit_in_bytes", "memory.usage_in_bytes", "total_");
+  }
+  return bytes;
+}
+
+MappedFile::MappedFile(const fs::path& path) {
+  // O_NONBLOCK: opening a named pipe would otherwise wait for a writer.
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (file < 0) {
+    throw InputError("cannot open {}: {}; check the path and its permissions", path.string(),
+                     last_error());
+  }
+  std::string failure;
+  struct stat status{};
+  if (fstat(file, &status) != 0 || !S_ISREG(status.st_mode)) {
+    failure = "it is not a regular file";
+  } else if (const auto size = static_cast<size_t>(status.st_size); size > 0) {
+    void* data = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file, 0);
+    if (data == MAP_FAILED) {
+      failure = last_error();
+    } else {
+      bytes_ = {static_cast<const std::byte*>(data), size};
+    }
+  }
+  close(file);
+  if (!failure.empty()) throw InputError("cannot read {}: {}", path.string(), failure);
+}
+
+MappedFile::~MappedFile() {
+  if (!bytes_.empty()) munmap(const_cast<std::byte*>(bytes_.data()), bytes_.size());
+}
+
+void MappedFile::release(std::span<const std::byte> range) const {
+  if (range.empty()) return;
+  // A fault maps the neighbours of a page too, so a reader of `range` has brought back some of what
+  // was released before it.
+  constexpr size_t kFaultAroundBytes = size_t{64} << 10;
+  const auto offset = static_cast<size_t>(range.data() - bytes_.data());
+  const size_t begin = (offset - std::min(offset, kFaultAroundBytes)) / page_bytes() * page_bytes();
+  const size_t end = std::min(offset + range.size() + kFaultAroundBytes, bytes_.size());
+  madvise(const_cast<std::byte*>(bytes_.data()) + begin, end - begin, MADV_DONTNEED);
+}
+
+HostMemory::HostMemory(size_t bytes, Pages pages) {
+  if (bytes == 0) return;
+  // Huge pages need an aligned address: map more than asked for, and give back both ends.
+  const size_t alignment = pages == Pages::kHuge ? kHugePageBytes : page_bytes();
+  const size_t kept = round_up(bytes, page_bytes());
+  const size_t spare = alignment - page_bytes();
+  void* mapped = mmap(nullptr, kept + spare, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (mapped == MAP_FAILED) {
+    throw Error("cannot reserve {} MiB of memory: {}", ceil_div(bytes, size_t{1} << 20),
+                last_error());
+  }
+  const auto address = reinterpret_cast<uintptr_t>(mapped);
+  const size_t before = round_up<uintptr_t>(address, alignment) - address;
+  std::byte* data = static_cast<std::byte*>(mapped) + before;
+  if (before > 0) munmap(mapped, before);
+  if (spare > before) munmap(data + kept, spare - before);
+  madvise(data, kept, pages == Pages::kHuge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+  bytes_ = {data, bytes};
+}
+
+HostMemory::~HostMemory() {
+  if (!bytes_.empty()) munmap(bytes_.data(), bytes_.size());
+}
+
+HostMemory::HostMemory(HostMemory&& other) noexcept : bytes_(std::exchange(other.bytes_, {})) {}
+
+HostMemory& HostMemory::operator=(HostMemory&& other) noexcept {
+  std::swap(bytes_, other.bytes_);
+  return *this;
+}
+
+void* find_library_symbol(const std::string& library, const std::string& symbol) {
+  void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
+  return handle != nullptr ? dlsym(handle, symbol.c_str()) : nullptr;
+}
+
+}  // namespace warploom

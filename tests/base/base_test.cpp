@@ -1,0 +1,129 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <cmath>
+#include <cstdint>
+#include <filesystem>
+#include <fstream>
+#include <limits>
+#include <numeric>
+#include <thread>
+#include <vector>
+
+#include "base/dtype.h"
+#include "base/error.h"
+#include "base/os.h"
+#include "base/thread_pool.h"
+
+namespace warploom {
+namespace {
+
+struct Format {
+  DType dtype;
+  int mantissa_bits;
+  int bias;
+
+  int infinity() const { return (2 * bias + 1) << mantissa_bits; }
+
+  // IEEE 754's definition, for a positive value. infinity() reads as the next power of two.
+  double value(int bits) const {
+    const int exponent = bits >> mantissa_bits;
+    const int mantissa = bits % (1 << mantissa_bits) + (exponent > 0 ? 1 << mantissa_bits : 0);
+    return std::ldexp(mantissa, std::max(exponent, 1) - bias - mantissa_bits);
+  }
+
+  int round(float from) const {
+    uint16_t bits = 0;
+    convert(&from, DType::kFloat32, &bits, dtype, 1);
+    return bits;
+  }
+};
+
+constexpr Format kFormats[] = {{DType::kFloat16, 10, 15}, {DType::kBFloat16, 7, 127}};
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+TEST(Convert, WidensEveryValueExactly) {
+  std::vector<uint16_t> bits(0x10000);
+  std::iota(bits.begin(), bits.end(), 0);
+  std::vector<float> wide(bits.size());
+  for (const Format& format : kFormats) {
+    convert(bits.data(), format.dtype, wide.data(), DType::kFloat32, bits.size());
+    for (int i = 0; i < format.infinity(); ++i) {
+      ASSERT_EQ(wide[i], format.value(i)) << i;
+      ASSERT_EQ(wide[i + 0x8000], -format.value(i)) << i;
+    }
+    EXPECT_EQ(wide[format.infinity()], kInfinity);
+    for (int i = format.infinity() + 1; i < 0x8000; ++i) ASSERT_TRUE(std::isnan(wide[i])) << i;
+  }
+}
+
+TEST(Convert, RoundsToNearestEven) {
+  for (const Format& format : kFormats) {
+    for (int i = 0; i < format.infinity(); ++i) {
+      const auto middle = static_cast<float>((format.value(i) + format.value(i + 1)) / 2);
+      ASSERT_EQ(format.round(-static_cast<float>(format.value(i))), i + 0x8000);
+      ASSERT_EQ(format.round(std::nextafter(middle, 0.0F)), i);
+      ASSERT_EQ(format.round(middle), i + i % 2);
+      ASSERT_EQ(format.round(std::nextafter(middle, kInfinity)), i + 1);
+    }
+    EXPECT_EQ(format.round(std::numeric_limits<float>::max()), format.infinity());
+    EXPECT_EQ(format.round(kInfinity), format.infinity());
+    EXPECT_GT(format.round(std::numeric_limits<float>::signaling_NaN()), format.infinity());
+  }
+}
+
+TEST(ThreadPool, RunsEveryTaskOnceWhetherWorkersSpinOrSleep) {
+  ThreadPool pool(3);
+  for (int job = 0; job < 2000; ++job) {
+    if (job % 500 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(5));
+    std::vector<int> runs(job % 9);
+    std::atomic<bool> busy[3] = {};
+    pool.run(job % 9, [&](int index, int thread) {
+      EXPECT_FALSE(busy[thread].exchange(true));
+      ++runs[index];
+      busy[thread] = false;
+    });
+    ASSERT_EQ(runs, std::vector<int>(job % 9, 1));
+  }
+}
+
+TEST(ThreadPool, RethrowsAndKeepsWorking) {
+  ThreadPool pool(2);
+  EXPECT_THROW(pool.run(8, [](int index, int) { throw InputError("task {}", index); }), InputError);
+  std::atomic<int> sum = 0;
+  pool.run(5, [&](int index, int) { sum += index; });
+  EXPECT_EQ(sum, 10);
+}
+
+TEST(MappedFile, StaysReadableAfterRelease) {
+  const std::filesystem::path path = testing::TempDir() + "warploom_mapped_file";
+  std::ofstream(path) << std::string(10000, 'a') << 'b';
+  const MappedFile file(path);
+  std::filesystem::remove(path);
+  file.release(file.bytes().subspan(5000));
+  ASSERT_EQ(file.bytes().size(), 10001);
+  EXPECT_EQ(file.bytes().back(), std::byte{'b'});
+  EXPECT_THROW(MappedFile{path}, InputError);
+  EXPECT_THROW(MappedFile{path.parent_path()}, InputError);
+}
+
+TEST(HostMemory, IsZeroedAndAlignedForHugePages) {
+  constexpr size_t kBytes = (3 << 20) + 5;
+  HostMemory memory;
+  memory = HostMemory(kBytes, HostMemory::Pages::kHuge);
+  EXPECT_EQ(reinterpret_cast<uintptr_t>(memory.data()) % (2 << 20), 0);
+  EXPECT_EQ(std::count(memory.data(), memory.data() + memory.size(), std::byte{0}), kBytes);
+}
+
+TEST(Os, ReportsWhatTheProcessMayUse) {
+  EXPECT_GE(usable_cores(), 1);
+  EXPECT_LE(usable_cores(), std::thread::hardware_concurrency());
+  EXPECT_GT(available_memory_bytes(), 0);
+  EXPECT_NE(find_library_symbol("libm.so.6", "cos"), nullptr);
+  EXPECT_EQ(find_library_symbol("libwarploom_missing.so", "cos"), nullptr);
+}
+
+}  // namespace
+}  // namespace warploom
