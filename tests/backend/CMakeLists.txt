@@ -1,0 +1,3 @@
+warploom_test(backend
+  SOURCES attention_test.cpp linear_test.cpp norm_test.cpp rig.cpp sample_test.cpp
+  USES cpu cuda)

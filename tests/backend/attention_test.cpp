@@ -1,0 +1,239 @@
+#include <algorithm>
+#include <cmath>
+
+#include "backend/rig.h"
+
+namespace warploom {
+namespace {
+
+constexpr float kEpsilon = 1e-6F;
+constexpr float kRotaryScale = 1.125F;
+
+struct Shape {
+  int query_heads;
+  int kv_heads;
+  int head_dim;
+  int length;
+  int window = 0;
+  bool rotary = true;
+  bool head_norms = false;
+
+  int qkv_cols() const { return (query_heads + 2 * kv_heads) * head_dim; }
+  int out_cols() const { return query_heads * head_dim; }
+  float scale() const { return 1 / std::sqrt(static_cast<float>(head_dim)); }
+};
+
+struct Inputs {
+  std::vector<float> qkv;  // [length, qkv_cols]
+  std::vector<float> frequencies;
+  std::vector<float> query_norm;
+  std::vector<float> key_norm;
+};
+
+// One query or key head of one position, normalized and rotated.
+std::vector<double> prepared(const Shape& shape, const Inputs& inputs, int position, int head) {
+  const auto raw = rows_of(inputs.qkv, shape.qkv_cols(), position)
+                       .subspan(static_cast<size_t>(head) * shape.head_dim, shape.head_dim);
+  std::vector<double> x(raw.begin(), raw.end());
+  if (shape.head_norms) {
+    double square = kEpsilon;
+    for (const double value : x) square += value * value / shape.head_dim;
+    const std::vector<float>& weight =
+        head < shape.query_heads ? inputs.query_norm : inputs.key_norm;
+    for (int i = 0; i < shape.head_dim; ++i) x[i] *= weight[i] / std::sqrt(square);
+  }
+  const int half = shape.head_dim / 2;
+  for (int i = 0; shape.rotary && i < half; ++i) {
+    const double angle = static_cast<float>(position) * inputs.frequencies[i];
+    const double low = x[i];
+    x[i] = kRotaryScale * (low * std::cos(angle) - x[i + half] * std::sin(angle));
+    x[i + half] = kRotaryScale * (x[i + half] * std::cos(angle) + low * std::sin(angle));
+  }
+  return x;
+}
+
+// `keys` is [length * kv_heads] of prepared heads.
+std::vector<double> reference(const Shape& shape, const Inputs& inputs,
+                              const std::vector<std::vector<double>>& keys, int position) {
+  std::vector<double> out(shape.out_cols());
+  const int first = shape.window == 0 ? 0 : std::max(0, position - shape.window + 1);
+  for (int head = 0; head < shape.query_heads; ++head) {
+    const int kv_head = head / (shape.query_heads / shape.kv_heads);
+    const int value_col = (shape.query_heads + shape.kv_heads + kv_head) * shape.head_dim;
+    const std::vector<double> query = prepared(shape, inputs, position, head);
+    double total = 0;
+    for (int key = first; key <= position; ++key) {
+      double score = 0;
+      for (int i = 0; i < shape.head_dim; ++i) {
+        score += query[i] * keys[key * shape.kv_heads + kv_head][i];
+      }
+      const double weight = std::exp(score * shape.scale());
+      const std::span<const float> row = rows_of(inputs.qkv, shape.qkv_cols(), key);
+      for (int i = 0; i < shape.head_dim; ++i) {
+        out[head * shape.head_dim + i] += weight * row[value_col + i];
+      }
+      total += weight;
+    }
+    for (int i = 0; i < shape.head_dim; ++i) out[head * shape.head_dim + i] /= total;
+  }
+  return out;
+}
+
+// Feeds copies of one sequence through the second layer of a cache that starts full of NaN.
+class Runner {
+ public:
+  static constexpr int kSequences = 3;
+
+  Runner(std::unique_ptr<Backend> backend, const Shape& shape, const Inputs& inputs)
+      : backend_(std::move(backend)),
+        shape_(shape),
+        inputs_(inputs),
+        rotary_{backend_->pack_floats(inputs.frequencies), kRotaryScale},
+        layer_{.layer = 1,
+               .query_heads = shape.query_heads,
+               .scale = shape.scale(),
+               .window = shape.window},
+        qkv_(backend_->allocate(Rows::kTokens, shape.qkv_cols(), Role::kHidden)),
+        angles_(backend_->allocate(Rows::kTokens, shape.head_dim, Role::kFloat32)),
+        out_(backend_->allocate(Rows::kTokens, shape.out_cols(), Role::kLinearInput)),
+        pages_each_(ceil_div(shape.length, kPageTokens)) {
+    if (shape.head_norms) {
+      layer_.query_norm = {Norm::Kind::kRms, kEpsilon, backend_->pack_floats(inputs.query_norm)};
+      layer_.key_norm = {Norm::Kind::kRms, kEpsilon, backend_->pack_floats(inputs.key_norm)};
+    }
+    backend_->allocate_cache(kSequences * pages_each_);
+    Step step;
+    for (int i = 0; i < kSequences; ++i) append(step, i, 0, pages_each_ * kPageTokens);
+    poison(*backend_, qkv_);
+    run(step);
+  }
+
+  // Sequence i advances by chunk_sizes[i][step], cyclically. Returns each one's whole output.
+  std::vector<std::vector<float>> attend(const std::vector<std::vector<int>>& chunk_sizes) {
+    std::vector<std::vector<float>> outputs(chunk_sizes.size());
+    for (size_t turn = 0;; ++turn) {
+      Step step;
+      std::vector<float> qkv;
+      for (size_t i = 0; i < outputs.size(); ++i) {
+        const int done = static_cast<int>(outputs[i].size()) / out_.cols;
+        const int rows =
+            std::min(chunk_sizes[i][turn % chunk_sizes[i].size()], shape_.length - done);
+        if (rows == 0) continue;
+        append(step, static_cast<int>(i), done, rows);
+        const std::span<const float> part = rows_of(inputs_.qkv, qkv_.cols, done, rows);
+        qkv.insert(qkv.end(), part.begin(), part.end());
+      }
+      if (step.sequences.empty()) return outputs;
+      backend_->write(qkv_, qkv);
+      backend_->write(out_, std::vector(step.tokens.size() * out_.cols, std::nanf("")));
+      run(step);
+      const std::vector<float> out = backend_->read(out_, static_cast<int>(step.tokens.size()));
+      for (const StepSequence& sequence : step.sequences) {
+        const auto part = rows_of(out, out_.cols, sequence.first_row, sequence.rows);
+        outputs[sequence.slot].insert(outputs[sequence.slot].end(), part.begin(), part.end());
+      }
+    }
+  }
+
+ private:
+  // The sequences' pages interleave and run backwards.
+  void append(Step& step, int slot, int first_position, int rows) const {
+    step.sequences.push_back({slot, static_cast<int>(step.tokens.size()), rows, first_position,
+                              static_cast<int>(step.pages.size())});
+    step.tokens.resize(step.tokens.size() + rows);
+    for (int page = 0; page < ceil_div(first_position + rows, kPageTokens); ++page) {
+      step.pages.push_back((pages_each_ - 1 - page) * kSequences + slot);
+    }
+  }
+
+  void run(const Step& step) {
+    backend_->submit(step, [&] {
+      if (shape_.rotary) backend_->rotary_angles(rotary_, angles_);
+      backend_->attention(layer_, qkv_, shape_.rotary ? &angles_ : nullptr, out_);
+    });
+    backend_->wait();
+  }
+
+  std::unique_ptr<Backend> backend_;
+  Shape shape_;
+  const Inputs& inputs_;
+  Rotary rotary_;
+  Attention layer_;
+  Matrix qkv_;
+  Matrix angles_;
+  Matrix out_;
+  int pages_each_;
+};
+
+class AttentionTest : public BackendTest {
+ protected:
+  static void check(const Shape& shape) {
+    Inputs inputs{.qkv = noise(static_cast<size_t>(shape.length) * shape.qkv_cols(), 1),
+                  .query_norm = noise(shape.head_dim, 2),
+                  .key_norm = noise(shape.head_dim, 3)};
+    for (int i = 0; i < shape.head_dim; i += 2) {
+      inputs.frequencies.push_back(static_cast<float>(std::pow(1e4, -1.0 * i / shape.head_dim)));
+    }
+    const int capacity = round_up(shape.length, kPageTokens);
+    Runner runner(make_backend({Runner::kSequences, Runner::kSequences * capacity,
+                                Runner::kSequences, capacity},
+                               {2, shape.kv_heads, shape.head_dim}),
+                  shape, inputs);
+
+    const std::vector<float> whole = runner.attend({{shape.length}})[0];
+    std::vector<std::vector<double>> keys;
+    keys.reserve(static_cast<size_t>(shape.length) * shape.kv_heads);
+    for (int i = 0; i < shape.length * shape.kv_heads; ++i) {
+      keys.push_back(
+          prepared(shape, inputs, i / shape.kv_heads, shape.query_heads + i % shape.kv_heads));
+    }
+    for (int position = shape.length - 1; position >= 0; position -= shape.length / 12 + 1) {
+      EXPECT_LT(relative_error(rows_of(whole, shape.out_cols(), position),
+                               reference(shape, inputs, keys, position)),
+                4 * rounding())  // q, k, the weights and the result are each rounded.
+          << "position " << position;
+    }
+
+    // Single rows beside other single rows, and beside chunks that end anywhere in a page.
+    const int stride = shape.length / 4;
+    for (const auto& output :
+         runner.attend({{stride, 1, 1, 3}, {1, 63, 1, 1, stride}, {7, 1, 1, stride + 57, 64}})) {
+      EXPECT_TRUE(same_bits(output, whole));
+    }
+  }
+
+  // Past several of the GPU's segments, where the CPU's plain kernels would take too long.
+  static int long_length() { return GetParam().cuda ? 2500 : 420; }
+};
+
+TEST_P(AttentionTest, AttendsWithoutGroupsOrRotation) {
+  check({.query_heads = 3, .kv_heads = 3, .head_dim = 64, .length = 200, .rotary = false});
+}
+
+TEST_P(AttentionTest, SharesKeysWithinAGroup) {
+  check({8, 2, 128, 150});
+  check({9, 3, 64, 150});
+  check({7, 1, 128, 150});
+  check({24, 1, 64, 70});
+}
+
+TEST_P(AttentionTest, NormalizesEachHead) {
+  check({4, 2, 128, 100, 0, true, true});
+  check({4, 2, 64, 100, 0, true, true});
+}
+
+TEST_P(AttentionTest, AttendsToALongContext) {
+  check({8, 2, 128, long_length()});
+  check({1, 1, 64, long_length()});
+}
+
+TEST_P(AttentionTest, SlidesItsWindow) {
+  check({2, 1, 64, 200, 1});
+  check({4, 2, 64, 300, 37});
+  check({3, 1, 128, long_length(), long_length() / 3});
+}
+
+INSTANTIATE_FOR_ALL_TARGETS(AttentionTest);
+
+}  // namespace
+}  // namespace warploom

@@ -1,0 +1,116 @@
+// The operations that work on a row at a time: embedding, and the residual with its norm.
+#include <cmath>
+
+#include "backend/rig.h"
+
+namespace warploom {
+namespace {
+
+constexpr int kRows = 19;
+constexpr float kEpsilon = 1e-2F;  // Large enough to show.
+
+std::vector<double> sum_of(std::span<const float> a, std::span<const float> b) {
+  std::vector<double> sum(a.begin(), a.end());
+  for (size_t i = 0; i < b.size(); ++i) sum[i] += b[i];
+  return sum;
+}
+
+std::vector<double> normalize(std::vector<double> x, Norm::Kind kind,
+                              const std::vector<float>& weight, const std::vector<float>& bias) {
+  const auto count = static_cast<double>(x.size());
+  double mean = 0;
+  double variance = 0;
+  if (kind == Norm::Kind::kLayer) {
+    for (const double value : x) mean += value / count;
+  }
+  for (const double value : x) variance += (value - mean) * (value - mean) / count;
+  for (size_t i = 0; i < x.size(); ++i) {
+    x[i] = (x[i] - mean) / std::sqrt(variance + kEpsilon) * weight[i];
+    if (!bias.empty()) x[i] += bias[i];
+  }
+  return x;
+}
+
+class NormTest : public BackendTest {
+ protected:
+  static void check(Norm::Kind kind, int width, Rows rows, bool with_branch) {
+    SCOPED_TRACE(testing::Message() << "width " << width);
+    const auto backend = make_backend({1, kRows, 3, kRows});
+    const std::vector<float> weight = noise(width, 1);
+    const std::vector<float> bias = noise(kind == Norm::Kind::kLayer ? width : 0, 2);
+    const std::vector<float> stream = noise(static_cast<size_t>(kRows) * width, 3);
+    const std::vector<float> added = noise(stream.size(), 4, with_branch ? 1 : 0);
+    const Norm norm{kind, kEpsilon, backend->pack_floats(weight),
+                    bias.empty() ? nullptr : backend->pack_floats(bias)};
+    const Matrix residual = backend->allocate(Rows::kTokens, width, Role::kHidden);
+    const Matrix branch = backend->allocate(Rows::kTokens, width, Role::kHidden);
+    const Matrix out = backend->allocate(rows, width, Role::kLinearInput);
+    backend->allocate_cache(1);
+    backend->write(residual, stream);
+    backend->write(branch, added);
+    poison(*backend, out);
+
+    Step step = plain_step(kRows);
+    for (const int row : {2, 3, 18}) step.outputs.push_back({.row = row, .position = row});
+    backend->submit(step, [&] {
+      backend->add_norm(rows, norm, residual, with_branch ? &branch : nullptr, out);
+    });
+    backend->wait();
+
+    const int count = rows == Rows::kTokens ? kRows : 3;
+    const std::vector<float> normed = backend->read(out, count);
+    for (int i = 0; i < count; ++i) {
+      const int row = rows == Rows::kTokens ? i : step.outputs[i].row;
+      const auto sum = sum_of(rows_of(stream, width, row), rows_of(added, width, row));
+      EXPECT_LT(relative_error(rows_of(normed, width, i), normalize(sum, kind, weight, bias)),
+                2 * rounding());  // The sum is rounded too.
+    }
+    const std::vector<float> after = backend->read(residual, kRows);
+    if (rows == Rows::kTokens) {
+      EXPECT_LT(relative_error(after, sum_of(stream, added)), rounding());
+    } else {
+      EXPECT_TRUE(same_bits(after, stream));
+    }
+  }
+};
+
+TEST_P(NormTest, AddsTheBranchAndNormalizes) {
+  for (const int width : {72, 576, 4096, 16384}) {
+    check(Norm::Kind::kRms, width, Rows::kTokens, true);
+    check(Norm::Kind::kLayer, width, Rows::kTokens, true);
+  }
+}
+
+TEST_P(NormTest, NormalizesWithoutABranch) { check(Norm::Kind::kRms, 200, Rows::kTokens, false); }
+
+TEST_P(NormTest, GathersTheOutputRows) { check(Norm::Kind::kRms, 200, Rows::kOutputs, true); }
+
+TEST_P(NormTest, EmbedsTokensAndPositions) {
+  constexpr int kWidth = 136;
+  const auto backend = make_backend({2, 8, 2, 40}, {1, 1, 64}, 101);
+  const std::vector<float> words = noise(size_t{101} * kWidth, 1);
+  const std::vector<float> places = noise(size_t{40} * kWidth, 2);
+  const Linear& tokens = backend->pack({source_of(words, 101, kWidth)});
+  const Linear& positions = backend->pack({source_of(places, 40, kWidth)});
+  const Matrix out = backend->allocate(Rows::kTokens, kWidth, Role::kHidden);
+  backend->allocate_cache(2);
+  poison(*backend, out);
+
+  const Step step{.sequences = {{0, 0, 1, 39, 0}, {1, 1, 3, 5, 1}},
+                  .tokens = {100, 0, 17, 64},
+                  .pages = {0, 1}};
+  backend->submit(step, [&] { backend->embed(tokens, &positions, out); });
+  backend->wait();
+
+  const std::vector<float> rows = backend->read(out, 4);
+  for (int row = 0; row < 4; ++row) {
+    const auto expected = sum_of(rows_of(words, kWidth, step.tokens[row]),
+                                 rows_of(places, kWidth, row == 0 ? 39 : 4 + row));
+    EXPECT_LT(relative_error(rows_of(rows, kWidth, row), expected), rounding());
+  }
+}
+
+INSTANTIATE_FOR_ALL_TARGETS(NormTest);
+
+}  // namespace
+}  // namespace warploom

@@ -1,0 +1,121 @@
+#include "backend/rig.h"
+
+#include <bit>
+#include <cmath>
+#include <cstdlib>
+#include <limits>
+
+#include "cpu/cpu_backend.h"
+#include "cuda/cuda_backend.h"
+
+namespace warploom {
+namespace {
+
+std::string name_of(const Target& target) {
+  return (target.cuda ? "cuda" : "cpu_" + target.instruction_set) + "_" +
+         std::string(name_of(target.dtype));
+}
+
+}  // namespace
+
+std::vector<Target> all_targets() {
+  std::vector<Target> targets{{true, "", DType::kBFloat16}, {true, "", DType::kFloat16}};
+  for (const std::string& instruction_set : cpu_instruction_sets()) {
+    for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) {
+      targets.push_back({false, instruction_set, dtype});
+    }
+  }
+  return targets;
+}
+
+std::string target_name(const testing::TestParamInfo<Target>& info) { return name_of(info.param); }
+
+void PrintTo(const Target& target, std::ostream* out) { *out << name_of(target); }
+
+void BackendTest::SetUp() {
+  if (!GetParam().cuda) return;
+  if (const auto reason = cuda_unavailable()) GTEST_SKIP() << *reason;
+}
+
+std::unique_ptr<Backend> BackendTest::make_backend(StepLimits limits, CacheSpec cache,
+                                                   int vocabulary) {
+  const BackendOptions options{.dtype = GetParam().dtype,
+                               .limits = limits,
+                               .cache = cache,
+                               .vocabulary = vocabulary,
+                               .threads = 2};
+  if (GetParam().cuda) return make_cuda_backend(options);
+  setenv("WARPLOOM_CPU_ISA", GetParam().instruction_set.c_str(), 1);
+  return make_cpu_backend(options);
+}
+
+std::vector<float> BackendTest::noise(size_t count, uint64_t seed, float deviation) {
+  std::vector<float> values(count);
+  const uint64_t key = mix_bits(seed);
+  for (size_t i = 0; i < count; ++i) {
+    // The sum of four uniform 16-bit numbers is close enough to normal.
+    const uint64_t bits = mix_bits(key + i);
+    const uint64_t sum =
+        (bits & 0xffff) + (bits >> 16 & 0xffff) + (bits >> 32 & 0xffff) + (bits >> 48);
+    values[i] = (static_cast<float>(sum) - 131070.0F) / 37837.0F * deviation;
+  }
+  std::vector<std::byte> rounded(count * size_of(GetParam().dtype));
+  convert(values.data(), DType::kFloat32, rounded.data(), GetParam().dtype, count);
+  convert(rounded.data(), GetParam().dtype, values.data(), DType::kFloat32, count);
+  return values;
+}
+
+double BackendTest::rounding() {
+  switch (GetParam().dtype) {
+    case DType::kBFloat16:
+      return 0x1p-8;
+    case DType::kFloat16:
+      return 0x1p-11;
+    default:
+      return 0x1p-18;  // Here the sums' own rounding dominates.
+  }
+}
+
+MatrixSource source_of(const std::vector<float>& values, int rows, int cols) {
+  return {rows, cols, [&values, cols](int first_row, int count, DType dtype, void* out) {
+            const std::span<const float> part = rows_of(values, cols, first_row, count);
+            convert(part.data(), DType::kFloat32, out, dtype, part.size());
+          }};
+}
+
+Step plain_step(int rows) {
+  Step step;
+  step.sequences.push_back({.rows = rows});
+  step.tokens.assign(rows, 0);
+  step.pages.assign(ceil_div(rows, kPageTokens), 0);
+  return step;
+}
+
+void poison(Backend& backend, const Matrix& matrix) {
+  backend.write(matrix, std::vector(static_cast<size_t>(matrix.rows) * matrix.cols,
+                                    std::numeric_limits<float>::quiet_NaN()));
+}
+
+double relative_error(std::span<const float> actual, std::span<const double> expected) {
+  EXPECT_EQ(actual.size(), expected.size());
+  double error = 0;
+  double size = 0;
+  for (size_t i = 0; i < expected.size(); ++i) {
+    error += (actual[i] - expected[i]) * (actual[i] - expected[i]);
+    size += expected[i] * expected[i];
+  }
+  return std::sqrt(error / size);
+}
+
+testing::AssertionResult same_bits(std::span<const float> a, std::span<const float> b) {
+  if (a.size() != b.size()) return testing::AssertionFailure() << "the sizes differ";
+  for (size_t i = 0; i < a.size(); ++i) {
+    if (std::bit_cast<uint32_t>(a[i]) != std::bit_cast<uint32_t>(b[i]) || std::isnan(a[i])) {
+      return testing::AssertionFailure()
+             << "element " << i << " of " << a.size() << ": " << a[i] << " against " << b[i];
+    }
+  }
+  return testing::AssertionSuccess();
+}
+
+}  // namespace warploom
