@@ -14,6 +14,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 
 include(cmake/targets.cmake)
+include(cmake/bridge.cmake)
 
 # A folder includes only those before it.
 foreach(folder base backend cpu cuda checkpoint layers models cache scheduler text engine server cli)

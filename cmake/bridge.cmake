@@ -1,0 +1,36 @@
+# Defines warploom_bridge, the static library that Cargo builds from src/text/bridge.
+
+# The crates take minutes to compile, so all build folders and checkouts share one target folder.
+if(NOT "$ENV{WARPLOOM_CACHE}" STREQUAL "")
+  set(cache "$ENV{WARPLOOM_CACHE}")
+elseif(NOT "$ENV{XDG_CACHE_HOME}" STREQUAL "")
+  set(cache "$ENV{XDG_CACHE_HOME}/warploom")
+else()
+  set(cache "$ENV{HOME}/.cache/warploom")
+endif()
+set(WARPLOOM_CACHE "${cache}" CACHE PATH "The folder that holds Cargo's target folder")
+find_program(WARPLOOM_CARGO cargo HINTS "$ENV{HOME}/.cargo/bin" REQUIRED)
+
+set(crate "${PROJECT_SOURCE_DIR}/src/text/bridge")
+set(library "${PROJECT_BINARY_DIR}/libwarploom_bridge.a")
+set(cargo_flags --release --locked --target-dir "${WARPLOOM_CACHE}/cargo")
+file(GLOB rust_sources CONFIGURE_DEPENDS "${crate}/src/*.rs")
+
+# Cargo judges by file times, so it could take another checkout's bridge for this one's: clean it.
+add_custom_command(OUTPUT "${library}"
+  COMMAND "${WARPLOOM_CARGO}" clean --quiet --package warploom-bridge ${cargo_flags}
+  COMMAND "${WARPLOOM_CARGO}" build ${cargo_flags}
+  COMMAND "${CMAKE_COMMAND}" -E copy "${WARPLOOM_CACHE}/cargo/release/libwarploom_bridge.a"
+          "${library}"
+  DEPENDS "${crate}/Cargo.toml" "${crate}/Cargo.lock" ${rust_sources}
+  WORKING_DIRECTORY "${crate}"
+  COMMENT "Building the Rust bridge (several minutes the first time)"
+  USES_TERMINAL VERBATIM)
+add_custom_target(cargo_bridge DEPENDS "${library}")
+
+add_library(warploom_bridge STATIC IMPORTED GLOBAL)
+add_dependencies(warploom_bridge cargo_bridge)
+set_target_properties(warploom_bridge PROPERTIES IMPORTED_LOCATION "${library}")
+target_link_libraries(warploom_bridge INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
+# One crate's assembly lacks the note that keeps the stack from being executable.
+target_link_options(warploom_bridge INTERFACE LINKER:--gc-sections LINKER:-z,noexecstack)

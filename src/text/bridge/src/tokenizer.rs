@@ -1,0 +1,60 @@
+use crate::{Bytes, Output, Slice, guard};
+use tokenizers::Tokenizer;
+
+#[unsafe(no_mangle)]
+extern "C" fn wl_tokenizer_new(json: Bytes, handle: &mut *mut Tokenizer, out: Output) -> bool {
+    guard(out, || {
+        let mut tokenizer = Tokenizer::from_bytes(json.get())?;
+        tokenizer.with_padding(None).with_truncation(None)?;
+        let decoder = serde_json::to_string(&tokenizer.get_decoder())?;
+        *handle = Box::into_raw(Box::new(tokenizer));
+        Ok(decoder)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn wl_tokenizer_free(_tokenizer: Box<Tokenizer>) {}
+
+#[unsafe(no_mangle)]
+extern "C" fn wl_tokenizer_encode(
+    tokenizer: &Tokenizer,
+    text: Bytes,
+    add_special: bool,
+    out: Output,
+) -> bool {
+    guard(out, || {
+        let encoding = tokenizer.encode_fast(text.text()?, add_special)?;
+        let ids = encoding.get_ids().iter();
+        Ok(ids.flat_map(|id| id.to_ne_bytes()).collect::<Vec<u8>>())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn wl_tokenizer_decode(
+    tokenizer: &Tokenizer,
+    ids: Slice<u32>,
+    skip_special: bool,
+    out: Output,
+) -> bool {
+    guard(out, || tokenizer.decode(ids.get(), skip_special))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn wl_tokenizer_piece(
+    tokenizer: &Tokenizer,
+    id: u32,
+    special: &mut bool,
+    out: Output,
+) -> bool {
+    guard(out, || {
+        let piece = tokenizer.id_to_token(id).unwrap_or_default();
+        *special = tokenizer.get_added_vocabulary().is_special_token(&piece);
+        Ok(piece)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn wl_tokenizer_id(tokenizer: &Tokenizer, piece: Bytes) -> i64 {
+    let id = piece.text().ok().and_then(|p| tokenizer.token_to_id(p));
+    id.map_or(-1, i64::from)
+}

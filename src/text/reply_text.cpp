@@ -1,0 +1,118 @@
+#include "text/reply_text.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "text/bridge.h"
+
+namespace warploom {
+namespace {
+
+// How many of the last bytes begin a character that more bytes could complete.
+size_t unfinished_bytes(std::string_view bytes) {
+  for (size_t count = 1; count <= std::min<size_t>(bytes.size(), 3); ++count) {
+    const size_t ones = std::countl_one(static_cast<uint8_t>(bytes[bytes.size() - count]));
+    if (ones != 1) return ones > count ? count : 0;  // One marks a continuation byte.
+  }
+  return 0;
+}
+
+// Knuth, Morris and Pratt's search for one string in a stream of bytes.
+class StopMatcher {
+ public:
+  explicit StopMatcher(std::string stop) : stop_(std::move(stop)), border_(stop_.size()) {
+    for (size_t i = 1; i < stop_.size(); ++i) border_[i] = extend(border_[i - 1], stop_[i]);
+  }
+
+  void add(char byte) { matched_ = extend(matched_, byte); }  // Not once complete().
+  size_t matched() const { return matched_; }
+  bool complete() const { return matched_ == stop_.size(); }
+
+ private:
+  size_t extend(size_t length, char byte) const {
+    while (length > 0 && stop_[length] != byte) length = border_[length - 1];
+    return stop_[length] == byte ? length + 1 : 0;
+  }
+
+  std::string stop_;
+  std::vector<size_t> border_;  // [i]: the longest proper prefix that also ends stop_[0..i].
+  size_t matched_ = 0;          // The longest prefix that ends the stream.
+};
+
+}  // namespace
+
+struct ReplyText::State {
+  const Tokenizer* tokenizer = nullptr;
+  std::vector<StopMatcher> stops;
+  std::string bytes;  // The start of a character.
+  std::string held;   // Whole characters that may be the start of a stop string.
+  bool started = false;
+  bool stopped = false;
+
+  // Byte by byte, so that the way a text is cut into tokens does not matter: the stop string that
+  // ends first wins, and of several that end together, the longest.
+  std::string pass(std::string_view text) {
+    for (const char byte : text) {
+      held += byte;
+      size_t stop_bytes = 0;
+      for (StopMatcher& stop : stops) {
+        stop.add(byte);
+        if (stop.complete()) stop_bytes = std::max(stop_bytes, stop.matched());
+      }
+      if (stop_bytes > 0) {
+        stopped = true;
+        return held.substr(0, held.size() - stop_bytes);
+      }
+    }
+    size_t keep = 0;
+    for (const StopMatcher& stop : stops) keep = std::max(keep, stop.matched());
+    std::string certain = held.substr(0, held.size() - keep);
+    held.erase(0, certain.size());
+    return certain;
+  }
+};
+
+ReplyText::ReplyText(const Tokenizer& tokenizer, const std::vector<std::string>& stop_strings,
+                     std::span<const TokenId> context)
+    : state_(std::make_unique<State>()) {
+  state_->tokenizer = &tokenizer;
+  for (const std::string& stop : stop_strings) {
+    if (!stop.empty()) state_->stops.emplace_back(bridge::valid_utf8(stop));
+  }
+  state_->started = std::ranges::any_of(context, [&](TokenId id) { return tokenizer.is_text(id); });
+}
+
+ReplyText::~ReplyText() = default;
+ReplyText::ReplyText(ReplyText&& other) noexcept = default;
+ReplyText& ReplyText::operator=(ReplyText&& other) noexcept = default;
+
+std::string ReplyText::add(TokenId token) {
+  State& state = *state_;
+  if (state.stopped || !state.tokenizer->is_text(token)) return {};
+  std::string added = state.tokenizer->token_bytes(token);
+  if (!state.started && added == bridge::valid_utf8(added)) {
+    added = state.tokenizer->decode({&token, 1}, SpecialTokens::kWith);  // May drop a space.
+  }
+  state.started = true;
+
+  state.bytes += added;
+  const size_t whole = state.bytes.size() - unfinished_bytes(state.bytes);
+  const std::string text = bridge::valid_utf8(std::string_view(state.bytes).substr(0, whole));
+  state.bytes.erase(0, whole);
+  return state.pass(text);
+}
+
+std::string ReplyText::finish() {
+  State& state = *state_;
+  if (state.stopped) return {};
+  std::string text = state.pass(bridge::valid_utf8(state.bytes));
+  if (!state.stopped) text += state.held;
+  state.bytes.clear();
+  state.held.clear();
+  state.stops.clear();
+  return text;
+}
+
+bool ReplyText::stopped() const { return state_->stopped; }
+
+}  // namespace warploom
