@@ -1,0 +1,308 @@
+// Cuts each operation into tasks for the thread pool. One task owns each output and sums it in a
+// fixed order, so neither the cut nor the number of threads changes a bit.
+#include "cpu/cpu_backend.h"
+
+#include <algorithm>
+#include <cmath>
+#include <deque>
+#include <utility>
+
+#include "base/error.h"
+#include "base/math.h"
+#include "base/os.h"
+#include "base/thread_pool.h"
+#include "cpu/kernels.h"
+#include "cpu/sampler.h"
+#include "cpu/weights.h"
+
+namespace warploom {
+namespace cpu {
+namespace {
+
+constexpr int kCacheLineBytes = 64;
+
+// Part `index` of [0, count) in `parts` nearly equal parts.
+Range part_of(int count, int parts, int index) {
+  const auto edge = [&](int i) { return static_cast<int>(int64_t{count} * i / parts); };
+  return {edge(index), edge(index + 1)};
+}
+
+std::byte* row_bytes(const Matrix& matrix, int row) {
+  return static_cast<std::byte*>(matrix.data) + size_of(matrix.dtype) * matrix.stride * row;
+}
+
+float* row_floats(const Matrix& matrix, int row) {
+  return reinterpret_cast<float*>(row_bytes(matrix, row));
+}
+
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend(const BackendOptions& options, const InstructionSet& instructions)
+      : options_(options),
+        title_(instructions.title),
+        kernels_(instructions.make_kernels(options.dtype)),
+        memory_bytes_(available_memory_bytes()),
+        pool_(options.threads),
+        weights_(options.dtype, kernels_),
+        sampler_(options, kernels_) {
+    grow_scratch(2 * kMaxQueries * round_up(options.cache.head_dim, kMaxPanelWidth));
+  }
+
+  std::string description() const override {
+    return fmt::format("CPU, {}, {} thread{}", title_, pool_.threads(),
+                       pool_.threads() == 1 ? "" : "s");
+  }
+
+  size_t free_bytes() const override {
+    size_t taken = weights_.bytes() + sampler_.bytes() + cache_.size();
+    for (const HostMemory& matrix : matrices_) taken += matrix.size();
+    return memory_bytes_ - std::min(memory_bytes_, taken);
+  }
+
+  const Linear& pack(const LinearSource& source) override { return weights_.pack(source, pool_); }
+
+  const float* pack_floats(std::span<const float> values) override {
+    return weights_.pack_floats(values);
+  }
+
+  Matrix allocate(Rows rows, int cols, Role role) override {
+    const DType dtype = role == Role::kLinearInput ? kernels_.input_dtype : DType::kFloat32;
+    const int capacity = rows == Rows::kTokens ? options_.limits.rows : options_.limits.outputs;
+    // An odd number of lines keeps the rows of a tile in different sets of the cache. The padding
+    // is never written, so an odd last input is paired with zero.
+    const int line = kCacheLineBytes / static_cast<int>(size_of(dtype));
+    const int stride = (ceil_div(cols, line) | 1) * line;
+    matrices_.emplace_back(size_of(dtype) * stride * capacity, HostMemory::Pages::kSmall);
+    if (role == Role::kHidden) grow_scratch(cols);
+    return {matrices_.back().data(), dtype, capacity, cols, stride};
+  }
+
+  void allocate_cache(int pages) override {
+    constexpr size_t kOverreadBytes = kMaxPanelWidth * sizeof(float);  // See kernels/attention.h.
+    cache_ = HostMemory(options_.cache.page_bytes(options_.dtype) * pages + kOverreadBytes,
+                        HostMemory::Pages::kSmall);
+  }
+
+  int steps_in_flight() const override { return 1; }
+
+  void submit(const Step& step, const std::function<void()>& forward) override {
+    step_ = &step;
+    places_.clear();
+    for (const StepSequence& sequence : step.sequences) {
+      for (int i = 0; i < sequence.rows; ++i) {
+        places_.push_back({&sequence, sequence.first_position + i});
+      }
+    }
+    plan_heads_ = 0;
+    sampler_.reset_slots(step);
+    unread_.emplace_back(step.outputs.size());
+    forward();
+  }
+
+  std::span<const SampleResult> wait() override {
+    if (unread_.empty()) throw Error("waited for a step that was never submitted");
+    results_ = std::move(unread_.front());
+    unread_.pop_front();
+    return results_;
+  }
+
+  void embed(const Linear& tokens, const Linear* positions, const Matrix& out) override {
+    for_each_row(Rows::kTokens, 1, [&](int row, int) {
+      const Place& place = places_[row];
+      TokenId token = step_->tokens[row];
+      if (token == kTokenFromSlot) token = sampler_.last_token(place.sequence->slot);
+      float* to = row_floats(out, row);
+      std::fill_n(to, out.cols, 0.0F);
+      weights_.add_row(packed(tokens), token, to);
+      if (positions != nullptr) weights_.add_row(packed(*positions), place.position, to);
+    });
+  }
+
+  void rotary_angles(const Rotary& rotary, const Matrix& angles) override {
+    const int half = angles.cols / 2;
+    for_each_row(Rows::kTokens, 4, [&](int row, int) {
+      float* to = row_floats(angles, row);
+      for (int i = 0; i < half; ++i) {
+        const float angle = static_cast<float>(places_[row].position) * rotary.frequencies[i];
+        to[i] = std::cos(angle) * rotary.scale;
+        to[half + i] = std::sin(angle) * rotary.scale;
+      }
+    });
+  }
+
+  void add_norm(Rows rows, const Norm& norm, const Matrix& residual, const Matrix* branch,
+                const Matrix& out) override {
+    for_each_row(rows, 4, [&](int row, int thread) {
+      const int from = rows == Rows::kTokens ? row : step_->outputs[row].row;
+      float* stream = row_floats(residual, from);
+      kernels_.add_norm(norm, stream, branch != nullptr ? row_floats(*branch, from) : nullptr,
+                        rows == Rows::kTokens ? stream : scratch(thread), out, row);
+    });
+  }
+
+  void linear(Rows rows, const Linear& linear, const Matrix& in, const Matrix& out) override {
+    const PackedLinear& weight = packed(linear);
+    const int count = count_of(rows);
+    if (count == 0) return;
+    // A task starts its stream of weights cold, so a small product gets one task a thread. A large
+    // one gets several, which lets the others make up for a slow thread.
+    constexpr int64_t kTaskProducts = int64_t{16} << 20;
+    constexpr int kRowsForFree = 8;  // Up to here, reading the weights takes longer than the sums.
+    const int64_t products =
+        int64_t{2} * kernels_.lanes * weight.panels * weight.depth * std::max(count, kRowsForFree);
+    const auto rounds = std::clamp<int64_t>(products / kTaskProducts / pool_.threads(), 1, 16);
+    const int blocks = ceil_div(count, kMaxLinearRows);
+    const int parts =
+        std::min(weight.panels, ceil_div(static_cast<int>(rounds), blocks) * pool_.threads());
+    pool_.run(blocks * parts, [&](int task, int) {
+      kernels_.linear(weight, in, out, part_of(count, blocks, task / parts),
+                      part_of(weight.panels, parts, task % parts));
+    });
+  }
+
+  void attention(const Attention& layer, const Matrix& qkv, const Matrix* angles,
+                 const Matrix& out) override {
+    const CacheSpec& spec = options_.cache;
+    const size_t page_bytes = spec.page_bytes(options_.dtype);
+    const AttentionCall call{.layer = layer,
+                             .qkv = qkv,
+                             .angles = angles,
+                             .out = out,
+                             .kv_heads = spec.kv_heads,
+                             .head_dim = spec.head_dim,
+                             .cache = cache_.data() + page_bytes / spec.layers * layer.layer,
+                             .page_bytes = page_bytes,
+                             .pages = step_->pages.data()};
+    for_each_row(Rows::kTokens, 1, [&](int row, int) {
+      for (int head = 0; head < spec.kv_heads; ++head) {
+        kernels_.store(call, *places_[row].sequence, row, head);
+      }
+    });
+    plan_attention(layer.query_heads);
+    pool_.run(static_cast<int>(plan_.size()), [&](int index, int thread) {
+      const QueryBlock& block = plan_[index];
+      kernels_.attend(call, *block.sequence, block.kv_head, block.queries, scratch(thread));
+    });
+  }
+
+  void sample(const Matrix& logits) override {
+    pool_.run(count_of(Rows::kOutputs), [&](int row, int thread) {
+      unread_.back()[row] =
+          sampler_.sample(*step_, step_->outputs[row], row_floats(logits, row), thread);
+    });
+  }
+
+  void write(const Matrix& matrix, std::span<const float> values) override {
+    const auto cols = static_cast<size_t>(matrix.cols);
+    for (int row = 0; row * cols < values.size(); ++row) {
+      convert(&values[row * cols], DType::kFloat32, row_bytes(matrix, row), matrix.dtype, cols);
+    }
+  }
+
+  std::vector<float> read(const Matrix& matrix, int rows) override {
+    const auto cols = static_cast<size_t>(matrix.cols);
+    std::vector<float> values(rows * cols);
+    for (int row = 0; row < rows; ++row) {
+      convert(row_bytes(matrix, row), matrix.dtype, &values[row * cols], DType::kFloat32, cols);
+    }
+    return values;
+  }
+
+ private:
+  // Where a row of the step belongs.
+  struct Place {
+    const StepSequence* sequence;
+    int position;
+  };
+
+  struct QueryBlock {
+    const StepSequence* sequence;
+    int kv_head;
+    Range queries;
+    int64_t cost;
+  };
+
+  static const PackedLinear& packed(const Linear& linear) {
+    return static_cast<const PackedLinear&>(linear);
+  }
+
+  int count_of(Rows rows) const {
+    return static_cast<int>(rows == Rows::kTokens ? places_.size() : step_->outputs.size());
+  }
+
+  // Calls body(row, thread) for every row. A task takes at least `min_rows` neighbouring rows.
+  template <typename Body>
+  void for_each_row(Rows rows, int min_rows, const Body& body) {
+    const int count = count_of(rows);
+    const int tasks = std::min(ceil_div(count, min_rows), 2 * pool_.threads());
+    pool_.run(tasks, [&](int task, int thread) {
+      const Range range = part_of(count, tasks, task);
+      for (int row = range.begin; row < range.end; ++row) body(row, thread);
+    });
+  }
+
+  // Once a step: blocks as large as leaves every thread one, the most expensive first.
+  void plan_attention(int query_heads) {
+    if (std::exchange(plan_heads_, query_heads) == query_heads) return;
+    const int kv_heads = options_.cache.kv_heads;
+    const int group = query_heads / kv_heads;
+    const int size =
+        std::min(kMaxQueries, ceil_div(count_of(Rows::kTokens) * query_heads, pool_.threads()));
+    plan_.clear();
+    for (const StepSequence& sequence : step_->sequences) {
+      const int queries = sequence.rows * group;
+      for (int head = 0; head < kv_heads; ++head) {
+        for (int begin = 0; begin < queries; begin += size) {
+          const int end = std::min(begin + size, queries);
+          const int64_t keys = sequence.first_position + ceil_div(end, group);
+          plan_.push_back({&sequence, head, {begin, end}, keys * (end - begin)});
+        }
+      }
+    }
+    std::ranges::stable_sort(plan_, std::greater(), &QueryBlock::cost);
+  }
+
+  void grow_scratch(int floats) {
+    if (floats <= scratch_floats_) return;
+    scratch_floats_ = round_up<int>(floats, kCacheLineBytes / sizeof(float));
+    scratch_ =
+        HostMemory(sizeof(float) * scratch_floats_ * pool_.threads(), HostMemory::Pages::kSmall);
+  }
+
+  float* scratch(int thread) const {
+    return reinterpret_cast<float*>(scratch_.data()) + ptrdiff_t{scratch_floats_} * thread;
+  }
+
+  BackendOptions options_;
+  std::string_view title_;
+  Kernels kernels_;
+  size_t memory_bytes_;  // What was available before the first weight.
+  ThreadPool pool_;
+  Weights weights_;
+  Sampler sampler_;
+
+  // On small pages, so that only what steps touch becomes resident.
+  std::vector<HostMemory> matrices_;
+  HostMemory cache_;
+  HostMemory scratch_;
+  int scratch_floats_ = 0;  // For each thread.
+
+  // Valid inside `submit`.
+  const Step* step_ = nullptr;
+  std::vector<Place> places_;
+  std::vector<QueryBlock> plan_;
+  int plan_heads_ = 0;  // The query heads that plan_ was made for.
+
+  std::deque<std::vector<SampleResult>> unread_;
+  std::vector<SampleResult> results_;
+};
+
+}  // namespace
+}  // namespace cpu
+
+std::unique_ptr<Backend> make_cpu_backend(const BackendOptions& options) {
+  if (options.threads < 1) throw InputError("--threads is {}; give at least 1", options.threads);
+  return std::make_unique<cpu::CpuBackend>(options, cpu::choose_instruction_set());
+}
+
+}  // namespace warploom

@@ -1,0 +1,96 @@
+// What the back end asks of an instruction set: pieces of operations, each for one thread.
+#pragma once
+
+#include <cstddef>
+#include <string_view>
+
+#include "backend/backend.h"
+
+namespace warploom::cpu {
+
+// A panel holds the weights of two vectors of outputs, as [depth / group][2 * lanes][group], so a
+// thread reads one sequential stream. When gated, one vector is the gate and the other its up
+// projection. What pads the last panel and the last group is zero.
+struct PackedLinear : Linear {
+  const std::byte* weights = nullptr;
+  const float* bias = nullptr;  // [panels][2 * lanes], or null.
+  int panels = 0;
+  int depth = 0;  // `inputs`, rounded up to whole groups.
+  Activation activation = Activation::kNone;
+  bool gated = false;
+};
+
+struct Range {
+  int begin;
+  int end;
+};
+
+// One layer's attention in one step. Each page holds, for each layer and kv head, a block of keys
+// as panels [kPageTokens / (2 * lanes)][head_dim][2 * lanes], then values [kPageTokens][head_dim].
+struct AttentionCall {
+  const Attention& layer;
+  const Matrix& qkv;
+  const Matrix* angles;
+  const Matrix& out;
+  int kv_heads;
+  int head_dim;
+  std::byte* cache;  // This layer's first block in page 0.
+  size_t page_bytes;
+  const PageId* pages;  // Step::pages.
+};
+
+inline constexpr int kMaxPanelWidth = 32;   // 2 * lanes, for the widest vectors.
+inline constexpr int kMaxLinearRows = 128;  // For one call of `linear`.
+inline constexpr int kMaxQueries = 48;      // For one call of `attend`.
+
+struct Kernels {
+  int lanes;          // Floats in a vector.
+  int group;          // Consecutive inputs that one instruction multiplies and sums.
+  DType input_dtype;  // Of Role::kLinearInput. All other activations are float32.
+
+  void (*linear)(const PackedLinear& weight, const Matrix& in, const Matrix& out, Range rows,
+                 Range panels);
+
+  // sum = residual + branch (if any); row `out_row` of out = norm(sum). `sum` may be `residual`.
+  void (*add_norm)(const Norm& norm, const float* residual, const float* branch, float* sum,
+                   const Matrix& out, int out_row);
+
+  // Normalizes and rotates one key, and stores it with its value.
+  void (*store)(const AttentionCall& call, const StepSequence& sequence, int row, int kv_head);
+  // A sequence's queries for one kv head are numbered by row, then by head within the group.
+  // scratch: [2][kMaxQueries][head_dim, rounded up to kMaxPanelWidth]
+  void (*attend)(const AttentionCall& call, const StepSequence& sequence, int kv_head,
+                 Range queries, float* scratch);
+
+  // Turns NaN into minus infinity, and infinity into the largest float. Returns the largest logit.
+  float (*clean_logits)(float* logits, int count);
+  // weights = exp((logit - largest) / temperature), or 0 where the logit is below `min_logit` or
+  // the weight below `min_weight`. Returns their sum.
+  double (*weigh_logits)(const float* logits, int count, float largest, float temperature,
+                         float min_logit, float min_weight, float* weights);
+};
+
+// Each is kernels/table.cpp, compiled for one instruction set. `dtype`: of weights and cache.
+namespace plain {
+Kernels make_kernels(DType dtype);
+}
+namespace avx2 {
+Kernels make_kernels(DType dtype);
+}
+namespace avx512 {
+Kernels make_kernels(DType dtype);
+}
+namespace avx512_bf16 {
+Kernels make_kernels(DType dtype);
+}
+
+struct InstructionSet {
+  std::string_view name;
+  std::string_view title;
+  bool available;
+  Kernels (*make_kernels)(DType dtype);
+};
+
+InstructionSet choose_instruction_set();
+
+}  // namespace warploom::cpu

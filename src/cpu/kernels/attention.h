@@ -1,0 +1,182 @@
+// Causal attention over the paged cache, in FP32. Prefill and decode are the same code.
+//
+// Work:   a block of queries that share a kv head visits each page once: a product for the scores,
+//         a step of each query's running softmax, and a product with the values.
+// Order:  pages go left to right from fixed positions. A key that a query may not see has weight
+//         exactly 0 and leaves its sums as they were, so its neighbours in the block do not matter.
+// Hazard: where no token was stored, a page holds any bytes. Scores of such keys are replaced,
+// never
+//         multiplied away, and their values are left out of the product. A panel of values may
+//         reach past head_dim, up to kPanelWidth elements past the page; those sums are dropped.
+#pragma once
+
+#include "cpu/kernels/multiply.h"
+#include "cpu/kernels/rows.h"
+
+namespace warploom::cpu::WARPLOOM_ISA {
+
+static_assert(kPageTokens % kPanelWidth == 0);
+
+template <typename Cached>
+struct CacheBlock {
+  Cached* keys;
+  Cached* values;
+
+  CacheBlock(const AttentionCall& call, const StepSequence& sequence, int page, int kv_head) {
+    const ptrdiff_t elements = ptrdiff_t{kPageTokens} * call.head_dim;
+    std::byte* start = call.cache + call.pages[sequence.first_page + page] * call.page_bytes;
+    keys = reinterpret_cast<Cached*>(start) + 2 * elements * kv_head;
+    values = keys + elements;
+  }
+};
+
+inline float* head_of(const AttentionCall& call, int row, int head) {
+  return row_of<float>(call.qkv, row) + static_cast<ptrdiff_t>(head) * call.head_dim;
+}
+
+// In place.
+inline void normalize_and_rotate(const AttentionCall& call, const Norm& norm, int row,
+                                 float* head) {
+  if (norm.weight != nullptr) normalize(norm, head, call.head_dim, head);
+  if (call.angles == nullptr) return;
+  const int half = call.head_dim / 2;
+  const float* angles = row_of<float>(*call.angles, row);
+  for (int i = 0; i < half; i += kLanes) {
+    const int left = half - i;
+    const Vec cos = load(angles + i, left);
+    const Vec sin = load(angles + half + i, left);
+    const Vec x = load(head + i, left);
+    const Vec y = load(head + half + i, left);
+    store(head + i, x * cos - y * sin, left);
+    store(head + half + i, y * cos + x * sin, left);
+  }
+}
+
+template <typename Cached>
+void store_token(const AttentionCall& call, const StepSequence& sequence, int row, int kv_head) {
+  const int dim = call.head_dim;
+  const int position = sequence.first_position + row - sequence.first_row;
+  const ptrdiff_t token = position % kPageTokens;
+  const CacheBlock<Cached> block(call, sequence, position / kPageTokens, kv_head);
+
+  float* key = head_of(call, row, call.layer.query_heads + kv_head);
+  normalize_and_rotate(call, call.layer.key_norm, row, key);
+  Cached* column = block.keys + token / kPanelWidth * kPanelWidth * dim + token % kPanelWidth;
+  for (int i = 0; i < dim; i += kLanes) {
+    Cached rounded[kLanes];
+    store(rounded, load(key + i, dim - i));
+    for (int lane = 0; lane < min(kLanes, dim - i); ++lane, column += kPanelWidth) {
+      *column = rounded[lane];
+    }
+  }
+  const float* value = head_of(call, row, call.layer.query_heads + call.kv_heads + kv_head);
+  copy_scaled(value, 1, dim, block.values + token * dim);
+}
+
+// One query's softmax over the pages so far.
+struct RunningSoftmax {
+  Vec total;      // Of the weights, by lane.
+  float largest;  // Finite even before the first visible key, so that no difference is NaN.
+
+  // Turns a page's scores into weights, and rescales `sums` to match. `visible` counts from the
+  // page's first key and may reach outside the page.
+  void add_page(float* scores, Range visible, float* sums, int sums_width) {
+    constexpr int kVectors = kPageTokens / kLanes;
+    const auto begin = static_cast<uint32_t>(visible.begin);
+    const auto length = static_cast<uint32_t>(visible.end - visible.begin);
+    Vec masked[kVectors];
+    Vec page_largest = splat(largest);
+#pragma GCC unroll 4
+    for (uint32_t i = 0; i < kPageTokens; i += kLanes) {
+      const Vec score =
+          lane_numbers() + (i - begin) < length ? load(scores + i) : splat(-kInfinity);
+      page_largest = max(score, page_largest);
+      masked[i / kLanes] = score;
+    }
+    const float raised = max_lane(page_largest);
+    const Vec shrink = exp(splat(largest - raised));
+    largest = raised;
+    Vec sum = total * shrink;
+    for (int i = 0; i < sums_width; i += kLanes) store(sums + i, load(sums + i) * shrink);
+#pragma GCC unroll 4
+    for (int i = 0; i < kPageTokens; i += kLanes) {
+      const Vec weight = exp(masked[i / kLanes] - raised);
+      store(scores + i, weight);
+      sum += weight;
+    }
+    total = sum;
+  }
+};
+
+template <typename Cached>
+void attend(const AttentionCall& call, const StepSequence& sequence, int kv_head, Range queries,
+            float* scratch) {
+  const Attention& layer = call.layer;
+  const int dim = call.head_dim;
+  const int width = (dim + kPanelWidth - 1) / kPanelWidth * kPanelWidth;
+  const int group = layer.query_heads / call.kv_heads;
+  const int count = queries.end - queries.begin;
+  const auto row_of_query = [&](int i) { return sequence.first_row + (queries.begin + i) / group; };
+  const auto head_of_query = [&](int i) { return kv_head * group + (queries.begin + i) % group; };
+  const auto scaled = [&](ptrdiff_t i) { return scratch + i * width; };
+  const auto sums = [&](ptrdiff_t i) { return scratch + (count + i) * width; };
+
+  Range visible[kMaxQueries] = {};
+  RunningSoftmax softmax[kMaxQueries];
+  alignas(Vec) float scores[kMaxQueries][kPageTokens];
+  for (int i = 0; i < count; ++i) {
+    const int row = row_of_query(i);
+    float* query = head_of(call, row, head_of_query(i));
+    normalize_and_rotate(call, layer.query_norm, row, query);
+    copy_scaled(query, layer.scale, dim, scaled(i));
+    const int end = sequence.first_position + row - sequence.first_row + 1;
+    visible[i] = {layer.window > 0 ? max(0, end - layer.window) : 0, end};
+    softmax[i] = {.total = Vec{}, .largest = -kLargest};
+  }
+  std::memset(sums(0), 0, sizeof(float) * count * width);
+
+  const int last_page = (visible[count - 1].end - 1) / kPageTokens;
+  for (int page = visible[0].begin / kPageTokens; page <= last_page; ++page) {
+    const CacheBlock<Cached> block(call, sequence, page, kv_head);
+    const CacheBlock<Cached> next(call, sequence, min(page + 1, last_page), kv_head);
+    const int first = page * kPageTokens;
+    // The keys of this page that any of the queries sees.
+    const int begin = max(visible[0].begin - first, 0);
+    const int end = min(visible[count - 1].end - first, kPageTokens);
+
+    for (ptrdiff_t key = begin - begin % kPanelWidth; key < end; key += kPanelWidth) {
+      multiply<float, Cached>(count, {.left = scaled(0),
+                                      .left_stride = width,
+                                      .right = block.keys + key * dim,
+                                      .right_stride = kPanelWidth,
+                                      .depth = dim,
+                                      .sums = &scores[0][key],
+                                      .sums_stride = kPageTokens,
+                                      .accumulate = false,
+                                      .upcoming = block.values + key * dim});
+    }
+    for (int i = 0; i < count; ++i) {
+      softmax[i].add_page(scores[i], {visible[i].begin - first, visible[i].end - first}, sums(i),
+                          width);
+    }
+    for (ptrdiff_t column = 0; column < dim; column += kPanelWidth) {
+      multiply<float, Cached>(count, {.left = &scores[0][begin],
+                                      .left_stride = kPageTokens,
+                                      .right = block.values + ptrdiff_t{begin} * dim + column,
+                                      .right_stride = dim,
+                                      .depth = end - begin,
+                                      .sums = sums(0) + column,
+                                      .sums_stride = width,
+                                      .accumulate = true,
+                                      .upcoming = next.keys + column * kPageTokens});
+    }
+  }
+
+  for (int i = 0; i < count; ++i) {
+    write_row(call.out, row_of_query(i), [&](auto* to) {
+      copy_scaled(sums(i), 1 / sum_lanes(softmax[i].total), dim, to + head_of_query(i) * dim);
+    });
+  }
+}
+
+}  // namespace warploom::cpu::WARPLOOM_ISA

@@ -1,0 +1,203 @@
+// The thin layer between kernels and an instruction set. Arithmetic is the compiler's own vector
+// extension; intrinsics fill in what that lacks.
+//
+// Hazard: the linker keeps one copy of an inline function, maybe the one compiled for AVX-512. So
+// all of this folder lives in a namespace named after its instruction set, and calls no inline
+// function from outside it, not even std::min.
+#pragma once
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include "base/half.h"
+
+namespace warploom::cpu::WARPLOOM_ISA {
+
+// kTileRows rows of two vectors of sums fit in the registers, beside their operands.
+#if defined(__AVX512F__)
+inline constexpr int kLanes = 16;
+inline constexpr int kTileRows = 8;
+#elif defined(__AVX2__)
+inline constexpr int kLanes = 8;
+inline constexpr int kTileRows = 6;
+#else
+inline constexpr int kLanes = 4;
+inline constexpr int kTileRows = 4;
+#endif
+
+using Vec = float __attribute__((vector_size(kLanes * 4)));
+using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
+using HalfBits = uint16_t __attribute__((vector_size(kLanes * 2)));
+
+inline constexpr float kInfinity = __builtin_inff();
+inline constexpr float kLargest = __FLT_MAX__;
+
+template <typename To, typename From>
+To cast_bits(From from) {
+  return __builtin_bit_cast(To, from);
+}
+
+template <typename T>
+T read_bytes(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof(T));
+  return value;
+}
+
+#if defined(__AVX512F__)
+
+// The forms without a mask draw false warnings from GCC 12.
+inline constexpr __mmask16 kAllLanes = 0xffff;
+
+inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+inline Bits widen(HalfBits bits) {
+  return cast_bits<Bits>(_mm512_maskz_cvtepu16_epi32(kAllLanes, cast_bits<__m256i>(bits)));
+}
+inline Vec from_float16(HalfBits bits) {
+  return _mm512_maskz_cvtph_ps(kAllLanes, cast_bits<__m256i>(bits));
+}
+inline HalfBits to_float16(Vec v) {
+  return cast_bits<HalfBits>(_mm512_maskz_cvtps_ph(kAllLanes, v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#elif defined(__AVX2__)
+
+inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+inline Bits widen(HalfBits bits) {
+  return cast_bits<Bits>(_mm256_cvtepu16_epi32(cast_bits<__m128i>(bits)));
+}
+inline Vec from_float16(HalfBits bits) { return _mm256_cvtph_ps(cast_bits<__m128i>(bits)); }
+inline HalfBits to_float16(Vec v) {
+  return cast_bits<HalfBits>(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#else  // Compiled like the rest of the program, so it may call base/half.h.
+
+inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+inline Bits widen(HalfBits bits) { return __builtin_convertvector(bits, Bits); }
+inline Vec from_float16(HalfBits bits) {
+  // The product moves the exponent's bias, and normalizes subnormals.
+  const Bits wide = widen(bits);
+  const Vec magnitude = cast_bits<Vec>((wide & 0x7fffU) << 13) * 0x1p112F;
+  const Bits special = cast_bits<Bits>(magnitude >= 0x1p16F) & 0x7f800000U;
+  return cast_bits<Vec>(cast_bits<Bits>(magnitude) | special | ((wide & 0x8000U) << 16));
+}
+inline HalfBits to_float16(Vec v) {
+  HalfBits bits{};
+  for (int lane = 0; lane < kLanes; ++lane) bits[lane] = from_float<Float16>(v[lane]).bits;
+  return bits;
+}
+
+#endif
+
+inline Vec splat(float value) { return value - Vec{}; }
+
+inline Bits lane_numbers() {
+  static constexpr uint32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return read_bytes<Bits>(kNumbers);
+}
+
+// Of numbers or of vectors. `b` wins when either is NaN.
+template <typename T>
+T min(T a, T b) {
+  return a < b ? a : b;
+}
+template <typename T>
+T max(T a, T b) {
+  return a > b ? a : b;
+}
+
+inline Vec load(const float* from) { return read_bytes<Vec>(from); }
+inline Vec load(const Float16* from) { return from_float16(read_bytes<HalfBits>(from)); }
+inline Vec load(const BFloat16* from) {
+  return cast_bits<Vec>(widen(read_bytes<HalfBits>(from)) << 16);
+}
+
+inline void store(float* to, Vec v) { std::memcpy(to, &v, sizeof(v)); }
+inline void store(Float16* to, Vec v) {
+  const HalfBits bits = to_float16(v);
+  std::memcpy(to, &bits, sizeof(bits));
+}
+inline void store(BFloat16* to, Vec v) {
+  const auto wide = cast_bits<Bits>(v);
+  const Bits rounded = wide + 0x7fffU + ((wide >> 16) & 1U);
+  const Bits kept = (wide & 0x7fffffffU) > 0x7f800000U ? wide | 0x400000U : rounded;  // NaN.
+  const auto bits = __builtin_convertvector(kept >> 16, HalfBits);
+  std::memcpy(to, &bits, sizeof(bits));
+}
+
+// These two touch only the first `count` values, for the tail of a row. `count` is positive.
+inline Vec load(const float* from, int count, float fill = 0) {
+  if (count >= kLanes) return load(from);
+  float values[kLanes];
+  store(values, splat(fill));
+  std::memcpy(values, from, count * sizeof(float));
+  return load(values);
+}
+template <typename T>
+void store(T* to, Vec v, int count) {
+  if (count >= kLanes) return store(to, v);
+  T values[kLanes];
+  store(values, v);
+  std::memcpy(to, values, count * sizeof(T));
+}
+
+// Folds the lanes in halves: a fixed tree.
+template <typename Combine>
+float reduce(Vec v, Combine combine) {
+  using Quad = float __attribute__((vector_size(16)));
+  Quad quads[kLanes / 4];
+  std::memcpy(quads, &v, sizeof(v));
+#pragma GCC unroll 2
+  for (int half = kLanes / 8; half > 0; half /= 2) {
+#pragma GCC unroll 2
+    for (int i = 0; i < half; ++i) quads[i] = combine(quads[i], quads[i + half]);
+  }
+  return combine(combine(quads[0][0], quads[0][2]), combine(quads[0][1], quads[0][3]));
+}
+inline float sum_lanes(Vec v) {
+  return reduce(v, [](auto a, auto b) { return a + b; });
+}
+inline float max_lane(Vec v) {
+  return reduce(v, [](auto a, auto b) { return max(a, b); });
+}
+
+// Within about 2e-7 of the result. Exactly 1 at 0, and exactly 0 below -87; it stops rising at 88.
+inline Vec exp(Vec x) {
+  constexpr float kShift = 0x1.8p23F;  // Adding it leaves the nearest integer in the low bits.
+  const Vec clamped = max(splat(-87), min(splat(88), x));
+  const Vec shifted = fma(clamped, splat(1.44269504F), splat(kShift));
+  const Vec n = shifted - kShift;
+  // x = n ln 2 + r, with ln 2 in two parts so that the first product is exact.
+  const Vec r = fma(n, splat(2.12194440e-4F), fma(n, splat(-0.693359375F), clamped));
+  Vec series = fma(r, splat(1.0F / 720), splat(1.0F / 120));
+  series = fma(r, series, splat(1.0F / 24));
+  series = fma(r, series, splat(1.0F / 6));
+  series = fma(r, series, splat(0.5F));
+  series = fma(r, series, splat(1));
+  series = fma(r, series, splat(1));
+  const auto power = cast_bits<Vec>((cast_bits<Bits>(shifted) + 127U) << 23);
+  return x < -87.0F ? Vec{} : series * power;
+}
+
+// Two consecutive inputs, or their two weights for one output.
+struct BFloat16Pair {
+  uint32_t bits;
+};
+
+inline Vec broadcast(const float* from) { return splat(*from); }
+
+#ifdef __AVX512BF16__
+inline Bits broadcast(const BFloat16Pair* from) { return read_bytes<uint32_t>(from) + Bits{}; }
+inline Bits load(const BFloat16Pair* from) { return read_bytes<Bits>(from); }
+inline Vec fma(Bits a, Bits b, Vec c) {
+  return _mm512_dpbf16_ps(c, cast_bits<__m512bh>(a), cast_bits<__m512bh>(b));
+}
+#endif
+
+}  // namespace warploom::cpu::WARPLOOM_ISA
