@@ -1,1 +1,3 @@
-warploom_library(checkpoint SOURCES json_file.cpp model_file.cpp USES backend)
+warploom_library(checkpoint
+  SOURCES checkpoint.cpp hf_config.cpp json_file.cpp model_file.cpp noise.cpp safetensors.cpp
+  USES backend)

@@ -1,0 +1,3 @@
+warploom_library(models
+  SOURCES gpt2.cpp llama.cpp llama_layout.cpp mistral.cpp model.cpp qwen2.cpp qwen3.cpp settings.cpp
+  USES layers)

@@ -1,0 +1,189 @@
+#include "checkpoint/checkpoint.h"
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <memory>
+#include <set>
+#include <utility>
+
+#include "base/error.h"
+#include "checkpoint/model_file.h"
+#include "checkpoint/noise.h"
+
+namespace warploom {
+namespace {
+
+// The most of a file that one reader keeps resident.
+constexpr size_t kChunkBytes = size_t{4} << 20;
+constexpr const char* kMismatchRemedy =
+    "check that config.json and the weights come from the same text-generation model";
+
+std::vector<uint64_t> stored_shape(const TensorSpec& tensor) {
+  const auto rows = static_cast<uint64_t>(tensor.rows);
+  const auto cols = static_cast<uint64_t>(tensor.cols);
+  if (tensor.kind == TensorSpec::Kind::kMatrix) return {rows, cols};
+  if (tensor.kind == TensorSpec::Kind::kTransposed) return {cols, rows};
+  return {cols};
+}
+
+DType dtype_of(const std::string& name, const StoredTensor& stored) {
+  if (stored.dtype) return *stored.dtype;
+  throw InputError("{}: {} is stored as {}; use a BF16, F16 or F32 version of the model",
+                   stored.path.string(), name, excerpt(stored.dtype_name));
+}
+
+MatrixSource dense_matrix(const TensorSpec& tensor, const StoredTensor& stored) {
+  const DType from = dtype_of(tensor.name, stored);
+  const size_t cols = tensor.cols;
+  return {tensor.rows, tensor.cols, [=](int first_row, int rows, DType dtype, void* out) {
+            const size_t total = rows * cols;
+            const size_t step = kChunkBytes / size_of(from);
+            for (size_t done = 0; done < total; done += step) {
+              const size_t count = std::min(step, total - done);
+              const auto chunk = stored.bytes.subspan((first_row * cols + done) * size_of(from),
+                                                      count * size_of(from));
+              convert(chunk.data(), from, static_cast<std::byte*>(out) + done * size_of(dtype),
+                      dtype, count);
+              stored.file->release(chunk);
+            }
+          }};
+}
+
+// Any row draws on every page of the tensor, so it is released once, when the source is dropped.
+class TransposedReader {
+ public:
+  TransposedReader(const TensorSpec& tensor, const StoredTensor& stored)
+      : stored_(stored),
+        dtype_(dtype_of(tensor.name, stored)),
+        rows_(tensor.rows),
+        cols_(tensor.cols) {}
+  ~TransposedReader() { stored_.file->release(stored_.bytes); }
+  TransposedReader(const TransposedReader&) = delete;
+  TransposedReader& operator=(const TransposedReader&) = delete;
+
+  void read(size_t first_row, size_t rows, DType dtype, std::byte* out) const {
+    constexpr size_t kBlockRows = 64;
+    std::vector<std::byte> column(kBlockRows * size_of(dtype));
+    for (size_t done = 0; done < rows; done += kBlockRows) {
+      const size_t count = std::min(kBlockRows, rows - done);
+      for (size_t col = 0; col < cols_; ++col) {
+        convert(&stored_.bytes[(col * rows_ + first_row + done) * size_of(dtype_)], dtype_,
+                column.data(), dtype, count);
+        std::byte* top = out + (done * cols_ + col) * size_of(dtype);
+        size_of(dtype) == 2 ? scatter<2>(column.data(), count, top)
+                            : scatter<4>(column.data(), count, top);
+      }
+    }
+  }
+
+ private:
+  template <size_t kBytes>
+  void scatter(const std::byte* column, size_t count, std::byte* top) const {
+    const size_t row_bytes = cols_ * kBytes;
+    for (size_t i = 0; i < count; ++i)
+      std::memcpy(top + i * row_bytes, column + i * kBytes, kBytes);
+  }
+
+  StoredTensor stored_;
+  DType dtype_;
+  size_t rows_;
+  size_t cols_;
+};
+
+}  // namespace
+
+Checkpoint::Checkpoint(const std::filesystem::path& folder, NamingRules naming)
+    : folder_(folder), naming_(std::move(naming)), stored_(open_safetensors_folder(folder)) {
+  std::erase_if(stored_, [&](const auto& entry) {
+    return std::ranges::any_of(naming_.ignored_suffixes, [&](const std::string& suffix) {
+      return entry.first.ends_with(suffix);
+    });
+  });
+}
+
+Checkpoint Checkpoint::noise() {
+  Checkpoint checkpoint;
+  checkpoint.is_noise_ = true;
+  return checkpoint;
+}
+
+const StoredTensor* Checkpoint::find(const std::string& name) const {
+  auto found = stored_.find(name);
+  if (found == stored_.end() && name.starts_with(naming_.optional_prefix)) {
+    found = stored_.find(name.substr(naming_.optional_prefix.size()));
+  }
+  return found == stored_.end() ? nullptr : &found->second;
+}
+
+const StoredTensor& Checkpoint::get(const TensorSpec& tensor) const {
+  const StoredTensor* stored = find(tensor.name);
+  if (stored == nullptr) {
+    throw InputError("{}: the weights lack {}, which config.json calls for; {}", folder_.string(),
+                     tensor.name, kMismatchRemedy);
+  }
+  dtype_of(tensor.name, *stored);
+  if (const std::vector<uint64_t> shape = stored_shape(tensor); stored->shape != shape) {
+    throw InputError("{}: {} has shape [{}], but config.json calls for [{}]; {}",
+                     stored->path.string(), tensor.name, fmt::join(stored->shape, ", "),
+                     fmt::join(shape, ", "), kMismatchRemedy);
+  }
+  return *stored;
+}
+
+bool Checkpoint::holds(const TensorSpec& tensor) const { return find(tensor.name) != nullptr; }
+
+bool Checkpoint::same_bytes(const TensorSpec& a, const TensorSpec& b) const {
+  const StoredTensor& first = get(a);
+  const StoredTensor& second = get(b);
+  bool same = first.dtype == second.dtype && first.shape == second.shape;
+  for (size_t done = 0; same && done < first.bytes.size(); done += kChunkBytes) {
+    const size_t count = std::min(kChunkBytes, first.bytes.size() - done);
+    same = std::memcmp(&first.bytes[done], &second.bytes[done], count) == 0;
+    first.file->release(first.bytes.subspan(done, count));
+    second.file->release(second.bytes.subspan(done, count));
+  }
+  return same;
+}
+
+void Checkpoint::account_for(std::span<const TensorSpec> tensors) const {
+  if (is_noise_) return;
+  std::set<const StoredTensor*> used;
+  for (const TensorSpec& tensor : tensors) used.insert(&get(tensor));
+  for (const auto& [name, stored] : stored_) {
+    if (used.contains(&stored)) continue;
+    throw InputError("{}: {} is left over ({} in all), as config.json has no place for it; {}",
+                     stored.path.string(), excerpt(name), stored_.size() - used.size(),
+                     kMismatchRemedy);
+  }
+}
+
+std::optional<DType> Checkpoint::main_dtype() const {
+  std::map<DType, size_t> values;
+  for (const auto& [name, stored] : stored_) {
+    if (stored.dtype) values[*stored.dtype] += stored.bytes.size() / size_of(*stored.dtype);
+  }
+  if (values.empty()) return std::nullopt;
+  return std::ranges::max_element(values, {}, [](const auto& entry) { return entry.second; })
+      ->first;
+}
+
+MatrixSource Checkpoint::matrix(const TensorSpec& tensor) const {
+  if (is_noise_) return noise_matrix(tensor.name, tensor.rows, tensor.cols);
+  if (tensor.kind != TensorSpec::Kind::kTransposed) return dense_matrix(tensor, get(tensor));
+  const auto reader = std::make_shared<const TransposedReader>(tensor, get(tensor));
+  return {tensor.rows, tensor.cols, [reader](int first_row, int rows, DType dtype, void* out) {
+            reader->read(first_row, rows, dtype, static_cast<std::byte*>(out));
+          }};
+}
+
+std::vector<float> Checkpoint::floats(const TensorSpec& tensor) const {
+  std::vector<float> values(tensor.values());
+  matrix(tensor).read(0, tensor.rows, DType::kFloat32, values.data());
+  if (is_noise_ && tensor.kind == TensorSpec::Kind::kScale) {
+    for (float& value : values) value += 1;
+  }
+  return values;
+}
+
+}  // namespace warploom

@@ -1,0 +1,82 @@
+#include "layers/decoder.h"
+
+#include <vector>
+
+#include "layers/blocks.h"
+#include "layers/model_spec.h"
+
+namespace warploom {
+namespace {
+
+struct Layer {
+  Norm attention_norm;
+  AttentionBlock attention;
+  Norm mlp_norm;
+  MlpBlock mlp;
+};
+
+}  // namespace
+
+struct Decoder::Packed {
+  Packed(const ModelSpec& spec, const Packer& packer, Backend& device)
+      : backend(device),
+        activations(spec, device),
+        final_hidden(device.allocate(Rows::kOutputs, spec.shape.hidden, Role::kLinearInput)),
+        logits(device.allocate(Rows::kOutputs, spec.shape.vocabulary, Role::kFloat32)),
+        tokens(packer.matrix(spec.token_embedding)) {
+    if (spec.position_embedding) positions = &packer.matrix(*spec.position_embedding);
+    if (spec.rope) {
+      rotary = {device.pack_floats(rope_frequencies(*spec.rope, spec.shape.head_dim)),
+                spec.rope->amplitude};
+    }
+    for (const LayerSpec& layer : spec.layers) {
+      const auto index = static_cast<int>(layers.size());
+      layers.push_back({packer.norm(layer.attention_norm),
+                        AttentionBlock(layer.attention, spec.shape, index, packer),
+                        packer.norm(layer.mlp_norm), MlpBlock(layer.mlp, packer)});
+    }
+    final_norm = packer.norm(spec.final_norm);
+    head = spec.tied ? &tokens : &packer.matrix(spec.head);
+  }
+
+  Backend& backend;
+  Activations activations;
+  Matrix final_hidden;
+  Matrix logits;
+
+  const Linear& tokens;
+  const Linear* positions = nullptr;
+  Rotary rotary;
+  std::vector<Layer> layers;
+  Norm final_norm;
+  const Linear* head = nullptr;
+};
+
+Decoder::Decoder(const ModelSpec& spec, const Checkpoint& checkpoint, Backend& backend)
+    : packed_(std::make_unique<Packed>(spec, Packer(checkpoint, backend), backend)) {}
+
+Decoder::~Decoder() = default;
+
+void Decoder::forward() const {
+  const Packed& model = *packed_;
+  const Activations& x = model.activations;
+  Backend& backend = model.backend;
+
+  backend.embed(model.tokens, model.positions, x.residual);
+  if (x.angles) backend.rotary_angles(model.rotary, *x.angles);
+
+  const Matrix* pending = nullptr;  // A block's output joins the residual in the next norm.
+  for (const Layer& layer : model.layers) {
+    backend.add_norm(Rows::kTokens, layer.attention_norm, x.residual, pending, x.normed);
+    layer.attention.forward(backend, x);
+    backend.add_norm(Rows::kTokens, layer.mlp_norm, x.residual, &x.branch, x.normed);
+    layer.mlp.forward(backend, x);
+    pending = &x.branch;
+  }
+
+  backend.add_norm(Rows::kOutputs, model.final_norm, x.residual, pending, model.final_hidden);
+  backend.linear(Rows::kOutputs, *model.head, model.final_hidden, model.logits);
+  backend.sample(model.logits);
+}
+
+}  // namespace warploom

@@ -1,0 +1,15 @@
+// Each family turns config.json into a ModelSpec, or refuses what we would compute wrongly.
+#pragma once
+
+#include "checkpoint/hf_config.h"
+#include "layers/model_spec.h"
+
+namespace warploom {
+
+ModelSpec gpt2(const HfConfig& config);
+ModelSpec llama(const HfConfig& config);
+ModelSpec mistral(const HfConfig& config);
+ModelSpec qwen2(const HfConfig& config);
+ModelSpec qwen3(const HfConfig& config);
+
+}  // namespace warploom

@@ -1,0 +1,148 @@
+#include "models/model.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <utility>
+
+#include "base/error.h"
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/hf_config.h"
+#include "checkpoint/model_file.h"
+#include "models/families.h"
+
+namespace warploom {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Family {
+  std::string_view model_type;
+  ModelSpec (*describe)(const HfConfig&);
+};
+
+constexpr std::array kFamilies = {
+    Family{"gpt2", gpt2},   Family{"llama", llama}, Family{"mistral", mistral},
+    Family{"qwen2", qwen2}, Family{"qwen3", qwen3},
+};
+
+HfConfig open_config(const fs::path& folder) {
+  if (is_listed(folder / "config.json")) return HfConfig(folder / "config.json");
+  if (is_listed(folder / "adapter_config.json")) {
+    throw InputError("{} holds an adapter, not a model; merge it into its base model first",
+                     folder.string());
+  }
+  throw InputError("{} is missing; give the folder that holds a model's config.json and weights",
+                   (folder / "config.json").string());
+}
+
+ModelSpec describe(const HfConfig& config) {
+  const std::string type = config.get_string("model_type", "");
+  const auto* family = std::ranges::find(kFamilies, type, &Family::model_type);
+  if (family == kFamilies.end()) {
+    std::array<std::string_view, kFamilies.size()> types;
+    std::ranges::transform(kFamilies, types.begin(), &Family::model_type);
+    config.refuse("model_type",
+                  fmt::format("choose a model of a supported type: {}", fmt::join(types, ", ")));
+  }
+  for (const char* key : {"quantization_config", "compression_config"}) {
+    if (config.section(key)) config.refuse(key, "use the model's unquantized version");
+  }
+  if (config.section("per_layer_config")) {
+    config.refuse("per_layer_config", "layers must share their sizes, so choose another model");
+  }
+  config.require("is_causal", true);
+  return family->describe(config);
+}
+
+// As in transformers: tied weights may be stored under either name or both, and if both are stored
+// and differ, both are used. Returns the tensors that the files must hold.
+std::vector<TensorSpec> settle_tied_weights(ModelSpec& spec, const Checkpoint& checkpoint) {
+  if (!spec.tied || !checkpoint.holds(spec.head)) return tensors_of(spec);
+  if (checkpoint.holds(spec.token_embedding)) {
+    spec.tied = checkpoint.same_bytes(spec.token_embedding, spec.head);
+  } else {
+    spec.token_embedding = spec.head;
+  }
+  std::vector<TensorSpec> tensors = tensors_of(spec);
+  tensors.push_back(spec.head);
+  return tensors;
+}
+
+DType read_dtype(const HfConfig& config) {
+  const char* key = config.has("dtype") ? "dtype" : "torch_dtype";
+  const std::string name = config.get_string(key, "float32");
+  for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) {
+    if (name == name_of(dtype)) return dtype;
+  }
+  config.refuse(key, "set it to bfloat16, float16 or float32");
+}
+
+void add_end_tokens(const HfConfig& config, ModelInfo& info) {
+  std::vector<TokenId>& tokens = info.end_tokens;
+  for (const TokenId token : config.get_ints("eos_token_id")) {
+    // Some configs mean "none" by an id that the model cannot produce.
+    if (token >= 0 && token < info.vocabulary) tokens.push_back(token);
+  }
+  std::ranges::sort(tokens);
+  tokens.erase(std::unique(tokens.begin(), tokens.end()), tokens.end());
+}
+
+// The settings that vLLM takes from generation_config.json. Like it, we ignore `do_sample`.
+SamplingParams read_sampling(const HfConfig& config) {
+  const auto number = [&](const char* key, Range<double> range, double fallback) {
+    return static_cast<float>(config.get_number(key, range, fallback));
+  };
+  const float temperature = number("temperature", {0, 100}, 1);
+  return {
+      .temperature = temperature < 1e-5F ? 0 : temperature,
+      .top_k = std::max(config.get_int("top_k", {-1, std::numeric_limits<int>::max()}, 0), 0),
+      // 0 keeps only the likeliest token, as does the least value that a request may have.
+      .top_p = std::max(number("top_p", {0, 1}, 1), 1e-6F),
+      .min_p = number("min_p", {0, 1}, 0),
+      .repetition_penalty = number("repetition_penalty", {0.01, 100}, 1),
+  };
+}
+
+}  // namespace
+
+struct Model::Opened {
+  ModelSpec spec;
+  Checkpoint checkpoint;
+  ModelInfo info;
+};
+
+Model::Model(const fs::path& folder, bool random_weights) {
+  const HfConfig config = open_config(folder);
+  ModelSpec spec = describe(config);
+  Checkpoint checkpoint = random_weights ? Checkpoint::noise() : Checkpoint(folder, spec.naming);
+  checkpoint.account_for(settle_tied_weights(spec, checkpoint));
+
+  const std::optional<DType> stored_dtype = checkpoint.main_dtype();
+  ModelInfo info{
+      .family = config.get_string("model_type"),
+      .vocabulary = spec.shape.vocabulary,
+      .max_positions = spec.shape.max_positions,
+      .cache = {spec.shape.layers, spec.shape.kv_heads, spec.shape.head_dim},
+      .stored_dtype = stored_dtype ? *stored_dtype : read_dtype(config),
+  };
+  for (const TensorSpec& tensor : tensors_of(spec)) info.parameters += tensor.values();
+  add_end_tokens(config, info);
+  if (const fs::path path = folder / "generation_config.json"; is_listed(path)) {
+    const HfConfig generation(path);
+    add_end_tokens(generation, info);
+    info.default_sampling = read_sampling(generation);
+  }
+  opened_ =
+      std::make_unique<Opened>(Opened{std::move(spec), std::move(checkpoint), std::move(info)});
+}
+
+Model::~Model() = default;
+
+const ModelInfo& Model::info() const { return opened_->info; }
+
+std::unique_ptr<Decoder> Model::load(Backend& backend) const {
+  return std::make_unique<Decoder>(opened_->spec, opened_->checkpoint, backend);
+}
+
+}  // namespace warploom

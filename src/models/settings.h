@@ -1,0 +1,32 @@
+// Settings of config.json that several families share, in their old and new spellings.
+#pragma once
+
+#include <string_view>
+
+#include "checkpoint/hf_config.h"
+#include "layers/model_spec.h"
+
+namespace warploom {
+
+// Far beyond any real model, and small enough that no size derived from them overflows.
+inline constexpr Range<int> kVocabularyRange{1, 1 << 22};
+inline constexpr Range<int> kPositionsRange{1, 1 << 24};  // FP32 holds each position exactly.
+inline constexpr Range<int> kLayersRange{1, 1 << 10};
+inline constexpr Range<int> kHiddenRange{1, 1 << 16};
+inline constexpr Range<int> kMlpWidthRange{1, 1 << 18};
+inline constexpr Range<int> kHeadsRange{1, 1 << 10};
+inline constexpr Range<int> kHeadDimRange{1, 1 << 10};
+
+float read_epsilon(const HfConfig& config, std::string_view key, double fallback);
+Activation read_activation(const HfConfig& config, std::string_view key, const char* fallback);
+
+// Also raises `shape.max_positions` to the context that YaRN reaches.
+RopeSpec read_rope(const HfConfig& config, ModelShape& shape);
+
+// Applies `sliding_window` to the layers that `layer_types` marks, or without that key, to those
+// from `first_layer` on.
+void apply_sliding_window(const HfConfig& config, int first_layer, ModelSpec& model);
+// The same behind Qwen's switch, `use_sliding_window`.
+void apply_qwen_sliding_window(const HfConfig& config, ModelSpec& model);
+
+}  // namespace warploom
