@@ -1,0 +1,94 @@
+"""Options and fixtures of the tests that drive the built program."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+from harness.server import Server, StartError
+
+ROOT = Path(__file__).resolve().parents[2]
+MODEL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--warploom",
+        metavar="PATH",
+        default=os.environ.get("WARPLOOM_BIN", ROOT / "build/bin/warploom"),
+        help="the program to test (default: $WARPLOOM_BIN, else build/bin/warploom)",
+    )
+    parser.addoption(
+        "--require-gpu", action="store_true", help="fail the GPU tests where they would be skipped"
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU, and neither a network nor a real model")
+
+
+@pytest.fixture(scope="session")
+def warploom(request):
+    path = Path(request.config.getoption("--warploom")).resolve()
+    if not path.is_file():
+        pytest.fail(f"{path} is missing; run ./dev build or pass --warploom", pytrace=False)
+    return path
+
+
+def fetch(model_id):
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(model_id, allow_patterns=MODEL_FILES))
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return fetch("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return fetch("openai-community/gpt2")
+
+
+@pytest.fixture(scope="session")
+def gpu(request, warploom, tmp_path_factory):
+    """Skips unless the program starts on a GPU. Under --require-gpu, the test fails by itself."""
+    if request.config.getoption("--require-gpu"):
+        return
+    folder = tmp_path_factory.mktemp("gpu_probe")
+    config = {"model_type": "gpt2", "n_layer": 1, "n_embd": 64, "n_head": 1, "vocab_size": 64}
+    (folder / "config.json").write_text(json.dumps(config))
+    flags = ["--random-weights", "--dtype", "bfloat16", "--kv-cache-tokens", 1024]
+    try:
+        with Server(warploom, folder, "--device", "cuda", *flags):
+            pass
+    except StartError as error:
+        pytest.skip(f"no usable GPU: {error}")
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """A value for --device, which PyTorch takes too."""
+    if request.param == "cuda":
+        request.getfixturevalue("gpu")
+    return request.param
+
+
+@pytest.fixture
+def report(request, record_property):
+    """Publishes measured figures: in the output of `pytest -rP`, and in --junitxml."""
+
+    def publish(**figures):
+        for name, value in figures.items():
+            record_property(name, value)
+        print(request.node.name, *(f"{name}={value:.3g}" for name, value in figures.items()))
+
+    return publish

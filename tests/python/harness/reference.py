@@ -1,0 +1,33 @@
+"""transformers as the oracle."""
+
+import torch
+import transformers
+
+# FP32 must mean FP32, and cuDNN's attention would spend seconds on planning each new length.
+torch.set_float32_matmul_precision("highest")
+torch.backends.cuda.enable_cudnn_sdp(False)
+transformers.logging.disable_progress_bar()
+
+
+class Reference:
+    def __init__(self, folder, dtype="float32", device="cpu"):
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        self._model = model.to(device).eval()
+
+    @torch.inference_mode()
+    def distributions(self, tokens):
+        """Row i holds the logprobs of what follows tokens[: i + 1]."""
+        ids = torch.tensor([tokens], device=self._model.device)
+        return self._model(ids, use_cache=False).logits[0].float().log_softmax(-1)
+
+    def logprobs(self, tokens):
+        """The logprob of each token but the first."""
+        return self.distributions(tokens)[range(len(tokens) - 1), tokens[1:]].cpu()
+
+    def greedy(self, prompt, max_tokens):
+        """The tokens that `generate` adds, with the end token if it reaches one."""
+        ids = torch.tensor([prompt], device=self._model.device)
+        output = self._model.generate(
+            ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=max_tokens
+        )
+        return output[0, len(prompt) :].tolist()
