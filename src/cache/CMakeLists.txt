@@ -1,0 +1,1 @@
+warploom_library(cache SOURCES page_pool.cpp prefix_tree.cpp USES backend)

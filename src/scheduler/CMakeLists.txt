@@ -1,0 +1,1 @@
+warploom_library(scheduler SOURCES scheduler.cpp sequence.cpp USES cache)

@@ -1,0 +1,3 @@
+warploom_test(scheduler
+  SOURCES fake_device.cpp page_pool_test.cpp scheduler_test.cpp simulation_test.cpp
+  USES scheduler)

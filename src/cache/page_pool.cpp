@@ -1,0 +1,72 @@
+#include "cache/page_pool.h"
+
+#include <numeric>
+
+#include "base/error.h"
+
+namespace warploom {
+
+PagePool::PagePool(int pages) : pages_(pages + 1), free_(pages), tree_(pages) {
+  std::iota(free_.rbegin(), free_.rend(), 0);
+  pages_[ring()] = {.older = ring(), .newer = ring()};
+}
+
+PageId PagePool::allocate() {
+  if (available() == 0) throw Error("a cache page was taken from an empty pool");
+  PageId page = 0;
+  if (free_.empty()) {
+    page = pages_[ring()].newer;
+    unlink_idle(page);
+    tree_.erase(page);
+  } else {
+    page = free_.back();
+    free_.pop_back();
+  }
+  pages_[page].references = 1;
+  ++in_use_;
+  return page;
+}
+
+void PagePool::retain(PageId page) {
+  if (pages_[page].references++ > 0) return;
+  unlink_idle(page);
+  ++in_use_;
+}
+
+void PagePool::release(std::span<const PageId> pages) {
+  for (auto page = pages.rbegin(); page != pages.rend(); ++page) {
+    if (--pages_[*page].references > 0) continue;
+    --in_use_;
+    if (tree_.contains(*page)) {
+      link_idle(*page);
+    } else {
+      free_.push_back(*page);
+    }
+  }
+}
+
+void PagePool::match(std::span<const TokenId> tokens, std::vector<PageId>& pages) const {
+  pages.clear();
+  for (; tokens.size() >= kPageTokens; tokens = tokens.subspan(kPageTokens)) {
+    const auto page =
+        tree_.find(pages.empty() ? kRootPage : pages.back(), tokens.first<kPageTokens>());
+    if (!page) return;
+    pages.push_back(*page);
+  }
+}
+
+void PagePool::link_idle(PageId page) {
+  const PageId newest = pages_[ring()].older;
+  pages_[page].older = newest;
+  pages_[page].newer = ring();
+  pages_[newest].newer = page;
+  pages_[ring()].older = page;
+}
+
+void PagePool::unlink_idle(PageId page) {
+  const Page& links = pages_[page];
+  pages_[links.older].newer = links.newer;
+  pages_[links.newer].older = links.older;
+}
+
+}  // namespace warploom

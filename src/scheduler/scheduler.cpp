@@ -1,0 +1,317 @@
+#include "scheduler/scheduler.h"
+
+#include <algorithm>
+#include <iterator>
+#include <numeric>
+#include <utility>
+
+#include "base/error.h"
+
+namespace warploom {
+namespace {
+
+template <typename Container>
+int count(const Container& container) {
+  return static_cast<int>(container.size());
+}
+
+void clear(Step& step) {
+  step.sequences.clear();
+  step.tokens.clear();
+  step.pages.clear();
+  step.outputs.clear();
+  step.biases.clear();
+  step.resets.clear();
+  step.history.clear();
+}
+
+// Prompt logprobs are reported even if the request wants none for what it generates.
+int top_logprobs_of_prompt(const Sequence& sequence) {
+  return std::max(sequence.sampling.top_logprobs, 0);
+}
+
+ScoredToken scored_token(const SampleResult& result, int top_logprobs) {
+  if (top_logprobs == kNoLogprobs) return {.token = result.token};
+  return {.token = result.token,
+          .logprob = result.logprob,
+          .top = {result.top, result.top + top_logprobs}};
+}
+
+}  // namespace
+
+Scheduler::Scheduler(SchedulerOptions options)
+    : options_(std::move(options)), pool_(options_.pages), free_slots_(options_.limits.slots) {
+  const StepLimits& limits = options_.limits;
+  if (limits.slots < 1 || limits.rows < 1 || limits.outputs < limits.slots ||
+      options_.pages < pages_for(limits.sequence_tokens)) {
+    throw Error("{} slots, {} rows, {} outputs and {} pages cannot run sequences of {} tokens",
+                limits.slots, limits.rows, limits.outputs, options_.pages, limits.sequence_tokens);
+  }
+  std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
+}
+
+void Scheduler::add(RequestId id, Request request) {
+  waiting_.emplace_back(id, std::move(request), options_.limits.sequence_tokens,
+                        options_.end_tokens);
+  sequences_.emplace(id, std::prev(waiting_.end()));
+}
+
+std::optional<Event> Scheduler::cancel(RequestId id) {
+  const auto found = sequences_.find(id);
+  if (found == sequences_.end()) return std::nullopt;
+  const int cached_tokens = found->second->cached_tokens;
+  remove(found->second);
+  return Event{.cached_tokens = cached_tokens, .finish = FinishReason::kCancelled};
+}
+
+SchedulerStats Scheduler::stats() const {
+  SchedulerStats stats = totals_;
+  stats.waiting = count(waiting_);
+  stats.running = count(running_);
+  stats.pages_in_use = pool_.in_use();
+  return stats;
+}
+
+const Step* Scheduler::plan() {
+  clear(step_);
+  chunks_.clear();
+  if (plan_running()) plan_waiting();
+  release_duplicates();
+  if (chunks_.empty()) return nullptr;
+  in_flight_.push_back(std::exchange(chunks_, {}));
+  ++totals_.steps;
+  return &step_;
+}
+
+// Returns whether others may join. A sequence joins only a step with a row to spare, so there is
+// always a row, and an output, for each that decodes.
+bool Scheduler::plan_running() {
+  for (Sequence& sequence : running_) {
+    if (sequence.planned_rows == sequence.total_rows()) continue;
+    if (!sequence.decoding) return plan_prefill(sequence);
+    if (!make_room(sequence)) return false;
+    plan_rows(sequence, 1);
+  }
+  return true;
+}
+
+void Scheduler::plan_waiting() {
+  if (waiting_.empty() || free_slots_.empty()) return;
+  auto growing = static_cast<int>(std::ranges::count_if(running_, &Sequence::needs_more_pages));
+  while (!waiting_.empty() && !free_slots_.empty() && count(step_.tokens) < options_.limits.rows) {
+    Sequence& sequence = waiting_.front();
+    // Preempted with a result in flight: its last token, or its end, is not known yet.
+    if (sequence.steps_in_flight > 0 || !admit(sequence, growing)) return;
+    running_.splice(running_.end(), waiting_, waiting_.begin());
+    if (sequence.needs_more_pages()) ++growing;
+    if (!plan_prefill(sequence)) return;
+  }
+}
+
+// Finds a page for the next row. Returns false if the sequence itself had to go. No victim is in
+// the step yet, since steps are filled oldest first.
+bool Scheduler::make_room(Sequence& sequence) {
+  if (sequence.planned_rows < count(sequence.pages) * kPageTokens) return true;
+  while (pool_.available() == 0) {
+    Sequence& youngest = running_.back();
+    vacate(youngest);
+    youngest.was_preempted = true;
+    waiting_.splice(waiting_.begin(), running_, std::prev(running_.end()));
+    ++totals_.preemptions;
+    if (&youngest == &sequence) return false;
+  }
+  sequence.pages.push_back(pool_.allocate());
+  return true;
+}
+
+bool Scheduler::admit(Sequence& sequence, int spare_pages) {
+  // Rows that want logits cannot come from the cache: the last, and those still to be scored.
+  const int reusable_rows =
+      sequence.score_from < sequence.score_end ? sequence.score_from : sequence.known_tokens() - 1;
+  pool_.match(std::span(sequence.tokens).first(reusable_rows), matched_);
+
+  const int pages = pages_for(sequence.known_tokens());
+  if (pages < pages_for(sequence.total_rows())) ++spare_pages;
+  const auto shared =
+      std::ranges::count_if(matched_, [&](PageId page) { return pool_.is_in_use(page); });
+  if (pages - shared + spare_pages > pool_.available()) return false;
+
+  sequence.slot = free_slots_.back();
+  free_slots_.pop_back();
+  sequence.pages = matched_;
+  for (const PageId page : matched_) pool_.retain(page);
+  while (count(sequence.pages) < pages) sequence.pages.push_back(pool_.allocate());
+  sequence.published_pages = count(matched_);
+  sequence.planned_rows = count(matched_) * kPageTokens;
+  if (!sequence.was_preempted) {
+    sequence.cached_tokens = sequence.planned_rows;
+    totals_.cached_tokens += sequence.planned_rows;
+  }
+  return true;
+}
+
+// Plans as many of the known tokens as the step has room for. Returns whether that was all.
+bool Scheduler::plan_prefill(Sequence& sequence) {
+  const StepLimits& limits = options_.limits;
+  const int known = sequence.known_tokens();
+  int end = std::min(known, sequence.planned_rows + limits.rows - count(step_.tokens));
+
+  int spare_outputs = limits.outputs - count(step_.outputs);
+  const int scores = std::max(std::min(end, sequence.score_end) - sequence.score_from, 0);
+  if (scores > spare_outputs) end = sequence.score_from + spare_outputs;
+  spare_outputs -= scores;
+
+  const bool history_fits =
+      !sequence.sampling.has_penalties() || count(step_.history) + known <= limits.sequence_tokens;
+  if (end == known && sequence.max_tokens > 0 && (spare_outputs == 0 || !history_fits)) --end;
+
+  if (end > sequence.planned_rows) plan_rows(sequence, end - sequence.planned_rows);
+  return end == known;
+}
+
+void Scheduler::plan_rows(Sequence& sequence, int rows) {
+  const StepSequence placed{.slot = sequence.slot,
+                            .first_row = count(step_.tokens),
+                            .rows = rows,
+                            .first_position = sequence.planned_rows,
+                            .first_page = count(step_.pages)};
+  const int end = placed.first_position + rows;
+  step_.sequences.push_back(placed);
+  if (end > sequence.known_tokens()) {
+    step_.tokens.push_back(kTokenFromSlot);
+  } else {
+    step_.tokens.insert(step_.tokens.end(), sequence.tokens.begin() + placed.first_position,
+                        sequence.tokens.begin() + end);
+  }
+  step_.pages.insert(step_.pages.end(), sequence.pages.begin(),
+                     sequence.pages.begin() + pages_for(end));
+  sequence.planned_rows = end;
+
+  const Chunk chunk{.id = sequence.id,
+                    .scores = plan_scores(sequence, placed),
+                    .samples = end >= sequence.known_tokens() && sequence.max_tokens > 0,
+                    .is_last = end == sequence.total_rows()};
+  if (chunk.samples) plan_sample(sequence);
+  chunks_.push_back(chunk);
+  ++sequence.steps_in_flight;
+  publish_pages(sequence);
+}
+
+int Scheduler::plan_scores(Sequence& sequence, const StepSequence& placed) {
+  const int first = sequence.score_from;
+  for (const int end = std::min(sequence.planned_rows, sequence.score_end);
+       sequence.score_from < end; ++sequence.score_from) {
+    const int position = sequence.score_from;
+    step_.outputs.push_back(
+        {.row = placed.first_row + position - placed.first_position,
+         .slot = sequence.slot,
+         .position = position,
+         .given = sequence.tokens[position + 1],
+         .params = {.temperature = 0, .top_logprobs = top_logprobs_of_prompt(sequence)}});
+  }
+  return sequence.score_from - first;
+}
+
+// Samples from the step's last row.
+void Scheduler::plan_sample(Sequence& sequence) {
+  if (!sequence.decoding && sequence.sampling.has_penalties()) {
+    step_.resets.push_back({.slot = sequence.slot,
+                            .first_token = count(step_.history),
+                            .prompt_tokens = sequence.prompt_tokens,
+                            .generated_tokens = sequence.known_tokens() - sequence.prompt_tokens});
+    step_.history.insert(step_.history.end(), sequence.tokens.begin(), sequence.tokens.end());
+  }
+  sequence.decoding = true;
+  step_.outputs.push_back({.row = count(step_.tokens) - 1,
+                           .slot = sequence.slot,
+                           .position = sequence.planned_rows - 1,
+                           .given = kSampleToken,
+                           .first_bias = count(step_.biases),
+                           .biases = count(sequence.logit_bias),
+                           .params = sequence.sampling});
+  step_.biases.insert(step_.biases.end(), sequence.logit_bias.begin(), sequence.logit_bias.end());
+}
+
+std::span<RequestEvent> Scheduler::retire(std::span<const SampleResult> results) {
+  if (in_flight_.empty()) throw Error("a step was retired that had not been planned");
+  chunks_ = std::move(in_flight_.front());
+  in_flight_.pop_front();
+  events_.clear();
+  for (const Chunk& chunk : chunks_) {
+    const size_t outputs = chunk.scores + (chunk.samples ? 1 : 0);
+    if (outputs > results.size()) throw Error("a step returned fewer results than it had outputs");
+    const auto own_results = results.first(outputs);
+    results = results.subspan(outputs);
+
+    const auto found = sequences_.find(chunk.id);
+    if (found == sequences_.end()) continue;  // Stopped or cancelled since the step was planned.
+    Event event = retire_chunk(*found->second, chunk, own_results);
+    if (event.finish) remove(found->second);
+    if (event.finish || outputs > 0) events_.push_back({chunk.id, std::move(event)});
+  }
+  release_duplicates();
+  return events_;
+}
+
+Event Scheduler::retire_chunk(Sequence& sequence, const Chunk& chunk,
+                              std::span<const SampleResult> results) {
+  --sequence.steps_in_flight;
+  Event event{.cached_tokens = sequence.cached_tokens};
+  event.prompt.reserve(chunk.scores);
+  for (const SampleResult& result : results.first(chunk.scores)) {
+    event.prompt.push_back(scored_token(result, top_logprobs_of_prompt(sequence)));
+  }
+  if (chunk.is_last) event.finish = FinishReason::kLength;
+  if (chunk.samples) {
+    const SampleResult& sample = results.back();
+    event.generated.push_back(scored_token(sample, sequence.sampling.top_logprobs));
+    if (sequence.stops_at(sample.token)) event.finish = FinishReason::kStop;
+    sequence.tokens.push_back(sample.token);
+    publish_pages(sequence);
+  }
+  return event;
+}
+
+// A page that equals an older one is swapped for it, which later steps cannot notice: a row has the
+// same bits wherever it was computed.
+void Scheduler::publish_pages(Sequence& sequence) {
+  if (!options_.prefix_caching) return;
+  const int full_pages = std::min(sequence.planned_rows, sequence.known_tokens()) / kPageTokens;
+  for (; sequence.published_pages < full_pages; ++sequence.published_pages) {
+    const size_t index = sequence.published_pages;
+    PageId& page = sequence.pages[index];
+    const PageId published =
+        pool_.publish(index == 0 ? kRootPage : sequence.pages[index - 1],
+                      PageTokens(&sequence.tokens[index * kPageTokens], kPageTokens), page);
+    if (published == page) continue;
+    pool_.retain(published);
+    duplicates_.push_back(std::exchange(page, published));
+  }
+}
+
+// Not while a step is being planned: it may still write them.
+void Scheduler::release_duplicates() {
+  pool_.release(duplicates_);
+  duplicates_.clear();
+}
+
+void Scheduler::vacate(Sequence& sequence) {
+  free_slots_.push_back(std::exchange(sequence.slot, Sequence::kNoSlot));
+  pool_.release(sequence.pages);
+  sequence.pages.clear();
+  sequence.published_pages = 0;
+  sequence.planned_rows = 0;
+  sequence.decoding = false;
+}
+
+void Scheduler::remove(Queue::iterator sequence) {
+  sequences_.erase(sequence->id);
+  if (sequence->slot == Sequence::kNoSlot) {
+    waiting_.erase(sequence);
+  } else {
+    vacate(*sequence);
+    running_.erase(sequence);
+  }
+}
+
+}  // namespace warploom

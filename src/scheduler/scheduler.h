@@ -1,0 +1,105 @@
+// Decides what each step computes. A state machine without threads, clocks, back end or model.
+//
+// Order:      first come, first served. Every running sequence is older than every waiting one.
+//             Each step gives every decoding sequence a row, and what is left to prompts, in order;
+//             so only the youngest running sequence can be in the middle of its prompt.
+// Admission:  takes the pages of the whole prompt, and only if one more stays available for each
+//             sequence that will grow. No preemption follows for the next kPageTokens steps.
+// Preemption: the youngest gives up its pages and is computed again later. The oldest always
+//             advances, as the cache holds the longest sequence.
+// In flight:  steps run in the order planned, and every planned step runs. So slots and pages are
+//             reused at once, and a page is published as soon as its last row is planned and its
+//             tokens are known: even the same step may read it.
+#pragma once
+
+#include <deque>
+#include <list>
+#include <optional>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "backend/step.h"
+#include "cache/page_pool.h"
+#include "scheduler/request.h"
+#include "scheduler/sequence.h"
+#include "scheduler/stats.h"
+
+namespace warploom {
+
+struct SchedulerOptions {
+  StepLimits limits{};
+  int pages = 0;  // Enough for limits.sequence_tokens.
+  bool prefix_caching = true;
+  std::vector<TokenId> end_tokens;
+};
+
+struct RequestEvent {
+  RequestId id = 0;
+  Event event;
+};
+
+class Scheduler {
+ public:
+  explicit Scheduler(SchedulerOptions options);
+
+  // The request has been validated, and its id is never used again.
+  void add(RequestId id, Request request);
+  // The request's final event, or nothing if it has had it. Its results in flight are dropped.
+  std::optional<Event> cancel(RequestId id);
+
+  // The next step, valid until the next plan; null if nothing can run before a retire or an add.
+  const Step* plan();
+  // Takes the results of the oldest step in flight. The events are valid until the next retire,
+  // and the caller may move from them.
+  std::span<RequestEvent> retire(std::span<const SampleResult> results);
+
+  int steps_in_flight() const { return static_cast<int>(in_flight_.size()); }
+  bool idle() const { return sequences_.empty() && in_flight_.empty(); }
+  SchedulerStats stats() const;
+
+ private:
+  using Queue = std::list<Sequence>;  // Oldest first.
+
+  // One sequence's part of a step. Its results are the prompt's scores, then the sample.
+  struct Chunk {
+    RequestId id = 0;
+    int scores = 0;
+    bool samples = false;
+    bool is_last = false;  // Of the request, unless a stop token ends it earlier.
+  };
+
+  bool plan_running();
+  void plan_waiting();
+  bool make_room(Sequence& sequence);
+  bool admit(Sequence& sequence, int spare_pages);
+  bool plan_prefill(Sequence& sequence);
+  void plan_rows(Sequence& sequence, int rows);
+  int plan_scores(Sequence& sequence, const StepSequence& placed);
+  void plan_sample(Sequence& sequence);
+
+  Event retire_chunk(Sequence& sequence, const Chunk& chunk, std::span<const SampleResult> results);
+
+  void publish_pages(Sequence& sequence);
+  void release_duplicates();
+  void vacate(Sequence& sequence);
+  void remove(Queue::iterator sequence);
+
+  SchedulerOptions options_;
+  PagePool pool_;
+  std::vector<int> free_slots_;
+  Queue running_;
+  Queue waiting_;
+  std::unordered_map<RequestId, Queue::iterator> sequences_;
+  std::deque<std::vector<Chunk>> in_flight_;
+  SchedulerStats totals_;
+
+  // Kept between calls for their capacity.
+  Step step_;
+  std::vector<Chunk> chunks_;  // Of step_, while it is planned.
+  std::vector<RequestEvent> events_;
+  std::vector<PageId> matched_;
+  std::vector<PageId> duplicates_;
+};
+
+}  // namespace warploom

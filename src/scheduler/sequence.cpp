@@ -1,0 +1,30 @@
+#include "scheduler/sequence.h"
+
+#include <utility>
+
+#include "base/error.h"
+
+namespace warploom {
+
+Sequence::Sequence(RequestId request_id, Request request, int context_tokens,
+                   std::span<const TokenId> end_tokens)
+    : id(request_id),
+      tokens(std::move(request.prompt)),
+      prompt_tokens(known_tokens()),
+      max_tokens(
+          std::min(request.max_tokens.value_or(context_tokens), context_tokens - prompt_tokens)),
+      sampling(request.sampling),
+      logit_bias(std::move(request.logit_bias)),
+      stop_tokens(std::move(request.stop_tokens)),
+      score_end(request.prompt_logprobs ? prompt_tokens - 1 : 0) {
+  if (prompt_tokens == 0 || max_tokens < (request.max_tokens == 0 ? 0 : 1)) {
+    throw Error("a prompt of {} tokens cannot be scheduled in a context of {}", prompt_tokens,
+                context_tokens);
+  }
+  if (!request.ignore_eos) {
+    stop_tokens.insert(stop_tokens.end(), end_tokens.begin(), end_tokens.end());
+  }
+  std::ranges::sort(stop_tokens);
+}
+
+}  // namespace warploom

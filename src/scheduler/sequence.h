@@ -1,0 +1,53 @@
+#pragma once
+
+#include <algorithm>
+#include <span>
+#include <vector>
+
+#include "backend/step.h"
+#include "base/math.h"
+#include "scheduler/request.h"
+
+namespace warploom {
+
+constexpr int pages_for(int tokens) { return ceil_div(tokens, kPageTokens); }
+
+// A request inside the scheduler. The row at position p reads token p and predicts token p + 1.
+struct Sequence {
+  static constexpr int kNoSlot = -1;
+
+  // Throws Error unless the prompt, and a token after it if one is wanted, fits `context_tokens`.
+  Sequence(RequestId request_id, Request request, int context_tokens,
+           std::span<const TokenId> end_tokens);
+
+  int known_tokens() const { return static_cast<int>(tokens.size()); }
+  // The last token generated is never read, so it has no row.
+  int total_rows() const { return prompt_tokens + std::max(max_tokens - 1, 0); }
+  bool needs_more_pages() const { return static_cast<int>(pages.size()) < pages_for(total_rows()); }
+  bool stops_at(TokenId token) const { return std::ranges::binary_search(stop_tokens, token); }
+
+  RequestId id;
+  std::vector<TokenId> tokens;  // The prompt, then what retired steps have generated.
+  int prompt_tokens;
+  int max_tokens;
+  SamplingParams sampling;
+  std::vector<LogitBias> logit_bias;
+  std::vector<TokenId> stop_tokens;  // Sorted.
+
+  // The rows whose prompt logprobs no step was planned for yet. Results in flight are kept across a
+  // preemption, so `score_from` only rises.
+  int score_from = 0;
+  int score_end;
+  int steps_in_flight = 0;
+  int cached_tokens = 0;  // At its first admission.
+  bool was_preempted = false;
+
+  // What it holds from admission until it finishes or is preempted.
+  int slot = kNoSlot;
+  std::vector<PageId> pages;
+  int published_pages = 0;
+  int planned_rows = 0;   // Cached, or in a planned step. Every planned step does run.
+  bool decoding = false;  // A sample is planned, so the slot has its last token and its counts.
+};
+
+}  // namespace warploom

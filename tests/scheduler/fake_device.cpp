@@ -1,0 +1,155 @@
+#include "scheduler/fake_device.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+namespace warploom {
+namespace {
+
+uint64_t fold(uint64_t state, uint64_t value) { return mix_bits(mix_bits(state) + value); }
+
+uint64_t count_of(TokenId token, bool generated) { return fold(generated ? 1 : 2, token); }
+
+TokenId choose(uint64_t logits, const SamplingParams& params, std::span<const LogitBias> biases,
+               uint64_t counts) {
+  uint64_t state = fold(logits, params.seed);
+  for (const LogitBias& bias : biases) state = fold(state, bias.token);
+  if (params.has_penalties()) state = fold(state, counts);
+  return static_cast<TokenId>(state % kFakeVocabulary);
+}
+
+float logprob_of(uint64_t logits, TokenId token) {
+  return -static_cast<float>(fold(logits, token) >> 40);
+}
+
+ScoredToken score(uint64_t logits, TokenId token, int top_logprobs) {
+  ScoredToken scored{.token = token};
+  if (top_logprobs != kNoLogprobs) scored.logprob = logprob_of(logits, token);
+  for (TokenId top = 0; top < top_logprobs; ++top) {
+    scored.top.push_back({top, logprob_of(logits, top)});
+  }
+  return scored;
+}
+
+}  // namespace
+
+FakeDevice::FakeDevice(StepLimits limits, int pages)
+    : limits_(limits), cells_(pages * kPageTokens), slots_(limits.slots) {}
+
+void FakeDevice::check(const Step& step) const {
+  ASSERT_FALSE(step.sequences.empty());
+  ASSERT_LE(std::ssize(step.tokens), limits_.rows);
+  ASSERT_LE(std::ssize(step.outputs), limits_.outputs);
+  ASSERT_LE(std::ssize(step.history), limits_.sequence_tokens);
+  ASSERT_TRUE(std::ranges::is_sorted(step.outputs, {}, &StepOutput::row));
+  std::set<int> slots;
+  int rows = 0;
+  for (const StepSequence& sequence : step.sequences) {
+    ASSERT_TRUE(slots.insert(sequence.slot).second) << "two sequences share a slot";
+    ASSERT_EQ(sequence.first_row, rows);
+    ASSERT_GT(sequence.rows, 0);
+    ASSERT_LE(sequence.first_position + sequence.rows, limits_.sequence_tokens);
+    rows += sequence.rows;
+  }
+  ASSERT_EQ(rows, std::ssize(step.tokens));
+}
+
+FakeDevice::Cell& FakeDevice::cell(const Step& step, const StepSequence& sequence, int position) {
+  const PageId page = step.pages.at(sequence.first_page + position / kPageTokens);
+  return cells_.at(page * kPageTokens + position % kPageTokens);
+}
+
+// As on a real device, a layer stores all rows before any row attends.
+std::vector<uint64_t> FakeDevice::forward(const Step& step) {
+  ++steps_;
+  for (const StepSequence& sequence : step.sequences) {
+    for (int i = 0; i < sequence.rows; ++i) {
+      const TokenId token = step.tokens[sequence.first_row + i];
+      Cell& stored = cell(step, sequence, sequence.first_position + i);
+      EXPECT_NE(std::exchange(stored.written_in_step, steps_), steps_) << "two rows share a cell";
+      stored.first_layer = token == kTokenFromSlot ? slots_.at(sequence.slot).token : token;
+    }
+  }
+  const auto attend = [&](uint64_t Cell::* layer, const auto& write) {
+    for (const StepSequence& sequence : step.sequences) {
+      uint64_t state = 0;
+      for (int position = 0; position < sequence.first_position + sequence.rows; ++position) {
+        Cell& stored = cell(step, sequence, position);
+        state = fold(state, stored.*layer);
+        const int i = position - sequence.first_position;
+        if (i >= 0) write(stored, sequence.first_row + i, state);
+      }
+    }
+  };
+  std::vector<uint64_t> logits(step.tokens.size());
+  attend(&Cell::first_layer, [](Cell& stored, int, uint64_t out) { stored.second_layer = out; });
+  attend(&Cell::second_layer, [&](Cell&, int row, uint64_t out) { logits[row] = out; });
+  return logits;
+}
+
+void FakeDevice::submit(const Step& step) {
+  check(step);
+  const std::vector<uint64_t> logits = forward(step);
+  for (const SlotReset& reset : step.resets) {
+    uint64_t& counts = slots_.at(reset.slot).counts = 0;
+    for (int i = 0; i < reset.prompt_tokens + reset.generated_tokens; ++i) {
+      counts += count_of(step.history.at(reset.first_token + i), i >= reset.prompt_tokens);
+    }
+  }
+  std::vector<SampleResult>& results = unread_.emplace_back();
+  for (const StepOutput& output : step.outputs) {
+    const uint64_t row = fold(logits.at(output.row), output.position);
+    TokenId token = output.given;
+    if (token == kSampleToken) {
+      Slot& slot = slots_.at(output.slot);
+      const auto biases = std::span(step.biases).subspan(output.first_bias, output.biases);
+      token = slot.token = choose(row, output.params, biases, slot.counts);
+      slot.counts += count_of(token, true);
+    }
+    const ScoredToken scored = score(row, token, output.params.top_logprobs);
+    results.push_back({.token = token, .logprob = scored.logprob});
+    std::ranges::copy(scored.top, results.back().top);
+  }
+}
+
+std::span<const SampleResult> FakeDevice::wait() {
+  results_ = std::move(unread_.at(0));
+  unread_.pop_front();
+  return results_;
+}
+
+Reply fake_reply(const Request& request, int context_tokens) {
+  uint64_t first_layer = 0;
+  uint64_t second_layer = 0;
+  uint64_t counts = 0;
+  uint64_t logits = 0;
+  int length = 0;
+  const auto read = [&](TokenId token, bool generated) {
+    first_layer = fold(first_layer, token);
+    second_layer = fold(second_layer, first_layer);
+    logits = fold(second_layer, length++);
+    counts += count_of(token, generated);
+  };
+
+  Reply reply{.finish = FinishReason::kLength};
+  const int top_logprobs = request.sampling.top_logprobs;
+  for (const TokenId token : request.prompt) {
+    if (request.prompt_logprobs && length > 0) {
+      reply.prompt.push_back(score(logits, token, std::max(top_logprobs, 0)));
+    }
+    read(token, false);
+  }
+  while (length < context_tokens && std::ssize(reply.generated) != request.max_tokens) {
+    const TokenId token = choose(logits, request.sampling, request.logit_bias, counts);
+    reply.generated.push_back(score(logits, token, top_logprobs));
+    if (std::ranges::count(request.stop_tokens, token) > 0) {
+      reply.finish = FinishReason::kStop;
+      break;
+    }
+    read(token, true);
+  }
+  return reply;
+}
+
+}  // namespace warploom

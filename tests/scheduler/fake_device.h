@@ -1,0 +1,52 @@
+// A device whose model is two layers of hashing. A row's "logits" hash what its page table really
+// holds, so a page that was reused, published or shared wrongly changes the tokens.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <span>
+#include <vector>
+
+#include "backend/step.h"
+#include "scheduler/reply.h"
+#include "scheduler/request.h"
+
+namespace warploom {
+
+inline constexpr int kFakeVocabulary = 200;
+
+// Fails the test for a step that breaks the limits or the rules of step.h.
+class FakeDevice {
+ public:
+  FakeDevice(StepLimits limits, int pages);
+
+  void submit(const Step& step);
+  std::span<const SampleResult> wait();
+
+ private:
+  struct Cell {
+    uint64_t first_layer = 0;
+    uint64_t second_layer = 0;
+    int written_in_step = 0;
+  };
+  struct Slot {
+    TokenId token = 0;
+    uint64_t counts = 0;  // A sum over tokens, so that order does not matter.
+  };
+
+  void check(const Step& step) const;
+  Cell& cell(const Step& step, const StepSequence& sequence, int position);
+  std::vector<uint64_t> forward(const Step& step);
+
+  StepLimits limits_;
+  std::vector<Cell> cells_;
+  std::vector<Slot> slots_;
+  int steps_ = 0;
+  std::deque<std::vector<SampleResult>> unread_;
+  std::vector<SampleResult> results_;
+};
+
+// What the same model answers, worked out without a scheduler, pages or slots.
+Reply fake_reply(const Request& request, int context_tokens);
+
+}  // namespace warploom

@@ -1,0 +1,144 @@
+// Random requests and cancellations against random limits, on a fake device.
+#include <gtest/gtest.h>
+
+#include <random>
+
+#include "scheduler/fake_device.h"
+#include "scheduler/scheduler.h"
+
+namespace warploom {
+namespace {
+
+constexpr int kRequests = 40;
+
+class Simulation {
+ public:
+  explicit Simulation(int seed)
+      : random_(seed),
+        options_(random_options()),
+        scheduler_(options_),
+        device_(options_.limits, options_.pages),
+        steps_in_flight_(between(1, 3)) {}
+
+  SchedulerStats run() {
+    while (requests_.size() < kRequests || !scheduler_.idle()) {
+      while (requests_.size() < kRequests && one_in(scheduler_.idle() ? 1 : 3)) add();
+      while (scheduler_.steps_in_flight() < steps_in_flight_) {
+        if (one_in(150)) cancel_one();
+        const Step* step = scheduler_.plan();
+        if (step == nullptr) break;
+        device_.submit(*step);
+      }
+      if (scheduler_.idle()) continue;
+      // This throws if requests wait and nothing was planned.
+      for (const auto& [id, event] : scheduler_.retire(device_.wait())) note(id, event);
+      EXPECT_LE(++steps_since_oldest_advanced_, options_.limits.sequence_tokens + steps_in_flight_)
+          << "the oldest request starves";
+      if (testing::Test::HasFailure()) return {};
+    }
+    for (RequestId id = 0; id < requests_.size(); ++id) check_reply(id);
+    EXPECT_EQ(scheduler_.stats().pages_in_use, 0);
+    return scheduler_.stats();
+  }
+
+ private:
+  int between(int least, int most) {
+    return least + static_cast<int>(random_() % (most - least + 1));
+  }
+  bool one_in(int n) { return between(1, n) == 1; }
+
+  SchedulerOptions random_options() {
+    const int slots = between(1, 12);
+    const int context = between(100, 400);
+    return {.limits = {.slots = slots,
+                       .rows = one_in(4) ? between(1, 8) : between(9, 600),
+                       .outputs = slots + (one_in(3) ? 0 : between(1, 100)),
+                       .sequence_tokens = context},
+            .pages = pages_for(context) + between(0, one_in(4) ? 60 : 12),
+            .prefix_caching = !one_in(5)};
+  }
+
+  // Often an earlier request's prompt and reply, cut anywhere or at a page's end, and continued.
+  std::vector<TokenId> random_prompt(int longest) {
+    std::vector<TokenId> prompt;
+    if (!requests_.empty() && !one_in(3)) {
+      const Request& earlier = requests_[random_() % requests_.size()];
+      prompt = earlier.prompt;
+      if (one_in(3) && std::ssize(prompt) <= longest) return prompt;
+      for (const TokenId token : fake_reply(earlier, longest).tokens()) prompt.push_back(token);
+      prompt.resize(between(0, static_cast<int>(prompt.size())));
+    }
+    const int length = one_in(3) ? kPageTokens * between(1, 3) + between(-1, 1)
+                                 : between(1, one_in(2) ? kPageTokens : longest);
+    while (std::ssize(prompt) < length) prompt.push_back(between(0, kFakeVocabulary - 1));
+    prompt.resize(std::min(length, longest));
+    return prompt;
+  }
+
+  void add() {
+    Request request;
+    if (!one_in(3)) request.max_tokens = one_in(4) ? between(0, 2) : between(3, 250);
+    const int context = options_.limits.sequence_tokens;
+    request.prompt = random_prompt(request.max_tokens == 0 ? context : context - 1);
+    request.sampling.seed = between(0, 1);
+    request.sampling.top_logprobs = between(kNoLogprobs, 2);
+    if (one_in(3)) request.sampling.frequency_penalty = 1;
+    if (one_in(5)) request.logit_bias = {{between(0, 9), 1}, {between(10, 19), 1}};
+    if (one_in(3)) request.stop_tokens = {between(100, 199), between(0, 99)};
+    request.prompt_logprobs = one_in(4);
+    scheduler_.add(requests_.size(), request);
+    requests_.push_back(request);
+    replies_.emplace_back();
+  }
+
+  void cancel_one() {
+    const RequestId id = random_() % requests_.size();
+    const std::optional<Event> event = scheduler_.cancel(id);
+    EXPECT_EQ(event.has_value(), !replies_[id].finish);
+    if (event) note(id, *event);
+  }
+
+  void note(RequestId id, const Event& event) {
+    replies_[id].append(event);
+    if (id == oldest_) steps_since_oldest_advanced_ = 0;
+    while (oldest_ < replies_.size() && replies_[oldest_].finish) ++oldest_;
+  }
+
+  void check_reply(RequestId id) {
+    SCOPED_TRACE(testing::Message() << "request " << id);
+    const Reply& reply = replies_[id];
+    Reply expected = fake_reply(requests_[id], options_.limits.sequence_tokens);
+    if (reply.finish == FinishReason::kCancelled) {
+      expected.finish = reply.finish;
+      expected.prompt.resize(std::min(expected.prompt.size(), reply.prompt.size()));
+      expected.generated.resize(std::min(expected.generated.size(), reply.generated.size()));
+    }
+    expect_same_bits(reply, expected);
+  }
+
+  std::mt19937 random_;
+  SchedulerOptions options_;
+  Scheduler scheduler_;
+  FakeDevice device_;
+  int steps_in_flight_;
+  std::vector<Request> requests_;  // By id, as are the replies.
+  std::vector<Reply> replies_;
+  RequestId oldest_ = 0;
+  int steps_since_oldest_advanced_ = 0;
+};
+
+TEST(Simulation, EveryRequestGetsTheTokensThatItWouldAlone) {
+  int64_t preemptions = 0;
+  int64_t cached_tokens = 0;
+  for (int seed = 0; seed < 200 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    const SchedulerStats stats = Simulation(seed).run();
+    preemptions += stats.preemptions;
+    cached_tokens += stats.cached_tokens;
+  }
+  EXPECT_GT(preemptions, 200);
+  EXPECT_GT(cached_tokens, 200 * kPageTokens);
+}
+
+}  // namespace
+}  // namespace warploom
