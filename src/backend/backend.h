@@ -76,7 +76,7 @@ struct Rotary {
 // One layer's causal attention. A row of `qkv` is its query heads, key heads, then value heads.
 struct Attention {
   int layer = 0;  // In the cache, which also gives kv_heads and head_dim.
-  int query_heads = 0;
+  int query_heads = 0;  // As in BackendOptions.
   float scale = 1;  // Of the scores.
   int window = 0;   // Key k is visible to query q when q - window < k <= q. 0: no window.
   Norm query_norm;  // RMS over each head, before RoPE.
@@ -98,6 +98,7 @@ struct BackendOptions {
   DType dtype = DType::kBFloat16;  // Of weights and cache.
   StepLimits limits{};
   CacheSpec cache;
+  int query_heads = 0;
   int vocabulary = 0;
   int threads = 1;               // Host threads, for kernels or for loading.
   double memory_fraction = 0.9;  // Of a GPU's memory, for everything together.

@@ -124,6 +124,7 @@ Model::Model(const fs::path& folder, bool random_weights) {
       .vocabulary = spec.shape.vocabulary,
       .max_positions = spec.shape.max_positions,
       .cache = {spec.shape.layers, spec.shape.kv_heads, spec.shape.head_dim},
+      .query_heads = spec.shape.query_heads,
       .stored_dtype = stored_dtype ? *stored_dtype : read_dtype(config),
   };
   for (const TensorSpec& tensor : tensors_of(spec)) info.parameters += tensor.values();

@@ -16,6 +16,7 @@ struct ModelInfo {
   int vocabulary = 0;
   int max_positions = 0;
   CacheSpec cache;
+  int query_heads = 0;
   DType stored_dtype = DType::kBFloat16;  // Of most weights; the config's, with random weights.
   size_t parameters = 0;                  // Tied weights count once.
   std::vector<TokenId> end_tokens;        // From config.json and generation_config.json.

@@ -177,7 +177,7 @@ class AttentionTest : public BackendTest {
     const int capacity = round_up(shape.length, kPageTokens);
     Runner runner(make_backend({Runner::kSequences, Runner::kSequences * capacity,
                                 Runner::kSequences, capacity},
-                               {2, shape.kv_heads, shape.head_dim}),
+                               {2, shape.kv_heads, shape.head_dim}, 64, shape.query_heads),
                   shape, inputs);
 
     const std::vector<float> whole = runner.attend({{shape.length}})[0];

@@ -38,10 +38,11 @@ void BackendTest::SetUp() {
 }
 
 std::unique_ptr<Backend> BackendTest::make_backend(StepLimits limits, CacheSpec cache,
-                                                   int vocabulary) {
+                                                   int vocabulary, int query_heads) {
   const BackendOptions options{.dtype = GetParam().dtype,
                                .limits = limits,
                                .cache = cache,
+.query_heads = query_heads,
                                .vocabulary = vocabulary,
                                .threads = 2};
   if (GetParam().cuda) return make_cuda_backend(options);
