@@ -11,6 +11,7 @@
 #include "base/dtype.h"
 #include "models/model.h"
 #include "scheduler/request.h"
+#include "scheduler/stats.h"
 
 namespace warploom {
 
@@ -24,6 +25,7 @@ struct EngineOptions {
   std::optional<DType> dtype;
   std::optional<int> max_model_len;
   std::optional<int> max_num_seqs;
+  int least_num_seqs = 1;  // Raises the default of max_num_seqs.
   std::optional<int> max_num_batched_tokens;
   std::optional<int64_t> kv_cache_tokens;
   std::optional<int> threads;
@@ -43,14 +45,7 @@ struct EngineInfo {
   int64_t kv_cache_tokens = 0;
 };
 
-struct EngineStats {
-  int waiting = 0;
-  int running = 0;
-  int pages_in_use = 0;  // By sequences; pages kept only for prefix reuse do not count.
-  int64_t steps = 0;
-  int64_t preemptions = 0;
-  int64_t cached_tokens = 0;
-};
+using EngineStats = SchedulerStats;
 
 // Called on the engine's thread, so it only hands the event on. It may call submit and cancel.
 using EventSink = std::function<void(Event)>;
@@ -81,8 +76,8 @@ class Engine {
   void cancel(RequestId id);  // Harmless for a request that has finished.
 
  private:
-  class Loop;
-  std::unique_ptr<Loop> loop_;
+  struct Parts;
+  std::unique_ptr<Parts> parts_;
 };
 
 }  // namespace warploom

@@ -1,0 +1,56 @@
+#include "engine/engine.h"
+
+#include <utility>
+
+#include "engine/factory.h"
+#include "engine/loop.h"
+#include "engine/validation.h"
+
+namespace warploom {
+namespace {
+
+Worker worker_of(Backend& backend, const Decoder& decoder) {
+  const std::function<void()> forward = [&decoder] { decoder.forward(); };
+  return {.steps_in_flight = backend.steps_in_flight(),
+          .submit = [&backend, forward](const Step& step) { backend.submit(step, forward); },
+          .wait = [&backend] { return backend.wait(); }};
+}
+
+}  // namespace
+
+struct Engine::Parts {
+  explicit Parts(const EngineOptions& options)
+      : loaded(load_model(options)),
+        loop(loaded.scheduling, worker_of(*loaded.backend, *loaded.decoder)) {}
+
+  LoadedModel loaded;
+  Loop loop;  // Stops before the model goes.
+};
+
+Engine::Engine(const EngineOptions& options) : parts_(std::make_unique<Parts>(options)) {}
+
+// Sinks may call the engine while the loop ends, so parts_ must keep its value until then.
+Engine::~Engine() { parts_->loop.stop(); }
+
+const EngineInfo& Engine::info() const { return parts_->loaded.info; }
+
+EngineStats Engine::stats() const { return parts_->loop.stats(); }
+
+std::optional<std::string> Engine::failure() const { return parts_->loop.failure(); }
+
+std::vector<RequestId> Engine::submit(std::vector<Submission> submissions) {
+  for (Submission& submission : submissions) {
+    validate(submission.request, info().model.vocabulary, info().max_model_len);
+  }
+  return parts_->loop.submit(std::move(submissions));
+}
+
+RequestId Engine::submit(Request request, EventSink sink) {
+  std::vector<Submission> one;
+  one.push_back({std::move(request), std::move(sink)});
+  return submit(std::move(one)).front();
+}
+
+void Engine::cancel(RequestId id) { parts_->loop.cancel(id); }
+
+}  // namespace warploom

@@ -1,0 +1,92 @@
+// The one place that names the back ends.
+#include "engine/factory.h"
+
+#include <chrono>
+#include <utility>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "cpu/cpu_backend.h"
+#include "cuda/cuda_backend.h"
+#include "engine/memory_plan.h"
+
+namespace warploom {
+namespace {
+
+struct OpenDevice {
+  Device device;
+  BackendOptions options;
+  std::unique_ptr<Backend> backend;
+};
+
+// Nothing if the CPU is to run the model instead.
+std::optional<OpenDevice> open_gpu(const EngineOptions& options, const ModelInfo& model) {
+  if (options.device == Device::kCpu) return std::nullopt;
+  const bool required = options.device == Device::kCuda;
+  if (const auto reason = cuda_unavailable()) {
+    if (required) throw InputError("--device cuda cannot be used: {}", *reason);
+    return std::nullopt;
+  }
+  const BackendOptions planned = plan_backend(options, model, Device::kCuda);
+  try {
+    return OpenDevice{Device::kCuda, planned, make_cuda_backend(planned)};
+  } catch (const InputError& error) {
+    if (required) throw;
+    log(LogLevel::kWarning, "running on the CPU, as the GPU cannot run this model: {}",
+        error.what());
+    return std::nullopt;
+  }
+}
+
+OpenDevice open_device(const EngineOptions& options, const ModelInfo& model) {
+  if (auto gpu = open_gpu(options, model)) return std::move(*gpu);
+  const BackendOptions planned = plan_backend(options, model, Device::kCpu);
+  return {Device::kCpu, planned, make_cpu_backend(planned)};
+}
+
+void log_loaded(const EngineOptions& options, const EngineInfo& info, double seconds) {
+  if (!options.max_model_len && info.max_model_len < info.model.max_positions) {
+    log(LogLevel::kWarning,
+        "the context is {} tokens, not the model's {}: the KV cache holds no more",
+        info.max_model_len, info.model.max_positions);
+  }
+  log(LogLevel::kInfo,
+      "loaded {} ({:.0f}M parameters, {}) on {} in {:.1f} s: context {} tokens, KV cache {} "
+      "tokens, {} sequences and {} tokens a step",
+      info.model.family, static_cast<double>(info.model.parameters) / 1e6, name_of(info.dtype),
+      info.device, seconds, info.max_model_len, info.kv_cache_tokens, info.max_num_seqs,
+      info.max_num_batched_tokens);
+}
+
+}  // namespace
+
+LoadedModel load_model(const EngineOptions& options) {
+  const auto start = std::chrono::steady_clock::now();
+  const Model model(options.folder, options.random_weights);
+  auto [device, planned, backend] = open_device(options, model.info());
+
+  check_weights_fit(model.info(), planned.dtype, device, backend->free_bytes());
+  std::unique_ptr<Decoder> decoder = model.load(*backend);
+  const CachePlan cache = plan_cache(options, planned, device, backend->free_bytes());
+  backend->allocate_cache(cache.pages);
+
+  SchedulerOptions scheduling{.limits = planned.limits,
+                              .pages = cache.pages,
+                              .prefix_caching = options.enable_prefix_caching,
+                              .end_tokens = model.info().end_tokens};
+  scheduling.limits.sequence_tokens = cache.context_tokens;
+  scheduling.end_tokens.insert(scheduling.end_tokens.end(), options.end_tokens.begin(),
+                               options.end_tokens.end());
+  EngineInfo info{.model = model.info(),
+                  .device = backend->description(),
+                  .dtype = planned.dtype,
+                  .max_model_len = cache.context_tokens,
+                  .max_num_seqs = planned.limits.slots,
+                  .max_num_batched_tokens = planned.limits.rows,
+                  .kv_cache_tokens = int64_t{cache.pages} * kPageTokens};
+  log_loaded(options, info,
+             std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+  return {std::move(backend), std::move(decoder), std::move(info), std::move(scheduling)};
+}
+
+}  // namespace warploom

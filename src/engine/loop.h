@@ -1,0 +1,71 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <thread>
+#include <unordered_map>
+#include <vector>
+
+#include "engine/engine.h"
+#include "scheduler/scheduler.h"
+
+namespace warploom {
+
+// What runs steps: a back end with its model. The members are as in Backend.
+struct Worker {
+  int steps_in_flight = 1;
+  std::function<void(const Step&)> submit;
+  std::function<std::span<const SampleResult>()> wait;
+};
+
+// The engine's thread: it moves requests into the scheduler, steps to the worker, and events to
+// their sinks. The methods are as in Engine, for requests that have been validated.
+class Loop {
+ public:
+  Loop(SchedulerOptions options, Worker worker);
+  ~Loop() { stop(); }
+  Loop(const Loop&) = delete;
+  Loop& operator=(const Loop&) = delete;
+
+  std::vector<RequestId> submit(std::vector<Engine::Submission> submissions);
+  void cancel(RequestId id);
+  EngineStats stats() const;
+  std::optional<std::string> failure() const;
+
+  void stop();  // Cancels what is unfinished, and waits for the worker and the thread.
+
+ private:
+  struct Arrival {
+    RequestId id = 0;
+    Engine::Submission submission;
+  };
+
+  void run();
+  bool take_mail();
+  void advance();
+  void deliver(std::span<RequestEvent> events);
+  void finish_all(const Event& last);
+
+  // The thread's own.
+  Scheduler scheduler_;
+  Worker worker_;
+  std::unordered_map<RequestId, EventSink> sinks_;
+
+  // Shared. No sink is called or destroyed under the mutex.
+  mutable std::mutex mutex_;
+  std::condition_variable has_mail_;
+  std::vector<Arrival> arrivals_;
+  std::vector<RequestId> cancellations_;
+  RequestId next_id_ = 1;
+  bool stopping_ = false;
+  std::optional<std::string> failure_;
+  EngineStats stats_;
+
+  std::thread thread_;  // Last, so that it starts with everything else in place.
+};
+
+}  // namespace warploom

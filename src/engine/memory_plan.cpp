@@ -1,0 +1,155 @@
+#include "engine/memory_plan.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "base/error.h"
+#include "base/math.h"
+#include "base/os.h"
+#include "scheduler/sequence.h"
+
+namespace warploom {
+namespace {
+
+struct StepDefaults {
+  int slots;
+  int rows;
+  int outputs;
+};
+
+constexpr StepDefaults kGpuStep{.slots = 1024, .rows = 8192, .outputs = 256};
+constexpr StepDefaults kCpuStep{.slots = 64, .rows = 512, .outputs = 64};
+
+// Far beyond any use, and low enough that sizes and indices cannot overflow.
+constexpr int kMaxSlots = 1 << 14;
+constexpr int kMaxRows = 1 << 18;
+constexpr int kMaxThreads = 1 << 10;
+constexpr int64_t kMaxCacheTokens = int64_t{1} << 30;
+
+std::string size_text(size_t bytes) {
+  const double mebibytes = static_cast<double>(bytes) / (1 << 20);
+  if (mebibytes < 1024) return fmt::format("{:.1f} MiB", mebibytes);
+  return fmt::format("{:.2f} GiB", mebibytes / 1024);
+}
+
+std::string_view how_to_get_memory(Device device) {
+  return device == Device::kCuda ? "raise --gpu-memory-utilization, free the GPU of other programs"
+                                 : "close other programs";
+}
+
+template <typename T>
+void check_count(std::string_view flag, std::optional<T> value, T most) {
+  if (!value || (*value >= 1 && *value <= most)) return;
+  throw InputError("{} is {}; it must be from 1 to {}", flag, *value, most);
+}
+
+void check_options(const EngineOptions& options, const ModelInfo& model) {
+  check_count("--max-model-len", options.max_model_len, model.max_positions);
+  check_count("--max-num-seqs", options.max_num_seqs, kMaxSlots);
+  check_count("--max-num-batched-tokens", options.max_num_batched_tokens, kMaxRows);
+  check_count("--kv-cache-tokens", options.kv_cache_tokens, kMaxCacheTokens);
+  check_count("--threads", options.threads, kMaxThreads);
+  const double fraction = options.gpu_memory_utilization;
+  if (!(fraction > 0 && fraction <= 1)) {
+    throw InputError("--gpu-memory-utilization is {}; it must be above 0 and at most 1", fraction);
+  }
+}
+
+int tokens_of(int64_t pages) { return static_cast<int>(pages * kPageTokens); }
+
+int requested_pages(int64_t tokens) { return pages_for(static_cast<int>(tokens)); }
+
+// The default context shrinks to what the cache holds. One that the user gave must fit.
+int context_within(int pages, size_t page_bytes, const EngineOptions& options, int longest,
+                   std::string_view remedy) {
+  if (options.max_model_len > tokens_of(pages)) {
+    throw InputError(
+        "--max-model-len is {}, which takes {} of KV cache, but the cache has {} ({} tokens); {} "
+        "or lower --max-model-len",
+        longest, size_text(pages_for(longest) * page_bytes), size_text(pages * page_bytes),
+        tokens_of(pages), remedy);
+  }
+  return std::min(longest, tokens_of(pages));
+}
+
+// The GPU's share is ours already. The host's memory is shared, so take a quarter of what is free,
+// or up to half for the longest sequence.
+int default_pages(const StepLimits& limits, Device device, int64_t free_pages) {
+  const int64_t longest = pages_for(limits.sequence_tokens);
+  const int64_t share =
+      device == Device::kCuda ? free_pages : std::clamp(longest, free_pages / 4, free_pages / 2);
+  const int64_t for_prefixes = std::max(limits.slots / 4, 1) * longest;
+  return static_cast<int>(
+      std::min({share, limits.slots * longest + for_prefixes, kMaxCacheTokens / kPageTokens}));
+}
+
+}  // namespace
+
+BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model, Device device) {
+  check_options(options, model);
+  const StepDefaults defaults = device == Device::kCuda ? kGpuStep : kCpuStep;
+  const int slots =
+      options.max_num_seqs.value_or(std::clamp(options.least_num_seqs, defaults.slots, kMaxSlots));
+  const bool narrows = device == Device::kCuda && model.stored_dtype == DType::kFloat32;
+  const DType dtype = options.dtype.value_or(narrows ? DType::kFloat16 : model.stored_dtype);
+  int longest = options.max_model_len.value_or(model.max_positions);
+  if (options.kv_cache_tokens) {
+    longest =
+        context_within(requested_pages(*options.kv_cache_tokens), model.cache.page_bytes(dtype),
+                       options, longest, "raise --kv-cache-tokens");
+  }
+  return {
+      .dtype = dtype,
+      .limits = {.slots = slots,
+                 .rows = options.max_num_batched_tokens.value_or(std::max(defaults.rows, slots)),
+                 .outputs = std::max(defaults.outputs, slots),
+                 .sequence_tokens = longest},
+      .cache = model.cache,
+      .query_heads = model.query_heads,
+      .vocabulary = model.vocabulary,
+      .threads = options.threads.value_or(usable_cores()),
+      .memory_fraction = options.gpu_memory_utilization};
+}
+
+void check_weights_fit(const ModelInfo& model, DType dtype, Device device, size_t free_bytes) {
+  const size_t bytes = model.parameters * size_of(dtype);
+  if (bytes <= free_bytes) return;
+  throw InputError(
+      "the model does not fit: its weights take {} in {}, and {} of {} memory is free; {}{} or "
+      "choose a smaller model",
+      size_text(bytes), name_of(dtype), size_text(free_bytes),
+      device == Device::kCuda ? "GPU" : "host",
+      dtype == DType::kFloat32 ? "use --dtype bfloat16, " : "", how_to_get_memory(device));
+}
+
+CachePlan plan_cache(const EngineOptions& options, const BackendOptions& backend, Device device,
+                     size_t free_bytes) {
+  const size_t page_bytes = backend.cache.page_bytes(backend.dtype);
+  const auto free_pages = static_cast<int64_t>(free_bytes / page_bytes);
+  const int longest = backend.limits.sequence_tokens;
+
+  if (options.kv_cache_tokens) {
+    const int pages = requested_pages(*options.kv_cache_tokens);
+    if (pages <= free_pages) return {pages, longest};
+    throw InputError(
+        "--kv-cache-tokens is {}, which takes {}, but the model leaves {} free; lower it to {}",
+        *options.kv_cache_tokens, size_text(pages * page_bytes), size_text(free_bytes),
+        tokens_of(free_pages));
+  }
+
+  const int pages = default_pages(backend.limits, device, free_pages);
+  if (pages == 0) {
+    throw InputError(
+        "the model does not fit: it leaves {} for the KV cache, where {} tokens take {}; {} or "
+        "choose a smaller model",
+        size_text(free_bytes), kPageTokens, size_text(page_bytes), how_to_get_memory(device));
+  }
+  const std::string_view remedy =
+      device == Device::kCuda ? how_to_get_memory(device) : "set --kv-cache-tokens";
+  return {pages, context_within(pages, page_bytes, options, longest, remedy)};
+}
+
+}  // namespace warploom

@@ -1,0 +1,27 @@
+// From options and free memory to sizes. What cannot work is an InputError that names the flag.
+#pragma once
+
+#include <cstddef>
+
+#include "backend/backend.h"
+#include "engine/engine.h"
+
+namespace warploom {
+
+// `device` is kCpu or kCuda throughout.
+
+BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model, Device device);
+
+// Before any weight is read.
+void check_weights_fit(const ModelInfo& model, DType dtype, Device device, size_t free_bytes);
+
+struct CachePlan {
+  int pages = 0;
+  int context_tokens = 0;  // At most limits.sequence_tokens, and what the pages hold.
+};
+
+// `free_bytes` is what the weights and activations have left.
+CachePlan plan_cache(const EngineOptions& options, const BackendOptions& backend, Device device,
+                     size_t free_bytes);
+
+}  // namespace warploom
