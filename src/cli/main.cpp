@@ -1,0 +1,45 @@
+#include <CLI/CLI.hpp>
+#include <exception>
+#include <iostream>
+
+#include "cli/bench.h"
+#include "cli/run.h"
+#include "cli/serve.h"
+
+namespace {
+
+constexpr int kUsageStatus = 2;
+
+// The chosen subcommand runs inside parse().
+int parse_and_run(int argc, char** argv) {
+  CLI::App app("Warploom runs large language models.", "warploom");
+  app.set_version_flag("--version", "warploom " WARPLOOM_VERSION);
+  app.require_subcommand(0, 1);
+  warploom::add_run_command(app);
+  warploom::add_serve_command(app);
+  warploom::add_bench_command(app);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& help_or_version) {
+    return app.exit(help_or_version);
+  } catch (const CLI::RuntimeError& status) {
+    return status.get_exit_code();
+  } catch (const CLI::ParseError& error) {
+    std::cerr << "error: " << error.what() << "; see --help\n";
+    return kUsageStatus;
+  }
+  if (!app.get_subcommands().empty()) return 0;
+  std::cerr << app.help();
+  return kUsageStatus;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    return parse_and_run(argc, argv);
+  } catch (const std::exception& error) {
+    std::cerr << "error: " << error.what() << '\n';
+    return 1;
+  }
+}

@@ -1,0 +1,87 @@
+#include "cli/options.h"
+
+#include <fmt/format.h>
+
+#include <CLI/CLI.hpp>
+#include <cstdio>
+#include <map>
+
+#include "text/hub.h"
+
+namespace warploom {
+namespace {
+
+template <typename Value>
+void add_choice(CLI::App& command, const std::string& flag, Value& value,
+                const std::map<std::string, Value>& choices, const std::string& help) {
+  command
+      .add_option_function<std::string>(
+          flag, [&value, choices](const std::string& name) { value = choices.at(name); }, help)
+      ->check(CLI::IsMember(choices));
+}
+
+class ProgressBar {
+ public:
+  void operator()(const DownloadProgress& progress) {
+    constexpr uint64_t kWidth = 25;
+    const bool done = progress.done_bytes >= progress.total_bytes;
+    const uint64_t percent = done ? 100 : 100 * progress.done_bytes / progress.total_bytes;
+    if (!done && percent == drawn_percent_) return;
+    drawn_percent_ = percent;
+    fmt::print(stderr, "\r{:<32} [{:<{}}] {:3}% of {:.1f} MB{}", progress.file,
+               std::string(percent * kWidth / 100, '#'), kWidth, percent,
+               static_cast<double>(progress.total_bytes) / 1e6, done ? "\n" : "");
+  }
+
+  bool line_is_open() const { return drawn_percent_ != 100; }
+
+ private:
+  uint64_t drawn_percent_ = 100;
+};
+
+}  // namespace
+
+void add_model_arguments(CLI::App& command, ModelArguments& arguments) {
+  EngineOptions& engine = arguments.engine;
+  command.add_option("MODEL", arguments.model, "A Hugging Face id or a folder")->required();
+  add_choice(command, "--device", engine.device,
+             {{"auto", Device::kAuto}, {"cpu", Device::kCpu}, {"cuda", Device::kCuda}},
+             "Where to run; auto takes a GPU if there is one");
+  add_choice(command, "--dtype", engine.dtype,
+             {{"auto", std::nullopt},
+              {"bfloat16", DType::kBFloat16},
+              {"float16", DType::kFloat16},
+              {"half", DType::kFloat16},
+              {"float32", DType::kFloat32},
+              {"float", DType::kFloat32}},
+             "Type of the weights and the KV cache");
+  command.add_option("--threads", engine.threads, "CPU threads that run the model");
+  command.add_option("--max-model-len", engine.max_model_len,
+                     "Most tokens in a prompt and its reply");
+  command.add_option("--max-num-seqs", engine.max_num_seqs, "Most sequences that run at once");
+  command.add_option("--max-num-batched-tokens", engine.max_num_batched_tokens,
+                     "Most tokens in one step");
+  command.add_option("--kv-cache-tokens", engine.kv_cache_tokens, "Size of the KV cache");
+  command
+      .add_option("--gpu-memory-utilization", engine.gpu_memory_utilization,
+                  "Share of the GPU's memory to use")
+      ->capture_default_str();
+  command.add_flag("--enable-prefix-caching,!--no-enable-prefix-caching",
+                   engine.enable_prefix_caching, "Reuse the KV cache of a prefix seen before");
+  command.add_flag("--random-weights", engine.random_weights,
+                   "Fill the weights with noise; needs only config.json");
+}
+
+EngineOptions resolve(const ModelArguments& arguments) {
+  EngineOptions options = arguments.engine;
+  ProgressBar bar;
+  try {
+    options.folder = resolve_model(arguments.model, !options.random_weights, std::ref(bar));
+  } catch (...) {
+    if (bar.line_is_open()) fmt::print(stderr, "\n");
+    throw;
+  }
+  return options;
+}
+
+}  // namespace warploom

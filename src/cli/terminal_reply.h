@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+
+#include "engine/replies.h"
+
+namespace warploom {
+
+struct PrintedReply {
+  std::string text;
+  bool interrupted = false;
+};
+
+// Prints the reply to stdout as it comes, then its speed to stderr. Ctrl-C ends the reply early.
+PrintedReply print_reply(TextEngine& model, const Request& request, const ReplyOptions& options);
+
+}  // namespace warploom
