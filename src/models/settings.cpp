@@ -108,8 +108,9 @@ RopeSpec read_rope(const HfConfig& config, ModelShape& shape) {
 
   require_full_rotary(*rope);
   spec.theta = rope->get_number("rope_theta", kThetaRange, spec.theta);
-  const char* type_key = rope->has("rope_type") ? "rope_type" : "type";
-  const std::string type = rope->get_string(type_key, "default");
+  const char* type_key = rope->has("type") && !rope->has("rope_type") ? "type" : "rope_type";
+  // A factor without a type was meant to do something.
+  const std::string type = rope->get_string(type_key, rope->has("factor") ? "" : "default");
   const int original = read_original_positions(config, *rope, shape.max_positions);
   if (type == "linear") {
     spec.scaling = LinearScaling{rope->get_number("factor", kFactorRange)};

@@ -1,0 +1,1 @@
+warploom_test(checkpoint SOURCES checkpoint_test.cpp config_test.cpp model_test.cpp USES models)

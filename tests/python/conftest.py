@@ -30,10 +30,6 @@ def pytest_addoption(parser):
     )
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs a GPU, and neither a network nor a real model")
-
-
 @pytest.fixture(scope="session")
 def warploom(request):
     path = Path(request.config.getoption("--warploom")).resolve()
