@@ -13,6 +13,13 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 
+# With paths relative to the checkout, one checkout's objects serve another.
+find_program(WARPLOOM_CCACHE ccache)
+if(WARPLOOM_CCACHE AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER
+      env "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}" CCACHE_NOHASHDIR=1 "${WARPLOOM_CCACHE}")
+endif()
+
 include(cmake/targets.cmake)
 include(cmake/bridge.cmake)
 

@@ -1,0 +1,74 @@
+"""The tests that need a GPU. They can run from a small folder, on a machine without compilers."""
+
+import shutil
+import sys
+from pathlib import Path
+
+from . import build, cuda, python_env, tally
+from .commands import MINUTE_S, Command, DevError, capture, run, say
+from .tally import Tally
+
+_GOOGLETESTS = ("backend_test", "engine_test")
+_PROGRAMS = ("warploom", *_GOOGLETESTS)
+_CASES = "--gtest_filter=*cuda*"
+_TIMEOUT_S = 15 * MINUTE_S
+
+
+def write_folder(destination: Path) -> None:
+    """Stripped copies of the program, the GPU's test programs and the benchmarks."""
+    programs = build.release(*_PROGRAMS, "bench/all", kernels=True) / "bin"
+    destination.mkdir(parents=True, exist_ok=True)
+    for program in programs.iterdir():
+        if program.name in _PROGRAMS or not program.name.endswith("_test"):
+            run(["strip", "-o", destination / program.name, program], MINUTE_S)
+    size_bytes = sum(file.stat().st_size for file in destination.iterdir())
+    say(f"{destination} holds {size_bytes / 1e6:.0f} MB")
+
+
+def _judge(name: str, cases: Tally) -> Tally:
+    """Without a GPU nothing counts as passed. With one, running nothing is a failure."""
+    if not cuda.gpu_present():
+        return Tally(failed=cases.failed, skipped=cases.passed + cases.skipped)
+    if cases.passed + cases.failed == 0:
+        say(f"{name} ran nothing on the GPU; was it built with --cuda?")
+        return cases + Tally(failed=1)
+    return cases
+
+
+def _sanitize(programs: Path, tool: str) -> Tally:
+    """Counts as one case."""
+    if not (cuda.gpu_present() and shutil.which("compute-sanitizer")):
+        say(f"skipping {tool}, which needs a GPU and compute-sanitizer on PATH")
+        return Tally(skipped=1)
+    say(f"compute-sanitizer's {tool}")
+    sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+    cases = tally.googletest([*sanitizer, programs / "backend_test", _CASES], _TIMEOUT_S)
+    return Tally(failed=1) if _judge(tool, cases).failed else Tally(passed=1)
+
+
+def _run(programs: Path, python: Path) -> Tally:
+    total = Tally()
+    for name in _GOOGLETESTS:
+        say(name)
+        total += _judge(name, tally.googletest([programs / name, _CASES], _TIMEOUT_S))
+
+    arguments: Command = ["tests/python", "-m", "gpu", f"--warploom={programs / 'warploom'}"]
+    if cuda.gpu_present():
+        has_xdist = capture([python, "-c", "import xdist"]).returncode == 0
+        arguments = [*arguments, "--require-gpu", *(["-n", "4"] if has_xdist else [])]
+    total += _judge("pytest", tally.pytest(python, arguments, _TIMEOUT_S))
+    return total + _sanitize(programs, "memcheck") + _sanitize(programs, "racecheck")
+
+
+def build_and_run() -> Tally:
+    return _run(build.release(*_PROGRAMS) / "bin", python_env.ensure() / "python")
+
+
+def run_prebuilt(programs: Path) -> Tally:
+    """Installs and builds nothing: this Python must have pytest, torch and transformers."""
+    for name in _PROGRAMS:
+        if not (programs / name).is_file():
+            raise DevError(
+                f"{programs} lacks {name}. Fill it with `./dev build --cuda --gpu-tests DIR`"
+            )
+    return _run(programs, Path(sys.executable))

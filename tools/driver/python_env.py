@@ -1,0 +1,35 @@
+"""The pinned Python environment of the tests and the linters."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+from . import apt
+from .commands import HOUR_S, MINUTE_S, run, say
+from .paths import CACHE, ROOT
+
+_FOLDER = CACHE / "venv"
+_REQUIREMENTS = ROOT / "tools/requirements.txt"
+_CONSTRAINTS = ROOT / "tools/constraints.txt"
+
+
+def pip_install(environment: Path, *arguments: str | Path) -> None:
+    """Runs the pip of `environment`, which is made first if need be."""
+    python = environment / "bin/python"
+    if not (python.exists() and (environment / "bin/pip").exists()):
+        if importlib.util.find_spec("ensurepip") is None:
+            apt.ensure(["python3-venv"])
+        run([sys.executable, "-m", "venv", "--clear", environment], 5 * MINUTE_S)
+    run([python, "-m", "pip", "install", "--disable-pip-version-check", "-q", *arguments], HOUR_S)
+
+
+def ensure() -> Path:
+    """Returns the folder of its programs."""
+    pins = _REQUIREMENTS.read_text() + _CONSTRAINTS.read_text()
+    stamp = _FOLDER / "installed-pins.txt"
+    if not ((_FOLDER / "bin/python").exists() and stamp.exists() and stamp.read_text() == pins):
+        say(f"installing the tests' Python packages into {_FOLDER} (PyTorch takes minutes)")
+        constraints = [f"-c{_CONSTRAINTS}"] if sys.version_info >= (3, 11) else []
+        pip_install(_FOLDER, "-r", _REQUIREMENTS, *constraints)
+        stamp.write_text(pins)
+    return _FOLDER / "bin"
