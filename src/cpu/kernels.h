@@ -26,7 +26,8 @@ struct Range {
 };
 
 // One layer's attention in one step. Each page holds, for each layer and kv head, a block of keys
-// as panels [kPageTokens / (2 * lanes)][head_dim][2 * lanes], then values [kPageTokens][head_dim].
+// as [kPageTokens / (2 * lanes)][head_dim / group][2 * lanes][group], then one of values as
+// [kPageTokens / group][head_dim][group].
 struct AttentionCall {
   const Attention& layer;
   const Matrix& qkv;

@@ -1,13 +1,14 @@
-// Causal attention over the paged cache, in FP32. Prefill and decode are the same code.
+// Causal attention over the paged cache. Prefill and decode are the same code. Softmax and sums are
+// FP32; queries and weights are rounded only where the multiplier takes BF16.
 //
 // Work:   a block of queries that share a kv head visits each page once: a product for the scores,
 //         a step of each query's running softmax, and a product with the values.
 // Order:  pages go left to right from fixed positions. A key that a query may not see has weight
 //         exactly 0 and leaves its sums as they were, so its neighbours in the block do not matter.
-// Hazard: where no token was stored, a page holds any bytes. Scores of such keys are replaced,
-// never
-//         multiplied away, and their values are left out of the product. A panel of values may
-//         reach past head_dim, up to kPanelWidth elements past the page; those sums are dropped.
+// Hazard: where no token was stored, a page holds any bytes, and 0 * NaN is NaN. So scores of such
+//         keys are replaced, and their values are left out of the product, or cleared if they share
+//         a group with a stored one. A panel of values may reach past head_dim, and so a little
+//         past the page; those sums are dropped.
 #pragma once
 
 #include "cpu/kernels/multiply.h"
@@ -52,6 +53,18 @@ inline void normalize_and_rotate(const AttentionCall& call, const Norm& norm, in
   }
 }
 
+// Rounds `count` values, and writes them in runs of kRun that start `stride` apart.
+template <int kRun, typename Cached>
+void scatter(const float* from, int count, Cached* to, ptrdiff_t stride) {
+  for (int i = 0; i < count; i += kLanes) {
+    Cached rounded[kLanes];
+    store(rounded, load(from + i, count - i));
+    for (int lane = 0; lane < min(kLanes, count - i); lane += kRun, to += stride) {
+      std::memcpy(to, rounded + lane, kRun * sizeof(Cached));
+    }
+  }
+}
+
 template <typename Cached>
 void store_token(const AttentionCall& call, const StepSequence& sequence, int row, int kv_head) {
   const int dim = call.head_dim;
@@ -61,16 +74,22 @@ void store_token(const AttentionCall& call, const StepSequence& sequence, int ro
 
   float* key = head_of(call, row, call.layer.query_heads + kv_head);
   normalize_and_rotate(call, call.layer.key_norm, row, key);
-  Cached* column = block.keys + token / kPanelWidth * kPanelWidth * dim + token % kPanelWidth;
-  for (int i = 0; i < dim; i += kLanes) {
-    Cached rounded[kLanes];
-    store(rounded, load(key + i, dim - i));
-    for (int lane = 0; lane < min(kLanes, dim - i); ++lane, column += kPanelWidth) {
-      *column = rounded[lane];
-    }
-  }
+  // Keys are the columns of a right operand, and values are its depth.
+  Cached* panel = block.keys + token / kPanelWidth * kPanelWidth * dim;
+  scatter<kGroup<Cached>>(key, dim,
+                          panel + right_offset<Cached>(0, token % kPanelWidth, kPanelWidth),
+                          kPanelWidth * kGroup<Cached>);
+
   const float* value = head_of(call, row, call.layer.query_heads + call.kv_heads + kv_head);
-  copy_scaled(value, 1, dim, block.values + token * dim);
+  Cached* to = block.values + right_offset<Cached>(token, 0, dim);
+  if constexpr (kGroup<Cached> == 1) {
+    copy_scaled(value, 1, dim, to);
+  } else {
+    if (token % kGroup<Cached> == 0 && row == sequence.first_row + sequence.rows - 1) {
+      std::memset(to, 0, sizeof(Cached) * kGroup<Cached> * dim);
+    }
+    scatter<1>(value, dim, to, kGroup<Cached>);
+  }
 }
 
 // One query's softmax over the pages so far.
@@ -80,7 +99,8 @@ struct RunningSoftmax {
 
   // Turns a page's scores into weights, and rescales `sums` to match. `visible` counts from the
   // page's first key and may reach outside the page.
-  void add_page(float* scores, Range visible, float* sums, int sums_width) {
+  template <typename Weight>
+  void add_page(const float* scores, Range visible, Weight* weights, float* sums, int sums_width) {
     constexpr int kVectors = kPageTokens / kLanes;
     const auto begin = static_cast<uint32_t>(visible.begin);
     const auto length = static_cast<uint32_t>(visible.end - visible.begin);
@@ -101,7 +121,7 @@ struct RunningSoftmax {
 #pragma GCC unroll 4
     for (int i = 0; i < kPageTokens; i += kLanes) {
       const Vec weight = exp(masked[i / kLanes] - raised);
-      store(scores + i, weight);
+      store(weights + i, weight);
       sum += weight;
     }
     total = sum;
@@ -113,17 +133,20 @@ void attend(const AttentionCall& call, const StepSequence& sequence, int kv_head
             float* scratch) {
   const Attention& layer = call.layer;
   const int dim = call.head_dim;
-  const int width = (dim + kPanelWidth - 1) / kPanelWidth * kPanelWidth;
+  const int width = divide_up(dim, kPanelWidth) * kPanelWidth;
   const int group = layer.query_heads / call.kv_heads;
   const int count = queries.end - queries.begin;
   const auto row_of_query = [&](int i) { return sequence.first_row + (queries.begin + i) / group; };
   const auto head_of_query = [&](int i) { return kv_head * group + (queries.begin + i) % group; };
-  const auto scaled = [&](ptrdiff_t i) { return scratch + i * width; };
+  const auto scaled = [&](ptrdiff_t i) {
+    return reinterpret_cast<Left<Cached>*>(scratch) + i * width;
+  };
   const auto sums = [&](ptrdiff_t i) { return scratch + (count + i) * width; };
 
   Range visible[kMaxQueries] = {};
   RunningSoftmax softmax[kMaxQueries];
   alignas(Vec) float scores[kMaxQueries][kPageTokens];
+  alignas(Vec) Left<Cached> weights[kMaxQueries][kPageTokens];
   for (int i = 0; i < count; ++i) {
     const int row = row_of_query(i);
     float* query = head_of(call, row, head_of_query(i));
@@ -140,35 +163,36 @@ void attend(const AttentionCall& call, const StepSequence& sequence, int kv_head
     const CacheBlock<Cached> block(call, sequence, page, kv_head);
     const CacheBlock<Cached> next(call, sequence, min(page + 1, last_page), kv_head);
     const int first = page * kPageTokens;
-    // The keys of this page that any of the queries sees.
-    const int begin = max(visible[0].begin - first, 0);
-    const int end = min(visible[count - 1].end - first, kPageTokens);
+    // The keys of this page that any of the queries sees, in whole groups.
+    const int begin = max(visible[0].begin - first, 0) / kGroup<Cached> * kGroup<Cached>;
+    const int end = divide_up(min(visible[count - 1].end - first, kPageTokens), kGroup<Cached>) *
+                    kGroup<Cached>;
 
     for (ptrdiff_t key = begin - begin % kPanelWidth; key < end; key += kPanelWidth) {
-      multiply<float, Cached>(count, {.left = scaled(0),
-                                      .left_stride = width,
-                                      .right = block.keys + key * dim,
-                                      .right_stride = kPanelWidth,
-                                      .depth = dim,
-                                      .sums = &scores[0][key],
-                                      .sums_stride = kPageTokens,
-                                      .accumulate = false,
-                                      .upcoming = block.values + key * dim});
+      multiply<Cached>(count, {.left = scaled(0),
+                               .left_stride = width,
+                               .right = block.keys + key * dim,
+                               .right_columns = kPanelWidth,
+                               .depth = dim,
+                               .sums = &scores[0][key],
+                               .sums_stride = kPageTokens,
+                               .accumulate = false,
+                               .upcoming = block.values + key * dim});
     }
     for (int i = 0; i < count; ++i) {
-      softmax[i].add_page(scores[i], {visible[i].begin - first, visible[i].end - first}, sums(i),
-                          width);
+      softmax[i].add_page(scores[i], {visible[i].begin - first, visible[i].end - first}, weights[i],
+                          sums(i), width);
     }
     for (ptrdiff_t column = 0; column < dim; column += kPanelWidth) {
-      multiply<float, Cached>(count, {.left = &scores[0][begin],
-                                      .left_stride = kPageTokens,
-                                      .right = block.values + ptrdiff_t{begin} * dim + column,
-                                      .right_stride = dim,
-                                      .depth = end - begin,
-                                      .sums = sums(0) + column,
-                                      .sums_stride = width,
-                                      .accumulate = true,
-                                      .upcoming = next.keys + column * kPageTokens});
+      multiply<Cached>(count, {.left = &weights[0][begin],
+                               .left_stride = kPageTokens,
+                               .right = block.values + right_offset<Cached>(begin, column, dim),
+                               .right_columns = dim,
+                               .depth = end - begin,
+                               .sums = sums(0) + column,
+                               .sums_stride = width,
+                               .accumulate = true,
+                               .upcoming = next.keys + column * kPageTokens});
     }
   }
 

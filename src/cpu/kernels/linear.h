@@ -39,35 +39,33 @@ void finish_panel(const PackedLinear& weight, ptrdiff_t panel, const float* sums
   }
 }
 
-// `In` and `Weight` each hold kGroup values.
-template <typename In, typename Weight, int kGroup>
+template <typename T>
 void linear(const PackedLinear& weight, const Matrix& in, const Matrix& out, Range rows,
             Range panels) {
   constexpr int kSliceBytes = 16 << 10;
-  constexpr int kSliceDepth = kSliceBytes / (kPanelWidth * sizeof(Weight));
-  const int depth = weight.depth / kGroup;
+  constexpr int kSliceSteps = kSliceBytes / kStepBytes<T>;
+  const int depth = weight.depth;
+  const int steps = depth / kGroup<T>;
+  const int even_depth = divide_up(steps, divide_up(steps, kSliceSteps)) * kGroup<T>;
   const int row_count = rows.end - rows.begin;
-  const ptrdiff_t in_stride = in.stride / kGroup;
-  const In* inputs = static_cast<const In*>(in.data) + rows.begin * in_stride;
-  const Weight* slice = reinterpret_cast<const Weight*>(weight.weights) +
-                        static_cast<ptrdiff_t>(panels.begin) * depth * kPanelWidth;
-  const int slices = (depth + kSliceDepth - 1) / kSliceDepth;
-  const int even_depth = (depth + slices - 1) / slices;
+  const Left<T>* inputs = row_of<Left<T>>(in, rows.begin);
+  const T* slice =
+      reinterpret_cast<const T*>(weight.weights) + ptrdiff_t{panels.begin} * depth * kPanelWidth;
 
   alignas(Vec) float sums[kMaxLinearRows * kPanelWidth];
   for (int panel = panels.begin; panel < panels.end; ++panel) {
     for (int done = 0; done < depth; done += even_depth) {
       const int slice_depth = min(even_depth, depth - done);
-      const Weight* next = slice + static_cast<ptrdiff_t>(slice_depth) * kPanelWidth;
-      multiply<In, Weight>(row_count, {.left = inputs + done,
-                                       .left_stride = in_stride,
-                                       .right = slice,
-                                       .right_stride = kPanelWidth,
-                                       .depth = slice_depth,
-                                       .sums = sums,
-                                       .sums_stride = kPanelWidth,
-                                       .accumulate = done > 0,
-                                       .upcoming = next});
+      const T* next = slice + static_cast<ptrdiff_t>(slice_depth) * kPanelWidth;
+      multiply<T>(row_count, {.left = inputs + done,
+                              .left_stride = in.stride,
+                              .right = slice,
+                              .right_columns = kPanelWidth,
+                              .depth = slice_depth,
+                              .sums = sums,
+                              .sums_stride = kPanelWidth,
+                              .accumulate = done > 0,
+                              .upcoming = next});
       slice = next;
     }
     write_row(out, rows.begin,

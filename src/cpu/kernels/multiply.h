@@ -16,13 +16,53 @@ namespace warploom::cpu::WARPLOOM_ISA {
 inline constexpr int kPanelWidth = 2 * kLanes;
 static_assert(kPanelWidth <= kMaxPanelWidth);
 
-template <typename Left, typename Right>
+// How to multiply by weights or cache of type T. `Left` is the type of the other operand, and one
+// step covers kGroup consecutive values of the depth.
+template <typename T>
+struct Multiplier {
+  using Left = float;
+  static constexpr int kGroup = 1;
+
+  static Vec load_left(const float* from) { return splat(*from); }
+  static Vec load_right(const T* from) { return load(from); }
+  static Vec step(Vec left, Vec right, Vec sum) { return fma(left, right, sum); }
+};
+
+#ifdef __AVX512BF16__
+template <>
+struct Multiplier<BFloat16> {
+  using Left = BFloat16;
+  static constexpr int kGroup = 2;
+
+  static Bits load_left(const BFloat16* from) { return read_bytes<uint32_t>(from) + Bits{}; }
+  static Bits load_right(const BFloat16* from) { return read_bytes<Bits>(from); }
+  static Vec step(Bits left, Bits right, Vec sum) {
+    return _mm512_dpbf16_ps(sum, cast_bits<__m512bh>(left), cast_bits<__m512bh>(right));
+  }
+};
+#endif
+
+template <typename T>
+using Left = typename Multiplier<T>::Left;
+template <typename T>
+inline constexpr int kGroup = Multiplier<T>::kGroup;
+
+template <typename T>
+inline constexpr size_t kStepBytes = sizeof(T) * kGroup<T> * kPanelWidth;
+
+// Where element [k][column] of a right operand lies: [depth / kGroup][columns][kGroup].
+template <typename T>
+constexpr ptrdiff_t right_offset(ptrdiff_t k, ptrdiff_t column, ptrdiff_t columns) {
+  return (k / kGroup<T> * columns + column) * kGroup<T> + k % kGroup<T>;
+}
+
+template <typename T>
 struct Product {
-  const Left* left;
+  const Left<T>* left;
   ptrdiff_t left_stride;
-  const Right* right;
-  ptrdiff_t right_stride;
-  int depth;
+  const T* right;
+  ptrdiff_t right_columns;
+  int depth;  // Whole groups.
   float* sums;
   ptrdiff_t sums_stride;
   bool accumulate;
@@ -33,11 +73,10 @@ struct Product {
 };
 
 // Fetches `fetch_step` bytes from `fetch` on for each step of depth.
-template <int kRows, typename Left, typename Right>
-void multiply_tile(const Product<Left, Right>& product, int first_row, uintptr_t fetch,
-                   size_t fetch_step) {
-  const Left* left = product.left + first_row * product.left_stride;
-  const Right* right = product.right;
+template <int kRows, typename T>
+void multiply_tile(const Product<T>& product, int first_row, uintptr_t fetch, size_t fetch_step) {
+  const Left<T>* left = product.left + first_row * product.left_stride;
+  const T* right = product.right;
   float* out = product.sums + first_row * product.sums_stride;
 
   Vec sums[kRows][2];
@@ -46,22 +85,20 @@ void multiply_tile(const Product<Left, Right>& product, int first_row, uintptr_t
     sums[row][0] = product.accumulate ? load(out + row * product.sums_stride) : Vec{};
     sums[row][1] = product.accumulate ? load(out + row * product.sums_stride + kLanes) : Vec{};
   }
-  for (const Left* end = left + product.depth; left != end; ++left) {
-    // NOLINTBEGIN(performance-no-int-to-ptr): these may lie past the end of any object.
+  for (const Left<T>* end = left + product.depth; left != end; left += kGroup<T>) {
     __builtin_prefetch(reinterpret_cast<const void*>(fetch), 0, 2);
-    if constexpr (kPanelWidth * sizeof(Right) > 64) {
+    if constexpr (kStepBytes<T> > 64) {
       __builtin_prefetch(reinterpret_cast<const void*>(fetch + 64), 0, 2);
     }
-    // NOLINTEND(performance-no-int-to-ptr)
-    const auto low = load(right);
-    const auto high = load(right + kLanes);
+    const auto low = Multiplier<T>::load_right(right);
+    const auto high = Multiplier<T>::load_right(right + kLanes * kGroup<T>);
 #pragma GCC unroll 16
     for (int row = 0; row < kRows; ++row) {
-      const auto factor = broadcast(left + row * product.left_stride);
-      sums[row][0] = fma(factor, low, sums[row][0]);
-      sums[row][1] = fma(factor, high, sums[row][1]);
+      const auto factor = Multiplier<T>::load_left(left + row * product.left_stride);
+      sums[row][0] = Multiplier<T>::step(factor, low, sums[row][0]);
+      sums[row][1] = Multiplier<T>::step(factor, high, sums[row][1]);
     }
-    right += product.right_stride;
+    right += product.right_columns * kGroup<T>;
     fetch += fetch_step;
   }
   const ptrdiff_t out_stride = product.sums_stride;
@@ -78,10 +115,10 @@ void multiply_tile_of(int rows, const Args&... args) {
   if constexpr (kRows > 1) multiply_tile_of<kRows - 1>(rows, args...);
 }
 
-template <typename Left, typename Right>
-void multiply(int rows, const Product<Left, Right>& product) {
-  const int tiles = (rows + kTileRows - 1) / kTileRows;
-  const size_t fetch_step = (kPanelWidth * sizeof(Right) + tiles - 1) / tiles;
+template <typename T>
+void multiply(int rows, const Product<T>& product) {
+  const int tiles = divide_up(rows, kTileRows);
+  const size_t fetch_step = (kStepBytes<T> + tiles - 1) / tiles;
   auto fetch = reinterpret_cast<uintptr_t>(product.upcoming);
   // Tiles of even height: a last tile of one row would wait on its own two chains.
   const int height = rows / tiles;
@@ -90,7 +127,7 @@ void multiply(int rows, const Product<Left, Right>& product) {
     const int tile_rows = tile < taller ? height + 1 : height;
     multiply_tile_of(tile_rows, product, row, fetch, fetch_step);
     row += tile_rows;
-    fetch += fetch_step * product.depth;
+    fetch += fetch_step * (product.depth / kGroup<T>);
   }
 }
 

@@ -112,6 +112,8 @@ T max(T a, T b) {
   return a > b ? a : b;
 }
 
+inline int divide_up(int value, int divisor) { return (value + divisor - 1) / divisor; }
+
 inline Vec load(const float* from) { return read_bytes<Vec>(from); }
 inline Vec load(const Float16* from) { return from_float16(read_bytes<HalfBits>(from)); }
 inline Vec load(const BFloat16* from) {
@@ -124,10 +126,14 @@ inline void store(Float16* to, Vec v) {
   std::memcpy(to, &bits, sizeof(bits));
 }
 inline void store(BFloat16* to, Vec v) {
+#ifdef __AVX512BF16__
+  const auto bits = _mm512_cvtneps_pbh(v);
+#else
   const auto wide = cast_bits<Bits>(v);
   const Bits rounded = wide + 0x7fffU + ((wide >> 16) & 1U);
   const Bits kept = (wide & 0x7fffffffU) > 0x7f800000U ? wide | 0x400000U : rounded;  // NaN.
   const auto bits = __builtin_convertvector(kept >> 16, HalfBits);
+#endif
   std::memcpy(to, &bits, sizeof(bits));
 }
 
@@ -184,20 +190,5 @@ inline Vec exp(Vec x) {
   const auto power = cast_bits<Vec>((cast_bits<Bits>(shifted) + 127U) << 23);
   return x < -87.0F ? Vec{} : series * power;
 }
-
-// Two consecutive inputs, or their two weights for one output.
-struct BFloat16Pair {
-  uint32_t bits;
-};
-
-inline Vec broadcast(const float* from) { return splat(*from); }
-
-#ifdef __AVX512BF16__
-inline Bits broadcast(const BFloat16Pair* from) { return read_bytes<uint32_t>(from) + Bits{}; }
-inline Bits load(const BFloat16Pair* from) { return read_bytes<Bits>(from); }
-inline Vec fma(Bits a, Bits b, Vec c) {
-  return _mm512_dpbf16_ps(c, cast_bits<__m512bh>(a), cast_bits<__m512bh>(b));
-}
-#endif
 
 }  // namespace warploom::cpu::WARPLOOM_ISA

@@ -9,17 +9,15 @@
 namespace warploom::cpu::WARPLOOM_ISA {
 namespace {
 
-template <typename Stored, typename In = float, typename Weight = Stored>
+template <typename T>
 Kernels kernels_for() {
-  constexpr bool kPairs = std::is_same_v<In, BFloat16Pair>;
-  constexpr int kGroup = kPairs ? 2 : 1;
   return {.lanes = kLanes,
-          .group = kGroup,
-          .input_dtype = kPairs ? DType::kBFloat16 : DType::kFloat32,
-          .linear = linear<In, Weight, kGroup>,
+          .group = kGroup<T>,
+          .input_dtype = std::is_same_v<Left<T>, BFloat16> ? DType::kBFloat16 : DType::kFloat32,
+          .linear = linear<T>,
           .add_norm = add_norm,
-          .store = store_token<Stored>,
-          .attend = attend<Stored>,
+          .store = store_token<T>,
+          .attend = attend<T>,
           .clean_logits = clean_logits,
           .weigh_logits = weigh_logits};
 }
@@ -28,12 +26,7 @@ Kernels kernels_for() {
 
 Kernels make_kernels(DType dtype) {
   if (dtype == DType::kFloat32) return kernels_for<float>();
-  if (dtype == DType::kFloat16) return kernels_for<Float16>();
-#ifdef __AVX512BF16__
-  return kernels_for<BFloat16, BFloat16Pair, BFloat16Pair>();
-#else
-  return kernels_for<BFloat16>();
-#endif
+  return dtype == DType::kFloat16 ? kernels_for<Float16>() : kernels_for<BFloat16>();
 }
 
 }  // namespace warploom::cpu::WARPLOOM_ISA
