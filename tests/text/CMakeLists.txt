@@ -1,2 +1,3 @@
-warploom_test(text SOURCES chat_template_test.cpp tokenizer_test.cpp USES text)
-target_compile_definitions(text_test PRIVATE TEXT_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+warploom_test(text SOURCES chat_template_test.cpp data_folder.cpp tokenizer_test.cpp USES text)
+set_source_files_properties(data_folder.cpp PROPERTIES
+  COMPILE_DEFINITIONS TEXT_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")

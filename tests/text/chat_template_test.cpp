@@ -20,7 +20,7 @@ class Template : public testing::Test {
 };
 
 TEST_F(Template, RendersAsTransformersDoes) {
-  const Json file = read_json_file(TEXT_DATA "/templates.json");
+  const Json file = read_json_file(data_folder() / "templates.json");
   model.write("tokenizer_config.json",
               R"({"bos_token": {"content": "<s>"}, "eos_token": "</s>", "pad_token": null})");
   ASSERT_FALSE(file["cases"].empty());

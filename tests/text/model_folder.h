@@ -11,6 +11,8 @@
 
 namespace warploom {
 
+std::filesystem::path data_folder();  // What data/generate.py wrote.
+
 // A temporary folder.
 class ModelFolder {
  public:

@@ -37,7 +37,7 @@ class Text : public testing::TestWithParam<std::string> {
     return fmt::format("{}", fmt::join(pieces(tokens, stops, context), ""));
   }
 
-  const std::filesystem::path folder = std::filesystem::path(TEXT_DATA) / GetParam();
+  const std::filesystem::path folder = data_folder() / GetParam();
   const Tokenizer tokenizer{folder};
   bool stopped = false;
 };

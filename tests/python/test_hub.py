@@ -1,0 +1,153 @@
+"""Fetching a model by its id, from a stand-in for the Hub on the loopback interface."""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from harness.checkpoints import write_tiny
+from huggingface_hub import hf_hub_download
+
+MODEL = "org/tiny"
+COMMIT = "c0ffee" + "0" * 34
+TOKENIZER = Path(__file__).parents[1] / "text/data/byte_level/tokenizer.json"
+NOT_NEEDED = ["consolidated.safetensors", "original/model.safetensors", "pytorch_model.bin"]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        hub = self.server
+        repository, _, rest = self.path.partition("/resolve/")
+        name = rest.partition("/")[2]
+        hub.requests.append((self.command, name))
+        body = hub.files.get(name, b"")
+        if repository != f"/{MODEL}" or self.headers.get("Authorization") != hub.authorization:
+            self.send_response(401)
+        else:
+            self.send_response(200 if name in hub.files else 404)
+            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        return body[: len(body) // 2] if name == hub.cut_file else body
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *args):
+        pass
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self, files, warploom, home):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.files = files
+        self.warploom = warploom
+        self.home = home
+        self.endpoint = f"http://127.0.0.1:{self.server_port}"
+        self.authorization = None
+        self.cut_file = None
+        self.requests = []
+
+    def run(self, *flags, model=MODEL, **settings):
+        self.requests.clear()
+        env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
+        env |= {"HF_ENDPOINT": self.endpoint, "HF_HOME": str(self.home), **settings}
+        command = [self.warploom, "run", model, "Hello", "--max-tokens=2", "--device=cpu", *flags]
+        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
+
+    def fetched(self):
+        return sorted(name for method, name in self.requests if method == "GET")
+
+
+@pytest.fixture(scope="module")
+def needed(tmp_path_factory):
+    folder = write_tiny(tmp_path_factory.mktemp("hub_model"), "llama", sharded=True)
+    shutil.copy(TOKENIZER, folder)
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+@pytest.fixture
+def hub(needed, warploom, tmp_path):
+    with Hub(needed | dict.fromkeys(NOT_NEEDED, b"large"), warploom, tmp_path / "home") as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def shards(files):
+    return sorted(name for name in files if name.startswith("model-"))
+
+
+def assert_works(result):
+    assert result.returncode == 0, result.stderr
+
+
+def assert_refused(result, *words):
+    assert result.returncode == 1
+    assert all(word in result.stderr for word in words), result.stderr
+
+
+def test_fetches_only_what_is_needed_and_only_once(hub, needed):
+    first = hub.run()
+    assert_works(first)
+    assert hub.fetched() == sorted(needed)
+    assert shards(needed)[0] in first.stderr
+    assert_works(hub.run())
+    assert hub.requests == []
+
+
+def test_python_reads_our_cache(hub, needed, tmp_path):
+    cache = tmp_path / "elsewhere"
+    assert_works(hub.run(HF_HUB_CACHE=str(cache)))
+    for name, content in needed.items():
+        path = hf_hub_download(MODEL, name, cache_dir=cache, local_files_only=True)
+        assert Path(path).read_bytes() == content
+
+
+def test_we_read_pythons_cache(hub, needed):
+    hub.files["tokenizer_config.json"] = b"{}"
+    for name in [*needed, "tokenizer_config.json"]:
+        hf_hub_download(MODEL, name, cache_dir=hub.home / "hub", endpoint=hub.endpoint, token=False)
+    assert_works(hub.run())
+    assert hub.requests == []
+
+
+def test_random_weights_fetch_no_weights(hub):
+    assert_works(hub.run("--random-weights"))
+    assert hub.fetched() == ["config.json", "generation_config.json", "tokenizer.json"]
+    assert_refused(hub.run(HF_HUB_OFFLINE="true"), MODEL, "HF_HUB_OFFLINE")
+    assert hub.requests == []
+
+
+def test_a_broken_download_goes_on_from_that_file(hub, needed):
+    hub.cut_file = shards(needed)[1]
+    assert_refused(hub.run(), hub.cut_file, "try again")
+    hub.cut_file = None
+    assert_works(hub.run())
+    assert hub.fetched() == shards(needed)[1:]
+
+
+def test_a_gated_model_needs_a_token(hub):
+    hub.authorization = "Bearer made-up"
+    assert_refused(hub.run(), MODEL, "HF_TOKEN")
+    assert_works(hub.run(HF_TOKEN="made-up"))
+
+
+def test_names_what_the_hub_lacks(hub, needed):
+    assert_refused(hub.run(model="org/tinny"), "org/tinny", "spelling")
+    del hub.files[shards(needed)[-1]]
+    assert_refused(hub.run(), shards(needed)[-1])
+    shutil.rmtree(hub.home)
+    del hub.files["model.safetensors.index.json"]
+    assert_refused(hub.run(), "Only safetensors")
+
+
+@pytest.mark.parametrize("path", ["./absent", "/absent", "absent/deep/folder", "", __file__])
+def test_a_path_is_never_taken_for_an_id(hub, path):
+    assert_refused(hub.run(model=path), f"'{path}'", "folder")
+    assert hub.requests == []
