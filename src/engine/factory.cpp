@@ -2,6 +2,7 @@
 #include "engine/factory.h"
 
 #include <chrono>
+#include <optional>
 #include <utility>
 
 #include "base/error.h"

@@ -1,0 +1,110 @@
+// The engine's thread, on a fake device with two steps in flight.
+#include "engine/loop.h"
+
+#include <algorithm>
+#include <future>
+#include <thread>
+
+#include "base/error.h"
+#include "engine/rig.h"
+#include "scheduler/fake_device.h"
+
+namespace warploom {
+namespace {
+
+class LoopTest : public testing::Test {
+ protected:
+  static constexpr StepLimits kLimits{.slots = 4, .rows = 50, .outputs = 8, .sequence_tokens = 256};
+  static constexpr int kPages = 8;
+
+  static Request request(uint64_t seed) {
+    return {.prompt = random_tokens(60, seed, kFakeVocabulary), .max_tokens = 150};
+  }
+
+  static Reply expected(uint64_t seed) {
+    return fake_reply(request(seed), kLimits.sequence_tokens);
+  }
+
+  void submit(const Step& step) {
+    if (++submitted == failing_step) throw Error("the device fell off the bus");
+    device.submit(step);
+    most_in_flight = std::max(most_in_flight, submitted - awaited);
+  }
+
+  std::span<const SampleResult> wait() {
+    ++awaited;
+    return device.wait();
+  }
+
+  FakeDevice device{kLimits, kPages};
+  int failing_step = 0;
+  int submitted = 0;
+  int awaited = 0;
+  int most_in_flight = 0;
+  Replies replies;
+  Loop loop{{.limits = kLimits, .pages = kPages},
+            {.steps_in_flight = 2,
+             .submit = [this](const Step& step) { submit(step); },
+             .wait = [this] { return wait(); }}};
+};
+
+TEST_F(LoopTest, ServesManyThreadsWithTwoStepsInFlight) {
+  constexpr int kThreads = 8;
+  {
+    std::vector<std::jthread> threads;
+    threads.reserve(kThreads);
+    for (int i = 0; i < kThreads; ++i) {
+      threads.emplace_back([this, i, sink = replies.sink()] { loop.submit({{request(i), sink}}); });
+    }
+  }
+  const std::vector<Reply> finished = replies.wait_for_all();
+  for (int i = 0; i < kThreads; ++i) expect_same_bits(finished[i], expected(i));
+  EXPECT_EQ(most_in_flight, 2);
+}
+
+TEST_F(LoopTest, AFailedStepEndsEveryRequestAndTheEngine) {
+  failing_step = 5;
+  std::vector<Engine::Submission> submissions(6);  // Some still wait for a slot.
+  for (auto& submission : submissions) submission = {request(0), replies.sink()};
+  loop.submit(submissions);
+  for (const Reply& reply : replies.wait_for_all()) {
+    EXPECT_EQ(reply.finish, FinishReason::kError);
+    EXPECT_EQ(reply.error, "the device fell off the bus");
+  }
+  EXPECT_EQ(loop.failure(), "the device fell off the bus");
+  EXPECT_THROW(loop.submit(submissions), Error);
+}
+
+TEST_F(LoopTest, ASinkThatThrowsLosesOnlyItsOwnRequest) {
+  const auto throwing = [record = replies.sink()](Event event) {
+    record(std::move(event));
+    throw Error("the client is gone");
+  };
+  loop.submit({{request(0), throwing}, {request(1), replies.sink()}});
+  const std::vector<Reply> finished = replies.wait_for_all();
+  EXPECT_EQ(finished[0].finish, FinishReason::kCancelled);
+  expect_same_bits(finished[1], expected(1));
+}
+
+TEST_F(LoopTest, StoppingCancelsWhatIsUnfinishedAndWaitsForTheDevice) {
+  // The sink holds the thread at the first token, until submissions are refused.
+  std::promise<void> started;
+  const std::future<void> has_started = started.get_future();
+  const auto hold = [&, record = replies.sink()](const Event& event) {
+    record(event);
+    if (event.finish) return;
+    started.set_value();
+    for (;; std::this_thread::yield()) loop.submit({});
+  };
+  loop.submit({{request(0), hold}});
+  ASSERT_EQ(has_started.wait_for(kDeadline), std::future_status::ready);
+  loop.submit({{request(1), replies.sink()}});
+  loop.stop();
+  for (const Reply& reply : replies.wait_for_all()) {
+    EXPECT_EQ(reply.finish, FinishReason::kCancelled);
+  }
+  EXPECT_EQ(awaited, submitted);
+}
+
+}  // namespace
+}  // namespace warploom

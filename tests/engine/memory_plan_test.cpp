@@ -1,0 +1,91 @@
+#include "engine/memory_plan.h"
+
+#include <gtest/gtest.h>
+
+#include <string>
+
+#include "base/error.h"
+
+namespace warploom {
+namespace {
+
+constexpr size_t kGiB = size_t{1} << 30;
+constexpr int kPagesInAGiB = 128;
+
+// Llama-3.1-8B, whose pages take 8 MiB.
+ModelInfo llama() {
+  return {.vocabulary = 128256,
+          .max_positions = 131072,
+          .cache = {.layers = 32, .kv_heads = 8, .head_dim = 128},
+          .parameters = 8'030'261'248};
+}
+
+CachePlan cache_for(const EngineOptions& options, Device device, size_t free_bytes) {
+  return plan_cache(options, plan_backend(options, llama(), device), device, free_bytes);
+}
+
+template <typename Call>
+void expect_refusal(const Call& call, const std::vector<std::string>& parts) {
+  try {
+    call();
+    ADD_FAILURE() << "no error about " << parts.front();
+  } catch (const InputError& error) {
+    for (const std::string& part : parts) {
+      EXPECT_NE(std::string(error.what()).find(part), std::string::npos) << error.what();
+    }
+  }
+}
+
+TEST(MemoryPlan, KeepsTheStoredDtypeUnlessTheGpuCannotRunIt) {
+  ModelInfo model = llama();
+  EXPECT_EQ(plan_backend({}, model, Device::kCuda).dtype, DType::kBFloat16);
+  model.stored_dtype = DType::kFloat32;
+  EXPECT_EQ(plan_backend({}, model, Device::kCpu).dtype, DType::kFloat32);
+  EXPECT_EQ(plan_backend({}, model, Device::kCuda).dtype, DType::kFloat16);
+  EXPECT_EQ(plan_backend({.dtype = DType::kBFloat16}, model, Device::kCuda).dtype,
+            DType::kBFloat16);
+}
+
+TEST(MemoryPlan, TheGpusCacheTakesWhatIsLeftAndTheCpusAShare) {
+  EXPECT_EQ(cache_for({}, Device::kCuda, 50 * kGiB).pages, 50 * kPagesInAGiB);
+  EXPECT_EQ(cache_for({.max_model_len = 8192}, Device::kCpu, 40 * kGiB).pages, 10 * kPagesInAGiB);
+  EXPECT_EQ(cache_for({}, Device::kCpu, 40 * kGiB).context_tokens, 131072);
+}
+
+TEST(MemoryPlan, TakesNoMoreThanTheSequencesAndSomePrefixesCanUse) {
+  EXPECT_EQ(cache_for({.max_model_len = 640, .max_num_seqs = 8}, Device::kCuda, 50 * kGiB).pages,
+            (8 + 2) * 10);
+}
+
+TEST(MemoryPlan, LowersTheDefaultContextToWhatTheCacheHolds) {
+  EXPECT_EQ(cache_for({}, Device::kCuda, kGiB).context_tokens, 8192);
+  EXPECT_EQ(cache_for({.kv_cache_tokens = 1000}, Device::kCpu, kGiB).context_tokens, 1024);
+}
+
+TEST(MemoryPlan, RefusesWhatDoesNotFitWithSizesAndARemedy) {
+  expect_refusal([] { check_weights_fit(llama(), DType::kFloat32, Device::kCpu, 8 * kGiB); },
+                 {"29.92 GiB", "8.00 GiB", "--dtype bfloat16"});
+  expect_refusal([] { cache_for({.max_model_len = 16384}, Device::kCuda, kGiB); },
+                 {"--max-model-len is 16384", "2.00 GiB", "8192", "--gpu-memory-utilization"});
+  expect_refusal(
+      [] { cache_for({.max_model_len = 65, .kv_cache_tokens = 64}, Device::kCpu, kGiB); },
+      {"--max-model-len is 65", "raise --kv-cache-tokens"});
+  expect_refusal([] { cache_for({.kv_cache_tokens = 8193}, Device::kCpu, kGiB); },
+                 {"--kv-cache-tokens is 8193", "lower it to 8192"});
+  expect_refusal([] { cache_for({}, Device::kCuda, 1 << 20); }, {"does not fit", "8.0 MiB"});
+}
+
+TEST(MemoryPlan, RefusesOptionsOutOfRange) {
+  const auto refuses = [](const EngineOptions& options, const std::string& flag) {
+    expect_refusal([&] { plan_backend(options, llama(), Device::kCpu); }, {flag});
+  };
+  refuses({.max_model_len = 131073}, "--max-model-len");
+  refuses({.max_num_seqs = 0}, "--max-num-seqs");
+  refuses({.max_num_batched_tokens = -1}, "--max-num-batched-tokens");
+  refuses({.kv_cache_tokens = int64_t{1} << 40}, "--kv-cache-tokens");
+  refuses({.threads = 0}, "--threads");
+  refuses({.gpu_memory_utilization = 1.5}, "--gpu-memory-utilization");
+}
+
+}  // namespace
+}  // namespace warploom

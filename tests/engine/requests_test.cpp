@@ -1,0 +1,124 @@
+// A request's life on a real back end.
+#include <algorithm>
+#include <future>
+
+#include "base/error.h"
+#include "engine/rig.h"
+
+namespace warploom {
+namespace {
+
+constexpr TokenId kConfigEos = 2;
+
+class Requests : public testing::TestWithParam<Device> {
+ protected:
+  void SetUp() override { skip_unless_present(GetParam()); }
+
+  EngineOptions options() const { return folder_.options(GetParam()); }
+
+  static Request seeded(int max_tokens) {
+    return {.prompt = random_tokens(70, 1, Shape().vocabulary),
+            .max_tokens = max_tokens,
+            .sampling = {.seed = 5, .top_logprobs = 1},
+            .ignore_eos = true};
+  }
+
+  static Request forced_to(TokenId token) {
+    return {.prompt = {10}, .max_tokens = 3, .logit_bias = {{token, 100}}};
+  }
+
+ private:
+  ModelFolder folder_{Shape()};
+};
+
+TEST_P(Requests, StopAtAStopToken) {
+  Engine engine(options());
+  Request request = seeded(20);
+  std::vector<TokenId> expected = run_alone(engine, request).tokens();
+  request.stop_tokens = {expected.at(9)};
+  expected.erase(std::ranges::find(expected, request.stop_tokens[0]) + 1, expected.end());
+
+  const Reply reply = run_alone(engine, request);
+  EXPECT_EQ(reply.tokens(), expected);
+  EXPECT_EQ(reply.finish, FinishReason::kStop);
+  EXPECT_EQ(engine.stats().pages_in_use, 0);
+}
+
+TEST_P(Requests, StopAtTheEndTokensOfTheConfigAndTheTokenizerUnlessToldNotTo) {
+  EngineOptions with_tokenizer = options();
+  with_tokenizer.end_tokens = {30};
+  Engine engine(with_tokenizer);
+  for (const TokenId end : {kConfigEos, 30}) {
+    Request request = forced_to(end);
+    EXPECT_EQ(run_alone(engine, request).tokens(), std::vector{end});
+    request.ignore_eos = true;
+    EXPECT_EQ(run_alone(engine, request).tokens(), std::vector(3, end));
+  }
+}
+
+TEST_P(Requests, FillTheContextWithoutMaxTokens) {
+  EngineOptions short_context = options();
+  short_context.max_model_len = 100;
+  Engine engine(short_context);
+  Request request = seeded(0);
+  request.max_tokens.reset();
+  const Reply reply = run_alone(engine, request);
+  EXPECT_EQ(reply.generated.size(), 30);
+  EXPECT_EQ(reply.finish, FinishReason::kLength);
+}
+
+TEST_P(Requests, ScoreAsAPromptWhatTheyGenerated) {
+  Engine engine(options());
+  Request request = seeded(10);
+  const Reply generated = run_alone(engine, request);
+  for (const TokenId token : generated.tokens()) request.prompt.push_back(token);
+  request.max_tokens = 0;
+  request.prompt_logprobs = true;
+
+  const Reply scored = run_alone(engine, request);
+  ASSERT_EQ(scored.prompt.size(), 79);
+  EXPECT_EQ(std::vector(scored.prompt.begin() + 69, scored.prompt.end()), generated.generated);
+  EXPECT_TRUE(scored.generated.empty());
+}
+
+TEST_P(Requests, AreCancelledWithoutHarmToANeighbour) {
+  Engine engine(options());
+  const Reply alone = run_alone(engine, seeded(40));
+
+  Replies replies;
+  const EventSink record = replies.sink();
+  // From the sink, as no other thread is sure to be in time.
+  std::promise<RequestId> id;
+  const auto cancel_at_once = [&engine, record, known = id.get_future().share()](Event event) {
+    engine.cancel(known.get());
+    record(std::move(event));
+  };
+  id.set_value(engine.submit({{seeded(900), cancel_at_once}, {seeded(40), replies.sink()}})[0]);
+
+  const std::vector<Reply> finished = replies.wait_for_all();
+  EXPECT_EQ(finished[0].finish, FinishReason::kCancelled);
+  EXPECT_EQ(finished[0].generated.size(), 1);
+  expect_same_bits(finished[1], alone);
+  EXPECT_EQ(engine.stats().pages_in_use, 0);
+}
+
+TEST_P(Requests, ThatAreBadQueueNothingAndLeaveOthersAlone) {
+  Engine engine(options());
+  const Reply alone = run_alone(engine, seeded(100));
+
+  Replies replies;
+  engine.submit(seeded(100), replies.sink());
+  const auto never = [](const Event&) { ADD_FAILURE() << "a refused request ran"; };
+  EXPECT_THROW(engine.submit({{seeded(1), never}, {{.prompt = {Shape().vocabulary}}, never}}),
+               FieldError);
+  EXPECT_THROW(engine.submit(seeded(1000), never), FieldError);
+  expect_same_bits(replies.wait_for_all()[0], alone);
+}
+
+INSTANTIATE_TEST_SUITE_P(On, Requests, testing::Values(Device::kCpu, Device::kCuda),
+                         [](const auto& tested) {
+                           return tested.param == Device::kCpu ? "cpu" : "cuda";
+                         });
+
+}  // namespace
+}  // namespace warploom
