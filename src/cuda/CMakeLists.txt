@@ -1,1 +1,46 @@
-warploom_library(cuda SOURCES no_cuda.cpp USES backend)
+if(NOT WARPLOOM_CUDA)
+  warploom_library(cuda SOURCES no_cuda.cpp USES backend)
+  return()
+endif()
+
+find_program(nvcc nvcc HINTS "${WARPLOOM_CUDA_ROOT}/bin" NO_CACHE REQUIRED)
+file(REAL_PATH "${nvcc}" nvcc)
+cmake_path(SET cuda_include NORMALIZE "${nvcc}/../../include")
+
+# nvcc compiles device code only. A spill, local memory, a serialized wgmma or an ignored setmaxnreg
+# is an error. Multiplies and adds fuse only where the source says so, as on the host; exact
+# division would be a subroutine call, which costs registers.
+set(kernel_list "")
+set(images "")
+foreach(kernel attention gemm rows sample store_kv)
+  set(image "${CMAKE_CURRENT_BINARY_DIR}/${kernel}.fatbin")
+  add_custom_command(
+    OUTPUT "${image}"
+    COMMAND "${CMAKE_COMMAND}" -P "${CMAKE_CURRENT_SOURCE_DIR}/compile_kernel.cmake" --
+            "${nvcc}" -fatbin -std=c++20 -gencode=arch=compute_90a,code=sm_90a -fmad=false
+            -prec-div=false
+            --expt-relaxed-constexpr -Xfatbin=-compress-all -Werror=all-warnings
+            -Xptxas=-warn-spills,-warn-lmem-usage "-I${PROJECT_SOURCE_DIR}/src"
+            -MD -MF "${image}.d" -o "${image}" "${CMAKE_CURRENT_SOURCE_DIR}/kernels/${kernel}.cu"
+    DEPENDS kernels/${kernel}.cu
+    DEPFILE "${image}.d"
+    COMMENT "Compiling GPU kernels: ${kernel}.cu"
+    VERBATIM)
+  string(APPEND kernel_list " X(${kernel})")
+  list(APPEND images "${image}")
+endforeach()
+
+configure_file(kernel_images.cpp.in kernel_images.cpp @ONLY)
+set(embedded "${CMAKE_CURRENT_BINARY_DIR}/kernel_images.cpp")
+set_source_files_properties("${embedded}" PROPERTIES OBJECT_DEPENDS "${images}")
+
+warploom_library(cuda
+  SOURCES attention_plan.cpp cuda_backend.cpp driver.cpp gemm.cpp gpu.cpp step_queue.cpp stream.cpp
+          weights.cpp "${embedded}"
+  USES backend)
+target_include_directories(warploom_cuda SYSTEM PRIVATE "${cuda_include}")
+
+# For the kernel benchmarks, which go beneath the Backend interface.
+add_library(warploom_cuda_internals INTERFACE)
+target_include_directories(warploom_cuda_internals SYSTEM INTERFACE "${cuda_include}")
+target_link_libraries(warploom_cuda_internals INTERFACE warploom_cuda)

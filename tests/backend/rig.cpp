@@ -42,7 +42,7 @@ std::unique_ptr<Backend> BackendTest::make_backend(StepLimits limits, CacheSpec 
   const BackendOptions options{.dtype = GetParam().dtype,
                                .limits = limits,
                                .cache = cache,
-.query_heads = query_heads,
+                               .query_heads = query_heads,
                                .vocabulary = vocabulary,
                                .threads = 2};
   if (GetParam().cuda) return make_cuda_backend(options);

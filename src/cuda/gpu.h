@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <unordered_map>
+
+#include "cuda/driver.h"
+
+namespace warploom::cuda {
+
+// The first visible card, with our kernels loaded into its primary context. Both stay for the life
+// of the process.
+class Gpu {
+ public:
+  // Makes it current on this thread. Throws InputError if there is no card that we can run on.
+  static const Gpu& use();
+
+  const std::string& name() const { return name_; }
+  int multiprocessors() const { return multiprocessors_; }
+
+  struct Memory {
+    size_t free;
+    size_t total;
+  };
+  Memory memory() const;
+
+  // Ready for a launch with any amount of shared memory.
+  CUfunction kernel(const std::string& name) const;
+
+ private:
+  Gpu();
+  void load(const void* image);
+
+  CUcontext context_ = nullptr;
+  std::unordered_map<std::string, CUmodule> modules_;  // By the names of their kernels.
+  std::string name_;
+  int multiprocessors_ = 0;
+  int block_shared_bytes_ = 0;
+};
+
+}  // namespace warploom::cuda

@@ -1,0 +1,89 @@
+// Causal attention over the paged cache: store_kv, then attend. One kernel serves prefill and
+// decode, so they cannot disagree.
+//
+//   qkv    [rows, query_heads + 2 * kv_heads, head_dim]  16-bit
+//   out    [rows, query_heads, head_dim]                 16-bit
+//   cache  for each page, layer, K or V, and head: head_dim / 64 blocks of [64 tokens, 64 values],
+//          stored with wgmma's 128-byte swizzle, so that a plain bulk copy loads them
+//
+// Work:   a persistent grid takes (item, KV head) pairs. A pair's 128 query rows are its tokens
+//         times the heads of the group. One thread copies tiles of 128 keys through a ring; two
+//         warpgroups multiply, each overlapping a tile's softmax with the product before it.
+// Order:  tiles and segments start at multiples of their size, counted from position 0. The
+//         softmax restarts in each segment, and segments merge left to right in fp32: in one block
+//         or, when there is too little work to fill the GPU, from several. A tile or segment that a
+//         row cannot see changes none of its bits.
+// Graphs: the items come from device memory.
+// Hazard: a last page holds stale bytes, and 0 * NaN is NaN, so store_kv clears the rest of V when
+// a
+//         page is begun. A tile that lacks one of its pages loads the other twice.
+// Floor:  live KV bytes / memory bandwidth, or operations / tensor rate.
+// Needs:  sm_90a; head_dim 64 or 128; at most 64 query heads in a group.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/kernels/device_step.h"
+
+namespace warploom::cuda {
+
+inline constexpr int kKeyTile = 2 * kPageTokens;
+inline constexpr int kSegmentTiles = 4;
+inline constexpr int kSegmentTokens = kSegmentTiles * kKeyTile;
+inline constexpr int kQueryTile = 128;
+inline constexpr int kMaxGroup = 64;
+inline constexpr int kAttentionThreads = 384;
+inline constexpr int kAttentionStages = 5;
+inline constexpr int kCacheBlockBytes = kPageTokens * 128;
+
+// The ring, each query row's merged segments in fp32, and room to align them.
+constexpr int attention_shared_bytes(int head_dim) {
+  return kAttentionStages * kKeyTile * head_dim * 2 + kQueryTile * head_dim * 4 + 1024;
+}
+
+// One query head's result over one segment: the weighted values, the largest score and the sum of
+// weights, padded to 16 bytes.
+constexpr int part_floats(int head_dim) { return head_dim + 4; }
+
+// One layer of the cache. Within a page, all K heads come first, then all V heads.
+struct CacheView {
+  char* base;
+  int64_t page_stride;  // Bytes.
+  int32_t kv_heads;
+};
+
+struct HeadNorm {
+  const float* weight;  // [head_dim], or null.
+  float epsilon;
+};
+
+// A block for each row. Normalizes and rotates q in place, and writes k and v to the cache.
+struct StoreKvParams {
+  const DeviceStep* step;
+  void* qkv;
+  const float* angles;  // [rows, cos | sin], or null.
+  int32_t qkv_stride;
+  int32_t angles_stride;
+  int32_t query_heads;
+  HeadNorm query_norm;
+  HeadNorm key_norm;
+  CacheView cache;
+};
+
+inline constexpr int kStoreKvThreads = 384;
+
+struct AttendParams {
+  const DeviceStep* step;
+  const void* qkv;
+  void* out;
+  float* parts;       // [part, query_heads, part_floats]
+  int32_t* arrivals;  // [part, kv_heads]; zero between launches.
+  int32_t qkv_stride;
+  int32_t out_stride;
+  int32_t group;     // Query heads for each KV head.
+  int32_t window;    // Never 0: INT32_MAX stands for none.
+  float scale_log2;  // The scores' scale times log2(e).
+  CacheView cache;
+};
+
+}  // namespace warploom::cuda

@@ -1,0 +1,46 @@
+// A Step as kernels read it. It is copied to the device before the step's first kernel, so any
+// kernel may read it before waiting for the kernel ahead.
+#pragma once
+
+#include <cstdint>
+
+#include "backend/step.h"
+
+namespace warploom::cuda {
+
+struct DeviceRow {
+  TokenId token;
+  int32_t slot;
+  int32_t position;
+  PageId page;  // That holds `position`.
+  // Set on a sequence's last row if its page began in this step. See store_kv in attention.h.
+  int32_t clears_tail;
+};
+
+// Consecutive rows of one sequence, to attend with every KV head.
+struct AttentionItem {
+  int32_t first_row;
+  int32_t rows;
+  int32_t first_position;
+  int32_t first_page;  // Into DeviceStep::pages.
+  int32_t segment;     // The only one that this item covers, or kAllSegments.
+  int32_t first_part;  // With a segment: where the row's segment 0 goes among the partial results.
+};
+
+inline constexpr int32_t kAllSegments = -1;
+
+struct DeviceStep {
+  int32_t row_count;
+  int32_t output_count;
+  int32_t item_count;
+  const DeviceRow* rows;
+  const PageId* pages;
+  const AttentionItem* items;  // Longest first.
+  const StepOutput* outputs;
+  const LogitBias* biases;
+  const SlotReset* resets;
+  const TokenId* history;
+  SampleResult* results;  // In pinned host memory.
+};
+
+}  // namespace warploom::cuda

@@ -1,0 +1,169 @@
+// Hopper's synchronization and copy instructions. Shared memory is named by 32-bit address.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+namespace warploom::cuda {
+
+inline constexpr unsigned kWholeWarp = 0xffffffff;
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// As a value that the compiler knows to be the same across the warp.
+__device__ inline int warp_index() { return __shfl_sync(kWholeWarp, threadIdx.x / 32, 0); }
+
+// Dependent launch. Every kernel lets the next one start at once, and waits for the one ahead
+// before it touches anything that a kernel writes. At least one of its threads must wait, so that
+// its own completion implies that of all before it.
+
+__device__ inline void let_next_kernel_start() {
+  asm volatile("griddepcontrol.launch_dependents;");
+}
+
+__device__ inline void wait_for_previous_kernel() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+__device__ inline void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// `id` is from 1 to 15.
+__device__ inline void sync_warpgroup(int id) {
+  asm volatile("bar.sync %0, 128;" ::"r"(id) : "memory");
+}
+
+template <int kRegisters>
+__device__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+class Barrier {
+ public:
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
+                 : "memory");
+  }
+
+  // Before the copy engine or another block uses what this thread initialized.
+  __device__ static void publish() {
+    asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::
+                     : "memory");
+  }
+
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  // On this barrier's twin in another block of the cluster.
+  __device__ void arrive_in(int block) {
+    asm volatile(
+        "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
+        "  mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(address()),
+        "r"(block)
+        : "memory");
+  }
+
+  __device__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // Until the phase of this parity is complete. After some 17 s it traps, which fails the step
+  // instead of hanging the GPU.
+  __device__ void wait(int parity) {
+    asm volatile(
+        "{ .reg .pred done; .reg .b32 start, now;\n"
+        "  mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "  @done bra FINISHED;\n"
+        "  mov.u32 start, %%globaltimer_hi;\n"
+        "AGAIN:\n"
+        "  mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "  @done bra FINISHED;\n"
+        "  mov.u32 now, %%globaltimer_hi;\n"
+        "  sub.u32 now, now, start;\n"
+        "  setp.lt.u32 done, now, 4;\n"
+        "  @done bra AGAIN;\n"
+        "  trap;\n"
+        "FINISHED: }" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  __device__ uint32_t address() const { return shared_address(&state_); }
+
+ private:
+  uint64_t state_;
+};
+
+// A place in a ring of stages, each with a `full` and an `empty` barrier. The consumer waits for
+// `full` with `lap`; the producer waits for `empty` with `lap ^ 1`, which passes on the first lap.
+struct RingCursor {
+  int stage = 0;
+  int lap = 0;
+
+  __device__ void advance(int stages) {
+    if (++stage == stages) {
+      stage = 0;
+      lap ^= 1;
+    }
+  }
+};
+
+__device__ inline uint64_t l2_policy(bool read_once) {
+  uint64_t policy;
+  if (read_once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+__device__ inline void copy_bulk(uint32_t to, const void* from, int bytes, const Barrier& full,
+                                 uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(full.address()), "l"(policy)
+      : "memory");
+}
+
+__device__ inline void prefetch_bulk(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+// To the same place, and the same barrier, in each of the cluster's first `blocks`.
+__device__ inline void copy_box(uint32_t to, const CUtensorMap& map, int col, int row,
+                                const Barrier& full, uint64_t policy, int blocks) {
+  if (blocks == 1) {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+        "l"(&map), "r"(col), "r"(row), "r"(full.address()), "l"(policy)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(to),
+        "l"(&map), "r"(col), "r"(row), "r"(full.address()),
+        "h"(static_cast<uint16_t>((1 << blocks) - 1)), "l"(policy)
+        : "memory");
+  }
+}
+
+__device__ inline void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+}  // namespace warploom::cuda

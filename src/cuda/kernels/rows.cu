@@ -1,0 +1,105 @@
+#include "cuda/kernels/rows.h"
+#include "cuda/kernels/values.cuh"
+
+namespace warploom::cuda {
+namespace {
+
+template <typename T>
+__device__ void embed(const EmbedParams& p) {
+  let_next_kernel_start();
+  if (blockIdx.x >= p.step->row_count) return;
+  const DeviceRow row = p.step->rows[blockIdx.x];
+  wait_for_previous_kernel();
+
+  const int64_t token = row.token == kTokenFromSlot ? p.slot_tokens[row.slot] : row.token;
+  for (int col = 8 * threadIdx.x; col < p.width; col += 8 * blockDim.x) {
+    Vector value = Vector::load(static_cast<const T*>(p.tokens) + token * p.width + col);
+    if (p.positions != nullptr) {
+      value +=
+          Vector::load(static_cast<const T*>(p.positions) + int64_t{row.position} * p.width + col);
+    }
+    value.store(static_cast<T*>(p.out) + int64_t{blockIdx.x} * p.out_stride + col);
+  }
+}
+
+template <typename T>
+__device__ void add_norm(const AddNormParams& p) {
+  let_next_kernel_start();
+  if (blockIdx.x >= (p.gather_outputs ? p.step->output_count : p.step->row_count)) {
+    if (blockIdx.x == 0) wait_for_previous_kernel();
+    return;
+  }
+  const int64_t row = p.gather_outputs ? p.step->outputs[blockIdx.x].row : blockIdx.x;
+  // Calls visit(i, col) for each of this thread's vectors.
+  const auto for_each_vector = [&](auto visit) {
+#pragma unroll
+    for (int i = 0; i < kNormVectors; ++i) {
+      const int col = 8 * (i * blockDim.x + threadIdx.x);
+      if (col < p.width) visit(i, col);
+    }
+  };
+  Vector weights[kNormVectors];
+  for_each_vector([&](int i, int col) { weights[i] = Vector::load(p.weight + col); });
+  wait_for_previous_kernel();
+
+  T* residual = static_cast<T*>(p.residual) + row * p.stride;
+  Vector values[kNormVectors] = {};
+  for_each_vector([&](int i, int col) { values[i] = Vector::load(residual + col); });
+  if (p.branch != nullptr) {
+    const T* branch = static_cast<const T*>(p.branch) + row * p.stride;
+    for_each_vector([&](int i, int col) { values[i] += Vector::load(branch + col); });
+    if (!p.gather_outputs)
+      for_each_vector([&](int i, int col) { values[i].store(residual + col); });
+  }
+
+  if (p.subtract_mean) {
+    float sum = 0;
+    for_each_vector([&](int i, int) {
+      for (const float value : values[i].at) sum += value;
+    });
+    const float mean = reduce_block(sum, Sum{}) / p.width;
+    for_each_vector([&](int i, int) {
+      for (float& value : values[i].at) value -= mean;
+    });
+  }
+  float squares = 0;
+  for_each_vector([&](int i, int) { squares += values[i].sum_of_squares(); });
+  const float inverse = rsqrtf(reduce_block(squares, Sum{}) / p.width + p.epsilon);
+
+  for_each_vector([&](int i, int col) {
+#pragma unroll
+    for (int j = 0; j < 8; ++j) values[i].at[j] *= inverse * weights[i].at[j];
+    if (p.bias != nullptr) values[i] += Vector::load(p.bias + col);
+    values[i].store(static_cast<T*>(p.out) + int64_t{blockIdx.x} * p.stride + col);
+  });
+}
+
+}  // namespace
+
+extern "C" __global__ void rotary_angles(const RotaryAnglesParams p) {
+  let_next_kernel_start();
+  if (blockIdx.x >= p.step->row_count) return;
+  const auto position = static_cast<float>(p.step->rows[blockIdx.x].position);
+  // The angle is rounded to fp32 as transformers rounds it. Half turns reduce it exactly, and
+  // without the local memory that sincosf needs for large arguments.
+  const double half_turns = (position * p.frequencies[threadIdx.x]) * 0.31830988618379067;
+  float sin, cos;
+  sincospif(static_cast<float>(half_turns - 2 * rint(half_turns / 2)), &sin, &cos);
+  wait_for_previous_kernel();
+  float* angles = p.angles + blockIdx.x * p.stride + threadIdx.x;
+  angles[0] = cos * p.scale;
+  angles[blockDim.x] = sin * p.scale;
+}
+
+#define WL_ROW_KERNELS(T)                                                            \
+  extern "C" __global__ void embed_##T(const __grid_constant__ EmbedParams params) { \
+    embed<T>(params);                                                                \
+  }                                                                                  \
+  extern "C" __global__ __launch_bounds__(1024) void add_norm_##T(                   \
+      const __grid_constant__ AddNormParams params) {                                \
+    add_norm<T>(params);                                                             \
+  }
+WL_ROW_KERNELS(float16)
+WL_ROW_KERNELS(bfloat16)
+
+}  // namespace warploom::cuda

@@ -1,0 +1,121 @@
+// 16-bit values in registers and memory, and reductions over them.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+
+#include "cuda/kernels/ptx.cuh"
+
+namespace warploom::cuda {
+
+// Kernel names end in one of these.
+using float16 = __half;
+using bfloat16 = __nv_bfloat16;
+
+template <typename T>
+inline constexpr bool kIsHalf = false;
+template <>
+inline constexpr bool kIsHalf<float16> = true;
+
+template <typename T>
+__device__ uint32_t pack(float low, float high) {
+  uint32_t pair;
+  if constexpr (kIsHalf<T>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+template <typename T>
+__device__ float2 unpack(uint32_t pair) {
+  if constexpr (kIsHalf<T>) {
+    return __half22float2(reinterpret_cast<const __half2&>(pair));
+  } else {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  }
+}
+
+// Eight neighbouring values: 16 bytes of a 16-bit matrix.
+struct Vector {
+  float at[8];
+
+  template <typename T>
+  __device__ static Vector load(const T* from) {
+    const uint4 bits = *reinterpret_cast<const uint4*>(from);
+    const float2 a = unpack<T>(bits.x), b = unpack<T>(bits.y);
+    const float2 c = unpack<T>(bits.z), d = unpack<T>(bits.w);
+    return {a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y};
+  }
+
+  __device__ static Vector load(const float* from) {
+    const float4 a = reinterpret_cast<const float4*>(from)[0];
+    const float4 b = reinterpret_cast<const float4*>(from)[1];
+    return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+  }
+
+  template <typename T>
+  __device__ void store(T* to) const {
+    *reinterpret_cast<uint4*>(to) = {pack<T>(at[0], at[1]), pack<T>(at[2], at[3]),
+                                     pack<T>(at[4], at[5]), pack<T>(at[6], at[7])};
+  }
+
+  __device__ void operator+=(const Vector& other) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) at[i] += other.at[i];
+  }
+
+  __device__ float sum_of_squares() const {
+    float sum = 0;
+#pragma unroll
+    for (const float value : at) sum = fmaf(value, value, sum);
+    return sum;
+  }
+};
+
+struct Sum {
+  template <typename V>
+  __device__ V operator()(V a, V b) const {
+    return a + b;
+  }
+};
+
+struct Max {
+  template <typename V>
+  __device__ V operator()(V a, V b) const {
+    return max(a, b);
+  }
+};
+
+// Over each aligned run of kLanes lanes, all of which get the same bits.
+template <int kLanes, typename V, typename Op>
+__device__ V reduce_lanes(V value, Op op) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    value = op(value, __shfl_xor_sync(kWholeWarp, value, distance));
+  }
+  return value;
+}
+
+// Over the block, all of which gets the result. Zero must be neutral for `op`.
+template <typename V, typename Op>
+__device__ V reduce_block(V value, Op op) {
+  __shared__ V of_warp[32];
+  const unsigned lane = threadIdx.x % 32;
+  value = reduce_lanes<32>(value, op);
+  __syncthreads();  // The previous reduction has been read.
+  if (lane == 0) of_warp[threadIdx.x / 32] = value;
+  __syncthreads();
+  return reduce_lanes<32>(lane < blockDim.x / 32 ? of_warp[lane] : V{0}, op);
+}
+
+__device__ inline float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+}  // namespace warploom::cuda

@@ -1,0 +1,88 @@
+#include "cuda/step_queue.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "cuda/attention_plan.h"
+
+namespace warploom::cuda {
+namespace {
+
+template <typename T>
+size_t bytes_of(size_t count) {
+  return round_up<size_t>(count * sizeof(T), 16);
+}
+
+size_t capacity_for(const StepLimits& limits) {
+  const size_t slots = limits.slots;
+  return bytes_of<DeviceStep>(1) + bytes_of<DeviceRow>(limits.rows) +
+         bytes_of<PageId>(slots * ceil_div(limits.sequence_tokens, kPageTokens)) +
+         bytes_of<AttentionItem>(static_cast<size_t>(limits.rows) + kMaxParts) +
+         bytes_of<StepOutput>(limits.outputs) + bytes_of<LogitBias>(slots * kMaxLogitBiases) +
+         bytes_of<SlotReset>(slots) + bytes_of<TokenId>(limits.sequence_tokens);
+}
+
+void list_rows(const Step& step, std::vector<DeviceRow>& rows) {
+  rows.clear();
+  for (const StepSequence& sequence : step.sequences) {
+    for (int i = 0; i < sequence.rows; ++i) {
+      const int position = sequence.first_position + i;
+      rows.push_back({step.tokens[sequence.first_row + i], sequence.slot, position,
+                      step.pages[sequence.first_page + position / kPageTokens],
+                      i == sequence.rows - 1 && position % kPageTokens <= i ? 1 : 0});
+    }
+  }
+}
+
+}  // namespace
+
+StepQueue::StepQueue(const StepLimits& limits)
+    : capacity_bytes_(capacity_for(limits)), device_(allocate_device(capacity_bytes_)) {
+  for (Entry& entry : entries_) {
+    entry = {allocate_pinned(capacity_bytes_),
+             allocate_pinned(bytes_of<SampleResult>(limits.outputs)), make_event()};
+  }
+}
+
+void StepQueue::begin(Stream& stream, const Step& step, std::span<const AttentionItem> items) {
+  if (submitted_ - read_ == entries_.size()) throw Error("too many steps are in flight");
+  Entry& entry = entries_[submitted_ % entries_.size()];
+  entry.outputs = step.outputs.size();
+  list_rows(step, rows_);
+
+  size_t used = bytes_of<DeviceStep>(1);
+  // Stages an array, and gives the address that it will have on the device.
+  const auto stage = [&](const auto& values) {
+    using Value = std::ranges::range_value_t<decltype(values)>;
+    const size_t at = std::exchange(used, used + bytes_of<Value>(values.size()));
+    if (used > capacity_bytes_) throw Error("a step is larger than its limits allow");
+    std::ranges::copy(values, reinterpret_cast<Value*>(entry.staging.get() + at));
+    return reinterpret_cast<const Value*>(device_.get() + at);
+  };
+  *reinterpret_cast<DeviceStep*>(entry.staging.get()) = {
+      .row_count = static_cast<int32_t>(rows_.size()),
+      .output_count = static_cast<int32_t>(step.outputs.size()),
+      .item_count = static_cast<int32_t>(items.size()),
+      .rows = stage(rows_),
+      .pages = stage(step.pages),
+      .items = stage(items),
+      .outputs = stage(step.outputs),
+      .biases = stage(step.biases),
+      .resets = stage(step.resets),
+      .history = stage(step.history),
+      .results = reinterpret_cast<SampleResult*>(entry.results.get())};
+  stream.upload(device_.get(), entry.staging.get(), used);
+}
+
+void StepQueue::end(Stream& stream) {
+  stream.record(entries_[submitted_++ % entries_.size()].done);
+}
+
+std::span<const SampleResult> StepQueue::wait() {
+  if (read_ == submitted_) throw Error("no step is in flight");
+  const Entry& entry = entries_[read_++ % entries_.size()];
+  check(driver().cuEventSynchronize(entry.done.get()));
+  return {reinterpret_cast<const SampleResult*>(entry.results.get()), entry.outputs};
+}
+
+}  // namespace warploom::cuda

@@ -1,0 +1,90 @@
+#include "cuda/stream.h"
+
+#include <array>
+
+#include "cuda/gpu.h"
+
+namespace warploom::cuda {
+
+Stream::Stream() {
+  CUstream stream = nullptr;
+  check(driver().cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
+  stream_.reset(stream);
+}
+
+void Stream::launch_erased(const std::string& kernel, const LaunchShape& shape,
+                           const void* params) {
+  CUfunction& function = kernels_[kernel];
+  if (function == nullptr) function = Gpu::use().kernel(kernel);
+
+  std::array<CUlaunchAttribute, 2> attributes{};
+  attributes[0].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+  attributes[0].value.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+  attributes[1].value.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(shape.blocks),
+                              .gridDimY = 1,
+                              .gridDimZ = 1,
+                              .blockDimX = static_cast<unsigned>(shape.threads),
+                              .blockDimY = 1,
+                              .blockDimZ = 1,
+                              .sharedMemBytes = static_cast<unsigned>(shape.shared_bytes),
+                              .hStream = stream_.get(),
+                              .attrs = attributes.data(),
+                              .numAttrs = shape.cluster > 1 ? 2U : 1U};
+  void* argument = const_cast<void*>(params);
+  check(driver().cuLaunchKernelEx(&config, function, &argument, nullptr));
+}
+
+void Stream::upload(void* device, const void* host, size_t bytes) {
+  check(driver().cuMemcpyHtoDAsync(address_of(device), host, bytes, stream_.get()));
+}
+
+void Stream::copy(const StridedCopy& runs) {
+  const CUDA_MEMCPY2D copy{.srcMemoryType = CU_MEMORYTYPE_UNIFIED,
+                           .srcDevice = address_of(runs.from),
+                           .srcPitch = runs.from_stride,
+                           .dstMemoryType = CU_MEMORYTYPE_UNIFIED,
+                           .dstDevice = address_of(runs.to),
+                           .dstPitch = runs.to_stride,
+                           .WidthInBytes = runs.bytes,
+                           .Height = runs.count};
+  check(driver().cuMemcpy2DAsync(&copy, stream_.get()));
+}
+
+void Stream::clear(void* device, size_t bytes) {
+  check(driver().cuMemsetD8Async(address_of(device), 0, bytes, stream_.get()));
+}
+
+Graph Stream::capture(const std::function<void()>& enqueue) {
+  check(driver().cuStreamBeginCapture(stream_.get(), CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
+  CUgraph recorded = nullptr;
+  std::exception_ptr failure;
+  try {
+    enqueue();
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  const CUresult ended = driver().cuStreamEndCapture(stream_.get(), &recorded);
+  const std::unique_ptr<CUgraph_st, Release> owner(recorded);
+  if (failure) std::rethrow_exception(failure);
+  check(ended);
+
+  CUgraphExec instance = nullptr;
+  check(driver().cuGraphInstantiateWithFlags(&instance, recorded, 0));
+  Graph graph(instance);
+  check(driver().cuGraphUpload(instance, stream_.get()));
+  return graph;
+}
+
+void Stream::replay(const Graph& graph) {
+  check(driver().cuGraphLaunch(graph.get(), stream_.get()));
+}
+
+void Stream::record(const Event& event) {
+  check(driver().cuEventRecord(event.get(), stream_.get()));
+}
+
+void Stream::synchronize() { check(driver().cuStreamSynchronize(stream_.get())); }
+
+}  // namespace warploom::cuda
