@@ -109,6 +109,12 @@ class Answer {
 
 void answer(Job job, TextEngine& model, const std::string& model_name,
             const std::shared_ptr<Exchange>& exchange) {
+  size_t tokens = 0;
+  for (const Request& request : job.requests) tokens += request.prompt.size();
+  if (tokens * job.options.samples > kMaxPromptTokens) {
+    throw FieldError("n", "{} prompt tokens with n = {} are more than {} in all; split the request",
+                     tokens, job.options.samples, kMaxPromptTokens);
+  }
   exchange->post([self = std::make_shared<Answer>(std::move(job), model_name, exchange), &model] {
     Answer::start(self, model);
   });

@@ -14,7 +14,8 @@
 
 namespace warploom::openai {
 
-inline constexpr int kMaxChoices = 2048;  // Prompts times n.
+inline constexpr int kMaxChoices = 2048;                     // Prompts times n.
+inline constexpr size_t kMaxPromptTokens = size_t{1} << 24;  // Of all choices, each with its copy.
 
 struct Job {
   std::vector<Request> requests;

@@ -1,0 +1,153 @@
+"""Bad and odd request bodies, sent to SmolLM2-135M-Instruct."""
+
+import json
+import threading
+
+import httpx
+import pytest
+from harness.server import Server
+
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
+GOOD = {
+    COMPLETIONS: {"prompt": "Hi", "max_tokens": 1},
+    CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
+}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
+
+# For each field, values that both routes refuse.
+BAD_ON_BOTH = {
+    "model": [5],
+    "max_tokens": [-1, 256, 2**31, 2**32 + 1, 10**30, 1.5, "5", True],
+    "max_completion_tokens": [-1, 256],
+    "n": [0, 2049, 2**32 + 1],
+    "temperature": [-1, 1e300, "hot"],
+    "top_k": [-2, 2**32],
+    "top_p": [0, 1.5],
+    "min_p": [-0.1, 2],
+    "repetition_penalty": [0, 1e-60],
+    "presence_penalty": [3],
+    "frequency_penalty": [-3, []],
+    "seed": [2**64, 0.5, "x"],
+    "stop": [5, ["x"] * 65, "x" * 1025],
+    "stop_token_ids": [[49152], [-1], "x", [1] * 1025],
+    "logit_bias": [[], {"x": 1}, {"49152": 1}, {"4294967297": 1}, {"1": 101}],
+    "ignore_eos": [1],
+    "stream_options": [True],
+    "tools": [[{"type": "function", "function": {"name": "f"}}]],
+    "tool_choice": ["required"],
+    "response_format": [{"type": "json_object"}],
+    "best_of": [2],
+    "min_tokens": [1],
+}
+BAD_PROMPTS = [None, "", [], [[]], 5, [49152], [-1], [2**32 + 1], [1.5], [1, "x"], [1] * 256]
+BAD_PROMPTS += ["word " * 300, "x" * 10**6, ["fine", [49152]], ["x"] * 2049]
+BAD_MESSAGES = [
+    (None, "messages"),
+    ([], "messages"),
+    (["Hi"], "messages[0]"),
+    ([{"content": "Hi"}], "messages[0].role"),
+    ([{"role": "tool", "content": "Hi"}], "messages[0].role"),
+    ([{"role": "user"}], "messages[0].content"),
+    ([{"role": "user", "content": [IMAGE]}], "messages[0].content[0].type"),
+    ([{"role": "assistant", "tool_calls": [{}]}], "messages[0].tool_calls"),
+    ([{"role": "user", "content": "word " * 300}], "messages"),
+    ([{"role": "user", "content": "x" * 10**6}], "messages"),
+]
+BAD = [
+    *((path, {k: v}, k) for path in GOOD for k, values in BAD_ON_BOTH.items() for v in values),
+    *((COMPLETIONS, {"prompt": prompt}, "prompt") for prompt in BAD_PROMPTS),
+    *((CHAT, {"messages": messages}, param) for messages, param in BAD_MESSAGES),
+    (COMPLETIONS, {"prompt": ["x", None]}, "prompt[1]"),
+    (COMPLETIONS, {"prompt": [1] * 8193, "n": 2048}, "n"),
+    (COMPLETIONS, {"logprobs": 21}, "logprobs"),
+    (COMPLETIONS, {"suffix": "x"}, "suffix"),
+    (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+    (CHAT, {"top_logprobs": 2}, "top_logprobs"),
+    (CHAT, {"echo": True}, "echo"),
+]
+
+
+@pytest.fixture(scope="module")
+def client(warploom, smollm):
+    with (
+        Server(warploom, smollm, "--max-model-len", "256") as server,
+        httpx.Client(base_url=server.url, timeout=60, trust_env=False) as client,
+    ):
+        yield client
+
+
+def test_bad_fields_are_named_and_leave_neighbours_unchanged(client):
+    body = {"prompt": "Once upon a time", "max_tokens": 24, "seed": 1, "logprobs": 2}
+    alone = client.post(COMPLETIONS, json=body).json()["choices"]
+    neighbours = []
+    done = threading.Event()
+
+    def keep_asking():
+        while not done.is_set():
+            neighbours.append(client.post(COMPLETIONS, json=body).json().get("choices"))
+
+    thread = threading.Thread(target=keep_asking)
+    thread.start()
+    try:
+        for path, fields, param in BAD:
+            for stream in (False, True):
+                response = client.post(path, json=GOOD[path] | fields | {"stream": stream})
+                case = f"{path} {str(fields)[:80]}: {response.text[:300]}"
+                assert response.status_code == 400, case
+                error = response.json()["error"]
+                assert (error["param"], error["type"]) == (param, "invalid_request_error"), case
+                assert len(error["message"]) < 400, case
+    finally:
+        done.set()
+        thread.join()
+    assert neighbours
+    assert neighbours == [alone] * len(neighbours)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (b"", "not valid JSON"),
+        (b'{"prompt": "Hi"', "not valid JSON"),
+        (b'{"prompt": "\xff"}', "not valid JSON"),
+        (rb'{"prompt": "\ud800"}', "not valid JSON"),
+        (b'{"prompt": "Hi", "temperature": NaN}', "not valid JSON"),
+        (b'{"prompt": "Hi", "temperature": 1e999}', "not valid JSON"),
+        (b"[]", "must be a JSON object"),
+        (b"[" * 10**6, "64 levels"),
+        (json.dumps(dict.fromkeys(range(2049))), "2048 keys"),
+        (json.dumps([{"a": 0}] * 200_001), "200000 keys"),
+        (b"[" + b"0," * 4_000_000 + b"0]", "4000000 values"),
+    ],
+    ids=lambda value: repr(value[:40]),
+)
+def test_unreadable_bodies(client, body, message):
+    response = client.post(COMPLETIONS, content=body)
+    assert response.status_code == 400
+    assert message in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("path", GOOD)
+def test_nulls_unknown_fields_and_harmless_values_change_nothing(client, path):
+    body = GOOD[path] | {"seed": -1, "max_tokens": 4}
+    harmless = {"tools": [], "response_format": {"type": "text"}, "stop": [""], "max_tokens": 4.0}
+    expected = client.post(path, json=body).json()["choices"]
+    for other in (dict.fromkeys(BAD_ON_BOTH) | body, body | harmless | {"mood": {"a": [1]}}):
+        assert client.post(path, json=other).json()["choices"] == expected
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"temperature": 1e-30, "seed": 2**64 - 1},
+        {"temperature": 1e38, "top_k": 2**31 - 1, "seed": -(2**63)},
+        {"repetition_penalty": 1e-38, "top_p": 1e-30},
+        {"repetition_penalty": 1e38, "top_k": -1},
+        {"prompt": "\0"},
+    ],
+)
+def test_extreme_legal_values(client, fields):
+    body = {"prompt": "Hi", "max_tokens": 3, "ignore_eos": True, "logprobs": 20} | fields
+    [choice] = client.post(COMPLETIONS, json=body).json()["choices"]
+    assert [-9999 < value <= 0 for value in choice["logprobs"]["token_logprobs"]] == [True] * 3
