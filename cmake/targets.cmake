@@ -1,11 +1,11 @@
 find_package(Threads REQUIRED)
 
-# Settings of all our C++. Header-only fmt and spdlog keep the program free of shared libraries.
+# Settings of all our C++. fmt and spdlog are compiled in, so the program needs no shared library.
 # The compiler may not fuse a multiply and an add by itself: it would do so in one loop and not in
 # another, and a row's bits would depend on its batch.
 add_library(warploom_settings INTERFACE)
 target_include_directories(warploom_settings INTERFACE "${PROJECT_SOURCE_DIR}/src")
-target_compile_definitions(warploom_settings INTERFACE FMT_HEADER_ONLY SPDLOG_FMT_EXTERNAL)
+target_compile_definitions(warploom_settings INTERFACE SPDLOG_FMT_EXTERNAL)
 target_compile_options(warploom_settings INTERFACE
   -Wall -Wextra -Wshadow -Wno-missing-field-initializers -ffp-contract=off)
 target_link_libraries(warploom_settings INTERFACE Threads::Threads)
