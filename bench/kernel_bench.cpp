@@ -152,7 +152,12 @@ void time_attention(int batch, int rows, int length) {
   const Matrix angles = backend->allocate(Rows::kTokens, kCache.head_dim, Role::kFloat32);
   const Matrix out = backend->allocate(Rows::kTokens, kHeads * kCache.head_dim, Role::kLinearInput);
   const Rotary rotary{backend->pack_floats(noise(kCache.head_dim / 2))};
-  backend->allocate_cache(batch * pages);
+  backend->start(batch * pages, [&] {
+    backend->rotary_angles(rotary, angles);
+    for (int layer = 0; layer < kCache.layers; ++layer) {
+      backend->attention({layer, 0.088F}, qkv, &angles, out);
+    }
+  });
   backend->write(qkv, noise(static_cast<size_t>(fill_rows) * cols));
 
   const auto run = [&](int first_sequence, int sequences, int rows_each) {
@@ -162,12 +167,7 @@ void time_attention(int batch, int rows, int length) {
     }
     for (int i = 0; i < sequences * pages; ++i) step.pages.push_back(first_sequence * pages + i);
     step.tokens.resize(static_cast<size_t>(sequences) * rows_each);
-    backend->submit(step, [&] {
-      backend->rotary_angles(rotary, angles);
-      for (int layer = 0; layer < kCache.layers; ++layer) {
-        backend->attention({layer, kHeads, 0.088F}, qkv, &angles, out);
-      }
-    });
+    backend->submit(step);
     backend->wait();
   };
   for (int sequence = 0; sequence < batch; ++sequence) run(sequence, 1, length);

@@ -75,8 +75,7 @@ struct Rotary {
 
 // One layer's causal attention. A row of `qkv` is its query heads, key heads, then value heads.
 struct Attention {
-  int layer = 0;  // In the cache, which also gives kv_heads and head_dim.
-  int query_heads = 0;  // As in BackendOptions.
+  int layer = 0;    // In the cache, which also gives kv_heads and head_dim.
   float scale = 1;  // Of the scores.
   int window = 0;   // Key k is visible to query q when q - window < k <= q. 0: no window.
   Norm query_norm;  // RMS over each head, before RoPE.
@@ -112,28 +111,29 @@ class Backend {
 
   virtual std::string description() const = 0;  // "NVIDIA H100 80GB HBM3", "CPU, AVX2, 8 threads"
 
-  // Start-up. Nothing is allocated on the device after allocate_cache.
+  // Start-up. Nothing is allocated on the device after `start`.
 
   virtual size_t free_bytes() const = 0;  // What the calls below may still take.
   virtual const Linear& pack(const LinearSource& source) = 0;
   virtual const float* pack_floats(std::span<const float> values) = 0;
   virtual Matrix allocate(Rows rows, int cols, Role role) = 0;
-  virtual void allocate_cache(int pages) = 0;
+  // Allocates the cache. `forward` is what every step runs: it calls the operations below, and the
+  // same ones every time, as a back end may record it now and replay the recording instead.
+  virtual void start(int pages, std::function<void()> forward) = 0;
 
   // Steps. They run in the order of submission, so a page or slot may be given away at once.
 
   // How many submitted steps keep the device busy: 1 if `submit` does the work itself, else 2.
   // Every back end accepts 2.
   virtual int steps_in_flight() const = 0;
-  // `forward` calls the operations below, and the same ones every time: a back end may record it
-  // and replay the recording instead. `step` is not used after the call.
-  virtual void submit(const Step& step, const std::function<void()>& forward) = 0;
+  virtual void submit(const Step& step) = 0;  // `step` is not used after the call.
   // The oldest unread step's results, one for each output. Valid until the next submit or wait.
   virtual std::span<const SampleResult> wait() = 0;
 
   // Operations, inside `forward` only. On Rows::kOutputs they do nothing if the step has none.
 
-  // out = the row of `tokens` for each token, plus the row of `positions` (if any) for its position.
+  // out = the row of `tokens` for each token, plus the row of `positions` (if any) for its
+  // position.
   virtual void embed(const Linear& tokens, const Linear* positions, const Matrix& out) = 0;
   // angles = [cos | sin] of float(position) * frequency, times the scale. [tokens, head_dim]
   virtual void rotary_angles(const Rotary& rotary, const Matrix& angles) = 0;

@@ -29,9 +29,9 @@ struct SamplingParams {
   int32_t top_k = 0;      // 0 keeps all.
   float top_p = 1;
   float min_p = 0;
-  float repetition_penalty = 1;  // Of prompt and generated tokens.
-  float presence_penalty = 0;    // Of generated tokens.
-  float frequency_penalty = 0;   // Of generated tokens.
+  float repetition_penalty = 1;        // Of prompt and generated tokens.
+  float presence_penalty = 0;          // Of generated tokens.
+  float frequency_penalty = 0;         // Of generated tokens.
   int32_t top_logprobs = kNoLogprobs;  // 0 reports only the chosen token's.
 
   constexpr bool has_penalties() const {

@@ -62,7 +62,7 @@ struct Step {
 
 // What no step exceeds. Back ends size their buffers from it, once.
 struct StepLimits {
-  int32_t slots;            // Also bounds sequences and resets.
+  int32_t slots;  // Also bounds sequences and resets.
   int32_t rows;
   int32_t outputs;          // At least `slots`.
   int32_t sequence_tokens;  // The longest sequence. Also bounds Step::history.

@@ -77,7 +77,8 @@ class CpuBackend final : public Backend {
     return {matrices_.back().data(), dtype, capacity, cols, stride};
   }
 
-  void allocate_cache(int pages) override {
+  void start(int pages, std::function<void()> forward) override {
+    forward_ = std::move(forward);
     constexpr size_t kOverreadBytes = kMaxPanelWidth * sizeof(float);  // See kernels/attention.h.
     cache_ = HostMemory(options_.cache.page_bytes(options_.dtype) * pages + kOverreadBytes,
                         HostMemory::Pages::kSmall);
@@ -85,7 +86,7 @@ class CpuBackend final : public Backend {
 
   int steps_in_flight() const override { return 1; }
 
-  void submit(const Step& step, const std::function<void()>& forward) override {
+  void submit(const Step& step) override {
     step_ = &step;
     places_.clear();
     for (const StepSequence& sequence : step.sequences) {
@@ -93,10 +94,10 @@ class CpuBackend final : public Backend {
         places_.push_back({&sequence, sequence.first_position + i});
       }
     }
-    plan_heads_ = 0;
+    plan_attention();
     sampler_.reset_slots(step);
     unread_.emplace_back(step.outputs.size());
-    forward();
+    forward_();
   }
 
   std::span<const SampleResult> wait() override {
@@ -168,6 +169,7 @@ class CpuBackend final : public Backend {
                              .qkv = qkv,
                              .angles = angles,
                              .out = out,
+                             .query_heads = options_.query_heads,
                              .kv_heads = spec.kv_heads,
                              .head_dim = spec.head_dim,
                              .cache = cache_.data() + page_bytes / spec.layers * layer.layer,
@@ -178,7 +180,6 @@ class CpuBackend final : public Backend {
         kernels_.store(call, *places_[row].sequence, row, head);
       }
     });
-    plan_attention(layer.query_heads);
     pool_.run(static_cast<int>(plan_.size()), [&](int index, int thread) {
       const QueryBlock& block = plan_[index];
       kernels_.attend(call, *block.sequence, block.kv_head, block.queries, scratch(thread));
@@ -242,8 +243,8 @@ class CpuBackend final : public Backend {
   }
 
   // Once a step: blocks as large as leaves every thread one, the most expensive first.
-  void plan_attention(int query_heads) {
-    if (std::exchange(plan_heads_, query_heads) == query_heads) return;
+  void plan_attention() {
+    const int query_heads = options_.query_heads;
     const int kv_heads = options_.cache.kv_heads;
     const int group = query_heads / kv_heads;
     const int size =
@@ -280,6 +281,7 @@ class CpuBackend final : public Backend {
   ThreadPool pool_;
   Weights weights_;
   Sampler sampler_;
+  std::function<void()> forward_;
 
   // On small pages, so that only what steps touch becomes resident.
   std::vector<HostMemory> matrices_;
@@ -291,7 +293,6 @@ class CpuBackend final : public Backend {
   const Step* step_ = nullptr;
   std::vector<Place> places_;
   std::vector<QueryBlock> plan_;
-  int plan_heads_ = 0;  // The query heads that plan_ was made for.
 
   std::deque<std::vector<SampleResult>> unread_;
   std::vector<SampleResult> results_;

@@ -33,6 +33,7 @@ struct AttentionCall {
   const Matrix& qkv;
   const Matrix* angles;
   const Matrix& out;
+  int query_heads;
   int kv_heads;
   int head_dim;
   std::byte* cache;  // This layer's first block in page 0.

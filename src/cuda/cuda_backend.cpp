@@ -80,23 +80,24 @@ class CudaBackend final : public Backend {
     return matrix;
   }
 
-  void allocate_cache(int pages) override {
+  void start(int pages, std::function<void()> forward) override {
     Gpu::use();
     loader_.reset();
     cache_ = allocate_device(pages * options_.cache.page_bytes(options_.dtype));
     const size_t parts = size_t{kMaxParts} * options_.cache.kv_heads;
     parts_ = zeroed<float>(parts * group() * part_floats(options_.cache.head_dim));
     arrivals_ = zeroed<int32_t>(parts);
-  }
-
-  int steps_in_flight() const override { return 2; }
-
-  void submit(const Step& step, const std::function<void()>& forward) override {
-    Gpu::use();
     while (graph_rows_ < options_.limits.rows) {
       graph_rows_ = std::min(next_graph_rows(graph_rows_), options_.limits.rows);
       graphs_[graph_rows_] = stream_.capture(forward);
     }
+    stream_.synchronize();
+  }
+
+  int steps_in_flight() const override { return 2; }
+
+  void submit(const Step& step) override {
+    Gpu::use();
     const auto graph = graphs_.lower_bound(static_cast<int>(step.tokens.size()));
     if (graph == graphs_.end()) throw Error("a step of {} rows is too large", step.tokens.size());
 
@@ -252,7 +253,7 @@ class CudaBackend final : public Backend {
   BackendOptions options_;
   Gpu::Memory at_start_;
   Stream stream_;
-  std::unique_ptr<WeightLoader> loader_;  // Until the cache is allocated.
+  std::unique_ptr<WeightLoader> loader_;  // Until `start`.
   std::deque<PackedLinear> linears_;
   std::vector<DeviceMemory> memory_;
   DeviceMemory cache_;

@@ -9,10 +9,9 @@
 namespace warploom {
 namespace {
 
-Worker worker_of(Backend& backend, const Decoder& decoder) {
-  const std::function<void()> forward = [&decoder] { decoder.forward(); };
+Worker worker_of(Backend& backend) {
   return {.steps_in_flight = backend.steps_in_flight(),
-          .submit = [&backend, forward](const Step& step) { backend.submit(step, forward); },
+          .submit = [&backend](const Step& step) { backend.submit(step); },
           .wait = [&backend] { return backend.wait(); }};
 }
 
@@ -20,8 +19,7 @@ Worker worker_of(Backend& backend, const Decoder& decoder) {
 
 struct Engine::Parts {
   explicit Parts(const EngineOptions& options)
-      : loaded(load_model(options)),
-        loop(loaded.scheduling, worker_of(*loaded.backend, *loaded.decoder)) {}
+      : loaded(load_model(options)), loop(loaded.scheduling, worker_of(*loaded.backend)) {}
 
   LoadedModel loaded;
   Loop loop;  // Stops before the model goes.

@@ -69,7 +69,7 @@ LoadedModel load_model(const EngineOptions& options) {
   check_weights_fit(model.info(), planned.dtype, device, backend->free_bytes());
   std::unique_ptr<Decoder> decoder = model.load(*backend);
   const CachePlan cache = plan_cache(options, planned, device, backend->free_bytes());
-  backend->allocate_cache(cache.pages);
+  backend->start(cache.pages, [&decoder = *decoder] { decoder.forward(); });
 
   SchedulerOptions scheduling{.limits = planned.limits,
                               .pages = cache.pages,

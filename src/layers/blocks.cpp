@@ -70,7 +70,6 @@ AttentionBlock::AttentionBlock(const AttentionSpec& spec, const ModelShape& shap
                                const Packer& packer)
     : qkv_(packer.stack(spec.qkv)),
       attention_{.layer = layer,
-                 .query_heads = shape.query_heads,
                  .scale = static_cast<float>(1 / std::sqrt(shape.head_dim)),
                  .window = spec.window,
                  .query_norm = packer.norm(spec.query_norm),

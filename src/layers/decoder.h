@@ -18,7 +18,7 @@ class Decoder {
   Decoder(const Decoder&) = delete;
   Decoder& operator=(const Decoder&) = delete;
 
-  // From embedding to sampling. Pass it to Backend::submit.
+  // From embedding to sampling. Pass it to Backend::start.
   void forward() const;
 
  private:

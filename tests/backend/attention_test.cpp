@@ -89,10 +89,7 @@ class Runner {
         shape_(shape),
         inputs_(inputs),
         rotary_{backend_->pack_floats(inputs.frequencies), kRotaryScale},
-        layer_{.layer = 1,
-               .query_heads = shape.query_heads,
-               .scale = shape.scale(),
-               .window = shape.window},
+        layer_{.layer = 1, .scale = shape.scale(), .window = shape.window},
         qkv_(backend_->allocate(Rows::kTokens, shape.qkv_cols(), Role::kHidden)),
         angles_(backend_->allocate(Rows::kTokens, shape.head_dim, Role::kFloat32)),
         out_(backend_->allocate(Rows::kTokens, shape.out_cols(), Role::kLinearInput)),
@@ -101,7 +98,10 @@ class Runner {
       layer_.query_norm = {Norm::Kind::kRms, kEpsilon, backend_->pack_floats(inputs.query_norm)};
       layer_.key_norm = {Norm::Kind::kRms, kEpsilon, backend_->pack_floats(inputs.key_norm)};
     }
-    backend_->allocate_cache(kSequences * pages_each_);
+    backend_->start(kSequences * pages_each_, [this] {
+      if (shape_.rotary) backend_->rotary_angles(rotary_, angles_);
+      backend_->attention(layer_, qkv_, shape_.rotary ? &angles_ : nullptr, out_);
+    });
     Step step;
     for (int i = 0; i < kSequences; ++i) append(step, i, 0, pages_each_ * kPageTokens);
     poison(*backend_, qkv_);
@@ -147,10 +147,7 @@ class Runner {
   }
 
   void run(const Step& step) {
-    backend_->submit(step, [&] {
-      if (shape_.rotary) backend_->rotary_angles(rotary_, angles_);
-      backend_->attention(layer_, qkv_, shape_.rotary ? &angles_ : nullptr, out_);
-    });
+    backend_->submit(step);
     backend_->wait();
   }
 

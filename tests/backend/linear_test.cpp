@@ -53,14 +53,14 @@ class LinearTest : public BackendTest {
         {source_of(weight, shape.outputs, shape.inputs), bias, shape.activation, shape.gated});
     const Matrix in = backend->allocate(Rows::kTokens, linear.inputs, Role::kLinearInput);
     const Matrix out = backend->allocate(Rows::kTokens, linear.outputs, shape.role);
-    backend->allocate_cache(1);
+    backend->start(1, [&] { backend->linear(Rows::kTokens, linear, in, out); });
 
     // Runs the last rows of x, so that a row's place in its tile changes with the batch.
     const auto run = [&](int rows) {
       poison(*backend, in);
       backend->write(in, rows_of(x, in.cols, most - rows, rows));
       backend->write(out, std::vector(static_cast<size_t>(rows) * out.cols, std::nanf("")));
-      backend->submit(plain_step(rows), [&] { backend->linear(Rows::kTokens, linear, in, out); });
+      backend->submit(plain_step(rows));
       backend->wait();
       return backend->read(out, rows);
     };

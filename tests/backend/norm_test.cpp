@@ -45,16 +45,15 @@ class NormTest : public BackendTest {
     const Matrix residual = backend->allocate(Rows::kTokens, width, Role::kHidden);
     const Matrix branch = backend->allocate(Rows::kTokens, width, Role::kHidden);
     const Matrix out = backend->allocate(rows, width, Role::kLinearInput);
-    backend->allocate_cache(1);
+    backend->start(
+        1, [&] { backend->add_norm(rows, norm, residual, with_branch ? &branch : nullptr, out); });
     backend->write(residual, stream);
     backend->write(branch, added);
     poison(*backend, out);
 
     Step step = plain_step(kRows);
     for (const int row : {2, 3, 18}) step.outputs.push_back({.row = row, .position = row});
-    backend->submit(step, [&] {
-      backend->add_norm(rows, norm, residual, with_branch ? &branch : nullptr, out);
-    });
+    backend->submit(step);
     backend->wait();
 
     const int count = rows == Rows::kTokens ? kRows : 3;
@@ -93,13 +92,13 @@ TEST_P(NormTest, EmbedsTokensAndPositions) {
   const Linear& tokens = backend->pack({source_of(words, 101, kWidth)});
   const Linear& positions = backend->pack({source_of(places, 40, kWidth)});
   const Matrix out = backend->allocate(Rows::kTokens, kWidth, Role::kHidden);
-  backend->allocate_cache(2);
+  backend->start(2, [&] { backend->embed(tokens, &positions, out); });
   poison(*backend, out);
 
   const Step step{.sequences = {{0, 0, 1, 39, 0}, {1, 1, 3, 5, 1}},
                   .tokens = {100, 0, 17, 64},
                   .pages = {0, 1}};
-  backend->submit(step, [&] { backend->embed(tokens, &positions, out); });
+  backend->submit(step);
   backend->wait();
 
   const std::vector<float> rows = backend->read(out, 4);

@@ -60,7 +60,10 @@ class SampleTest : public BackendTest {
     for (int token = 0; token < 16; ++token) table_.insert(table_.end(), 8, float(token));
     embedding_ = &backend_->pack({source_of(table_, 16, 8)});
     embedded_ = backend_->allocate(Rows::kTokens, 8, Role::kHidden);
-    backend_->allocate_cache(1);
+    backend_->start(1, [this] {
+      backend_->embed(*embedding_, nullptr, embedded_);
+      backend_->sample(logits_);
+    });
   }
 
   // A step in which slot i samples by params[i].
@@ -81,10 +84,7 @@ class SampleTest : public BackendTest {
       all.insert(all.end(), logits.begin(), logits.end());
     }
     backend_->write(logits_, all);
-    backend_->submit(step, [&] {
-      backend_->embed(*embedding_, nullptr, embedded_);
-      backend_->sample(logits_);
-    });
+    backend_->submit(step);
     const std::span<const SampleResult> results = backend_->wait();
     return {results.begin(), results.end()};
   }

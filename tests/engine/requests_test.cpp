@@ -3,6 +3,7 @@
 #include <future>
 
 #include "base/error.h"
+#include "cuda/cuda_backend.h"
 #include "engine/rig.h"
 
 namespace warploom {
@@ -30,6 +31,30 @@ class Requests : public testing::TestWithParam<Device> {
  private:
   ModelFolder folder_{Shape()};
 };
+
+TEST(Memory, NothingIsAllocatedAfterStartUpOn_cuda) {
+  if (const auto reason = cuda_unavailable()) GTEST_SKIP() << *reason;
+  // An idle back end that may take the whole GPU sees what everything else takes.
+  const auto gauge = make_cuda_backend({.limits = {1, 1, 1, 1},
+                                        .cache = {1, 1, 64},
+                                        .query_heads = 1,
+                                        .vocabulary = 1,
+                                        .memory_fraction = 1});
+  const ModelFolder folder{Shape()};
+  Engine engine(folder.options(Device::kCuda));
+  const size_t free_bytes = gauge->free_bytes();
+
+  std::vector<Request> requests;
+  for (int length = 1; length < 3000; length += length / 4 + 1) {
+    requests.push_back({.prompt = random_tokens(length, length, Shape().vocabulary),
+                        .max_tokens = 5,
+                        .sampling = {.top_p = 0.9F, .presence_penalty = 1, .top_logprobs = 3},
+                        .prompt_logprobs = length % 2 == 0});
+    run_alone(engine, requests.back());
+  }
+  run_together(engine, requests);
+  EXPECT_EQ(gauge->free_bytes(), free_bytes);
+}
 
 TEST_P(Requests, StopAtAStopToken) {
   Engine engine(options());

@@ -72,7 +72,7 @@ void store_token(const AttentionCall& call, const StepSequence& sequence, int ro
   const ptrdiff_t token = position % kPageTokens;
   const CacheBlock<Cached> block(call, sequence, position / kPageTokens, kv_head);
 
-  float* key = head_of(call, row, call.layer.query_heads + kv_head);
+  float* key = head_of(call, row, call.query_heads + kv_head);
   normalize_and_rotate(call, call.layer.key_norm, row, key);
   // Keys are the columns of a right operand, and values are its depth.
   Cached* panel = block.keys + token / kPanelWidth * kPanelWidth * dim;
@@ -80,7 +80,7 @@ void store_token(const AttentionCall& call, const StepSequence& sequence, int ro
                           panel + right_offset<Cached>(0, token % kPanelWidth, kPanelWidth),
                           kPanelWidth * kGroup<Cached>);
 
-  const float* value = head_of(call, row, call.layer.query_heads + call.kv_heads + kv_head);
+  const float* value = head_of(call, row, call.query_heads + call.kv_heads + kv_head);
   Cached* to = block.values + right_offset<Cached>(token, 0, dim);
   if constexpr (kGroup<Cached> == 1) {
     copy_scaled(value, 1, dim, to);
@@ -134,7 +134,7 @@ void attend(const AttentionCall& call, const StepSequence& sequence, int kv_head
   const Attention& layer = call.layer;
   const int dim = call.head_dim;
   const int width = divide_up(dim, kPanelWidth) * kPanelWidth;
-  const int group = layer.query_heads / call.kv_heads;
+  const int group = call.query_heads / call.kv_heads;
   const int count = queries.end - queries.begin;
   const auto row_of_query = [&](int i) { return sequence.first_row + (queries.begin + i) / group; };
   const auto head_of_query = [&](int i) { return kv_head * group + (queries.begin + i) % group; };

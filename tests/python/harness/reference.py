@@ -6,6 +6,8 @@ import transformers
 # FP32 must mean FP32, and cuDNN's attention would spend seconds on planning each new length.
 torch.set_float32_matmul_precision("highest")
 torch.backends.cuda.enable_cudnn_sdp(False)
+# Test processes run side by side, and idle OpenMP threads spin.
+torch.set_num_threads(min(torch.get_num_threads(), 4))
 transformers.logging.disable_progress_bar()
 
 
