@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from harness.server import Server, StartError
+from harness.tiny import write_config
 
 ROOT = Path(__file__).resolve().parents[2]
 MODEL_FILES = [
@@ -30,6 +31,12 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_configure():
+    # A sanitizer's own exit status is 1, which would pass for a refusal.
+    for name in ("ASAN_OPTIONS", "UBSAN_OPTIONS"):
+        os.environ[name] = f"exitcode=99:{os.environ.get(name, '')}"
+
+
 @pytest.fixture(scope="session")
 def warploom(request):
     path = Path(request.config.getoption("--warploom")).resolve()
@@ -52,6 +59,21 @@ def smollm():
 @pytest.fixture(scope="session")
 def gpt2():
     return fetch("openai-community/gpt2")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Needs --random-weights, and takes only token ids."""
+    return write_config(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_chat(tmp_path_factory, smollm):
+    """Needs --random-weights, and has SmolLM2's tokenizer and chat template."""
+    folder = write_config(tmp_path_factory.mktemp("tiny_chat"), vocab_size=49152)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (folder / name).symlink_to(smollm / name)
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -34,13 +34,14 @@ DAMAGE = {
 }
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_checkpoint_is_named(warploom, tmp_path, damage):
     spoil, message = DAMAGE[damage]
     spoil(write_tiny(tmp_path, "qwen2", sharded=True))
     command = [warploom, "serve", tmp_path, "--port", "0"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
-    assert result.returncode > 0
+    assert result.returncode == 1
     assert re.search(message, result.stderr), result.stderr
 
 

@@ -1,4 +1,4 @@
-"""The command line, and `warploom run` on real models."""
+"""The command line, and `warploom run`."""
 
 import re
 import signal
@@ -30,6 +30,7 @@ def test_the_manual_names_every_flag(warploom, command):
     assert flags - set(re.findall(r"--[a-z-]+", manual)) == {"--help", "--enable-prefix-caching"}
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize(
     ("arguments", "status", "cause"),
     [
@@ -46,8 +47,9 @@ def test_the_manual_names_every_flag(warploom, command):
         ("run ./no/such/folder Hi", 1, "./no/such/folder"),
     ],
 )
-def test_an_error_is_one_line_that_names_its_cause(warploom, smollm, arguments, status, cause):
-    result = call(warploom, *(smollm if word == "MODEL" else word for word in arguments.split()))
+def test_an_error_is_one_line_that_names_its_cause(warploom, tiny_chat, arguments, status, cause):
+    words = arguments.replace("MODEL", "MODEL --random-weights").split()
+    result = call(warploom, *(tiny_chat if word == "MODEL" else word for word in words))
     assert (result.returncode, result.stdout) == (status, "")
     assert re.fullmatch(rf"error: .*{re.escape(cause)}.*\n", result.stderr)
 
@@ -88,9 +90,18 @@ def test_the_seed_decides_the_reply(warploom, smollm):
     assert first == again != other
 
 
-def test_a_full_disk_is_an_error(warploom, smollm):
+@pytest.mark.sanitize
+def test_a_chat_goes_on_after_a_turn_that_is_too_long(warploom, tiny_chat):
+    flags = ("--random-weights", "--max-model-len", "256", *GREEDY)
+    result = call(warploom, "run", tiny_chat, *flags, input=f"Hi\n{'word ' * 300}\nBye\n")
+    assert result.returncode == 1
+    assert re.findall("generated|shorten", result.stderr) == ["generated", "shorten", "generated"]
+
+
+@pytest.mark.sanitize
+def test_a_full_disk_is_an_error(warploom, tiny_chat):
     with Path("/dev/full").open("w") as full:
-        result = call(warploom, "run", smollm, "Hi", stdout=full)
+        result = call(warploom, "run", tiny_chat, "Hi", "--random-weights", *GREEDY, stdout=full)
     assert result.returncode == 1
     assert "standard output" in result.stderr
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tools.driver import cuda, gpu_tests, tally, tidy
+from tools.driver import apt, cli, cuda, gpu_tests, rust, tally, tidy
 from tools.driver.tally import Tally
 
 DEV = Path(__file__).parents[2] / "dev"
@@ -76,3 +76,25 @@ def test_names_what_a_prebuilt_folder_lacks(tmp_path):
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
     assert result.returncode == 1
     assert f"{tmp_path} lacks warploom" in result.stderr
+
+
+@pytest.mark.parametrize("command", ["run", "test", "lint"])
+def test_without_root_one_command_installs_everything(tmp_path, monkeypatch, capsys, command):
+    answers = {
+        "apt-get": "exit 1",
+        "dpkg-query": "echo g++ installed",
+        "apt-cache": "[ $1 = search ] && echo rustc-web - Rust || echo Version: 1.999",
+    }
+    for name, script in answers.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(apt, "_as_root", lambda: None)
+    monkeypatch.setattr(rust, "_find", lambda: None)
+    monkeypatch.setitem(sys.modules, "ensurepip", None)
+    monkeypatch.setattr(sys, "argv", ["dev", command])
+    assert cli.main() == 1
+    [line] = [line for line in capsys.readouterr().err.splitlines() if "sudo" in line]
+    words = set(line.replace("'", " ").split())
+    assert words >= {"cmake", "rustc-web", "cargo-web", "python3-venv"}
+    assert "g++" not in words

@@ -13,29 +13,13 @@ from urllib.parse import urlsplit
 
 import pytest
 from harness.server import Server
+from harness.tiny import CONTEXT
 
-CONTEXT = 8192
-CONFIG = {
-    "model_type": "llama",
-    "architectures": ["LlamaForCausalLM"],
-    "vocab_size": 256,
-    "hidden_size": 64,
-    "intermediate_size": 128,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 1,
-    "max_position_embeddings": CONTEXT,
-    "torch_dtype": "bfloat16",
-}
+pytestmark = pytest.mark.sanitize
+
 SHORT = {"prompt": [1, 2, 3], "max_tokens": 4, "ignore_eos": True, "temperature": 0}
 ENDLESS = SHORT | {"n": 2048, "max_tokens": CONTEXT - 3}  # Far more work than TIMEOUT allows.
 TIMEOUT = 60
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tiny")
-    (folder / "config.json").write_text(json.dumps(CONFIG))
-    return folder
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Bad and odd request bodies, sent to SmolLM2-135M-Instruct."""
+"""Bad and odd request bodies, sent to a tiny model with SmolLM2's tokenizer."""
 
 import json
 import threading
@@ -6,6 +6,8 @@ import threading
 import httpx
 import pytest
 from harness.server import Server
+
+pytestmark = pytest.mark.sanitize
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
@@ -69,9 +71,9 @@ BAD = [
 
 
 @pytest.fixture(scope="module")
-def client(warploom, smollm):
+def client(warploom, tiny_chat):
     with (
-        Server(warploom, smollm, "--max-model-len", "256") as server,
+        Server(warploom, tiny_chat, "--random-weights", "--max-model-len", "256") as server,
         httpx.Client(base_url=server.url, timeout=60, trust_env=False) as client,
     ):
         yield client

@@ -83,6 +83,7 @@ def test_chat_takes_text_parts_the_developer_role_and_null_content(client):
     assert first.prompt_token_ids == second.prompt_token_ids
 
 
+@pytest.mark.sanitize
 def test_streamed_chat_equals_the_whole_one(client):
     whole = chat(client, logprobs=True, top_logprobs=3)
     *chunks, last = chat(

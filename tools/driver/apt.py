@@ -44,20 +44,23 @@ def update_lists() -> None:
         run([*root, "apt-get", "update", "-qq"], HOUR_S)
 
 
-def ensure(packages: Sequence[str]) -> None:
-    """Installs those that are missing. Other systems are left to their owners."""
-    if not available():
-        return
+def missing(packages: Sequence[str]) -> list[str]:
+    """Other systems are left to their owners, so nothing is missing there."""
+    if not (packages and available()):
+        return []
     listing = capture(["dpkg-query", "-W", "-f", "${Package} ${db:Status-Status}\n", *packages])
-    missing = [name for name in packages if f"{name} installed" not in listing.stdout.splitlines()]
-    if not missing:
+    return [name for name in packages if f"{name} installed" not in listing.stdout.splitlines()]
+
+
+def ensure(packages: Sequence[str]) -> None:
+    if not (wanted := missing(packages)):
         return
-    install = ["apt-get", "install", "-y", "--no-install-recommends", *missing]
+    install = ["apt-get", "install", "-y", "--no-install-recommends", *wanted]
     if (root := _as_root()) is None:
         raise DevError(
             "packages are missing, and only root may install them. Run this, then try again:\n"
             f"  sudo sh -c 'apt-get update && {show(install)}'"
         )
-    say(f"installing {', '.join(missing)}")
+    say(f"installing {', '.join(wanted)}")
     update_lists()
     run([*root, "env", "DEBIAN_FRONTEND=noninteractive", *install], HOUR_S)

@@ -2,14 +2,13 @@
 
 from pathlib import Path
 
-from . import apt, cuda, rust
+from . import cuda, rust
 from .commands import HOUR_S, MINUTE_S, parallel_jobs, run, show
 from .paths import BUILD, CACHE, ROOT
 
 
 def configure(preset: str, folder: Path, *, kernels: bool) -> None:
-    """Installs what a build needs, and runs CMake if an option has changed."""
-    apt.ensure(apt.BUILD_PACKAGES)
+    """Runs CMake if an option has changed."""
     options = {
         "WARPLOOM_CACHE": CACHE,
         "WARPLOOM_CARGO": rust.ensure() / "cargo",

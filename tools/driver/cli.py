@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from . import build, gpu_tests, host_tests, lint
+from . import apt, build, gpu_tests, host_tests, lint, python_env, rust
 from .commands import DevError, say
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -39,7 +39,9 @@ def _parser() -> argparse.ArgumentParser:
 
     command = add("test", "run every test that this machine can run")
     kind = command.add_mutually_exclusive_group()
-    kind.add_argument("--sanitize", action="store_true", help="the C++ tests under ASan and UBSan")
+    kind.add_argument(
+        "--sanitize", action="store_true", help="the quick tests under ASan and UBSan"
+    )
     kind.add_argument("--gpu", action="store_true", help="only the tests that need a GPU")
     command.add_argument(
         "--prebuilt", type=_existing_path, metavar="DIR", help="with --gpu: build nothing, use DIR"
@@ -53,6 +55,13 @@ def _parser() -> argparse.ArgumentParser:
             "paths", nargs="*", type=_existing_path, metavar="PATH", help="only within these"
         )
     return parser
+
+
+def _install_packages(command: str) -> None:
+    """All at once, so that someone without root has one command to pass on."""
+    packages = [*apt.missing(apt.BUILD_PACKAGES), *rust.missing_packages()]
+    if packages or command not in ("run", "build"):
+        apt.ensure([*packages, *python_env.missing_packages()])
 
 
 def _run(model: str, prompt: str | None) -> None:
@@ -78,6 +87,8 @@ def _test(args: argparse.Namespace) -> int:
 def main() -> int:
     args = _parser().parse_args()
     try:
+        if not (args.command == "test" and args.prebuilt):
+            _install_packages(args.command)
         match args.command:
             case "run":
                 _run(args.model, args.prompt)

@@ -15,9 +15,9 @@ def _ctest(folder: Path) -> Tally:
     return tally.googletest(command, _TIMEOUT_S)
 
 
-def _pytest(folder: Path, files: Sequence[str]) -> Tally:
+def _pytest(folder: Path, selection: Sequence[str]) -> Tally:
     program = f"--warploom={folder / 'bin/warploom'}"
-    return tally.pytest(python_env.ensure() / "python", [*files, program], _TIMEOUT_S)
+    return tally.pytest(python_env.ensure() / "python", [*selection, program], _TIMEOUT_S)
 
 
 def run(python_files: Sequence[str], *, sanitize: bool) -> Tally:
@@ -26,6 +26,7 @@ def run(python_files: Sequence[str], *, sanitize: bool) -> Tally:
         folder = build.sanitized("warploom") if sanitize else build.release("warploom")
         return _pytest(folder, python_files)
     if sanitize:
-        return _ctest(build.sanitized("tests/all"))
+        folder = build.sanitized("tests/all", "warploom")
+        return _ctest(folder) + _pytest(folder, ["tests/python", "-m", "sanitize"])
     folder = build.release("all")
     return _ctest(folder) + _pytest(folder, ["tests/python"])

@@ -13,12 +13,15 @@ _REQUIREMENTS = ROOT / "tools/requirements.txt"
 _CONSTRAINTS = ROOT / "tools/constraints.txt"
 
 
+def missing_packages() -> list[str]:
+    return [] if importlib.util.find_spec("ensurepip") else ["python3-venv"]
+
+
 def pip_install(environment: Path, *arguments: str | Path) -> None:
     """Runs the pip of `environment`, which is made first if need be."""
     python = environment / "bin/python"
     if not (python.exists() and (environment / "bin/pip").exists()):
-        if importlib.util.find_spec("ensurepip") is None:
-            apt.ensure(["python3-venv"])
+        apt.ensure(missing_packages())
         run([sys.executable, "-m", "venv", "--clear", environment], 5 * MINUTE_S)
     run([python, "-m", "pip", "install", "--disable-pip-version-check", "-q", *arguments], HOUR_S)
 

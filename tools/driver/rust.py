@@ -1,4 +1,4 @@
-"""Finds or installs a Rust that is new enough for the bridge."""
+"""Finds a Rust that is new enough for the bridge, or the packages that have one."""
 
 import os
 import re
@@ -31,7 +31,7 @@ def _find() -> Path | None:
     return None
 
 
-def _install() -> None:
+def _packages() -> list[str]:
     """Debian 12 has a newer Rust as rustc-web, and Ubuntu as rustc-1.89 and the like."""
     apt.update_lists()
     search = capture(["apt-cache", "search", "--names-only", r"^rustc(-web|-1\.[0-9]+)?$"])
@@ -39,16 +39,17 @@ def _install() -> None:
         details = capture(["apt-cache", "show", "--no-all-versions", package]).stdout
         if _version(details, "Version: ") >= _needed():
             suffix = package.removeprefix("rustc")
-            apt.ensure([package, f"cargo{suffix}", f"rustfmt{suffix}", f"rust{suffix}-clippy"])
-            return
+            return [package, f"cargo{suffix}", f"rustfmt{suffix}", f"rust{suffix}-clippy"]
+    return []
+
+
+def missing_packages() -> list[str]:
+    return _packages() if apt.available() and _find() is None else []
 
 
 def ensure() -> Path:
     """Returns the folder of cargo and rustc, which it also makes the ones on PATH."""
     folder = _find()
-    if folder is None and apt.available():
-        _install()
-        folder = _find()
     if folder is None:
         raise DevError(
             "Rust {}.{} or newer is needed, and no package that apt knows has it. Run "
@@ -65,5 +66,5 @@ def ensure_linters() -> Path:
         if (folder / "rustup").exists():
             run([folder / "rustup", "component", "add", "clippy", "rustfmt"], HOUR_S)
         elif apt.available():
-            _install()
+            apt.ensure(_packages())
     return folder
