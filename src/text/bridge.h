@@ -60,9 +60,10 @@ bool wl_template_render(const Template* compiled, Bytes variables_json, Output o
 bool wl_hub_cache(Output out);  // The cache's folder.
 bool wl_hub_new(Hub** handle, Output out);
 void wl_hub_free(Hub* hub);
-// The result is the file's path in the cache. `http_status` becomes 401, 403, 404 or else 0.
-bool wl_hub_download(const Hub* hub, Bytes model, Bytes revision, Bytes file, Progress progress,
-                     int32_t* http_status, Output out);
+// The result is the file's path in the cache. `http_status` becomes 401, 403, 404 or else 0. Fails
+// after `silence_seconds` without progress, and on a file of the wrong size, which it deletes.
+bool wl_hub_download(const Hub* hub, Bytes model, Bytes revision, Bytes file,
+                     uint32_t silence_seconds, Progress progress, int32_t* http_status, Output out);
 
 }  // extern "C"
 

@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <charconv>
 #include <cstdlib>
 #include <exception>
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <set>
+#include <utility>
 
 #include "base/error.h"
 #include "base/log.h"
@@ -24,12 +26,14 @@ constexpr const char* kConfig = "config.json";
 constexpr const char* kWeights = "model.safetensors";
 constexpr const char* kIndex = "model.safetensors.index.json";
 
-// A repository may lack any of these. The tokenizer's files are fetched after the others, so a
-// cache that has them, or knows that there are none, has everything but the weights.
-constexpr std::array kExtraFiles{"generation_config.json", "special_tokens_map.json",
-                                 "chat_template.jinja", "additional_chat_templates/tool_use.jinja",
-                                 "chat_template.json"};
-constexpr std::array kTokenizerFiles{"tokenizer_config.json", "tokenizer.json"};
+constexpr uint32_t kDefaultSilenceSeconds = 30;
+
+// A repository may lack any of these.
+constexpr std::array kOptionalFiles{
+    "generation_config.json", "special_tokens_map.json",
+    "chat_template.jinja",    "additional_chat_templates/tool_use.jinja",
+    "chat_template.json",     "tokenizer_config.json",
+    "tokenizer.json"};
 
 bool is_hub_id(std::string_view name) {
   const auto is_part = [](std::string_view part) {
@@ -48,6 +52,17 @@ bool hub_is_switched_off() {
   std::string value = setting != nullptr ? setting : "";
   for (char& c : value) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
   return value == "1" || value == "on" || value == "yes" || value == "true";
+}
+
+uint32_t silence_seconds() {
+  const char* setting = std::getenv("HF_HUB_DOWNLOAD_TIMEOUT");
+  const std::string_view text = setting != nullptr ? setting : "";
+  if (text.empty()) return kDefaultSilenceSeconds;
+  uint32_t seconds = 0;
+  const char* end = text.data() + text.size();
+  if (std::from_chars(text.data(), end, seconds).ptr == end && seconds > 0) return seconds;
+  throw InputError("HF_HUB_DOWNLOAD_TIMEOUT is '{}'; set it to a whole number of seconds above 0",
+                   text);
 }
 
 // Names that are not plain file names are left for the checkpoint's reader to refuse.
@@ -71,10 +86,19 @@ struct Snapshot {
     return folder.parent_path().parent_path() / ".no_exist" / folder.filename() / file;
   }
 
-  bool knows_tokenizer() const {
-    return std::ranges::all_of(kTokenizerFiles, [&](const char* file) {
-      return has(file) || fs::exists(absence_mark(file));
-    });
+  bool lacks(const std::string& file) const { return fs::exists(absence_mark(file)); }
+
+  // Failing costs only a request at the next start.
+  void mark_absent(const std::string& file) const {
+    std::error_code ignored;
+    fs::create_directories(absence_mark(file).parent_path(), ignored);
+    const std::ofstream mark(absence_mark(file));
+  }
+
+  // Other programs fetch only the files that they want, so a missing one may yet exist.
+  bool knows_optional_files() const {
+    return std::ranges::all_of(kOptionalFiles,
+                               [&](const char* file) { return has(file) || lacks(file); });
   }
 
   bool has_weights() const {
@@ -140,10 +164,19 @@ class Download {
       throw InputError("'{}' is neither a folder nor a Hub model with a {}. Check the spelling",
                        model_, kConfig);
     }
-    for (const char* file : kExtraFiles) fetch(file);
-    for (const char* file : kTokenizerFiles) fetch(file);
+    // hf-hub leaves a mark only if the 404 names the commit, which a mirror's may not. Here the
+    // commit is known to exist, so the 404 is about the file.
+    for (const char* file : kOptionalFiles) {
+      if (!fetch(file)) snapshot_->mark_absent(file);
+    }
     if (with_weights && !fetch(kWeights)) fetch_shards();
     return snapshot_->folder;
+  }
+
+  // Stays at the cached commit, as a newer one could need all the weights again.
+  void complete(const Snapshot& cached) {
+    snapshot_ = cached;
+    for (const char* file : kOptionalFiles) fetch(file);
   }
 
  private:
@@ -163,12 +196,14 @@ class Download {
 
   // False if the repository has no such file. The first file fixes the commit of the others.
   bool fetch(const std::string& file) {
+    if (snapshot_ && !snapshot_->has(file) && snapshot_->lacks(file)) return false;
     const std::string revision = snapshot_ ? snapshot_->folder.filename().string() : "main";
     FileProgress progress{.sink = progress_, .last = {.file = file}};
     int32_t status = 0;
-    const bridge::Result result = bridge::call(
-        bridge::wl_hub_download, hub_.get(), bridge::borrow(model_), bridge::borrow(revision),
-        bridge::borrow(file), bridge::Progress{&progress, FileProgress::report}, &status);
+    const bridge::Result result =
+        bridge::call(bridge::wl_hub_download, hub_.get(), bridge::borrow(model_),
+                     bridge::borrow(revision), bridge::borrow(file), silence_seconds_,
+                     bridge::Progress{&progress, FileProgress::report}, &status);
     if (result.ok) {
       progress.finish();
       if (!snapshot_) snapshot_ = Snapshot{fs::path(result.text).parent_path()};
@@ -189,6 +224,7 @@ class Download {
 
   std::string model_;
   const DownloadSink* progress_;
+  uint32_t silence_seconds_ = silence_seconds();
   bridge::Owned<bridge::Hub> hub_;
   std::optional<Snapshot> snapshot_;
 };
@@ -211,20 +247,20 @@ fs::path resolve_model(const std::string& name, bool with_weights, const Downloa
   }
 
   const std::optional<Snapshot> cached = find_cached(name, with_weights);
-  if (cached && (cached->knows_tokenizer() || hub_is_switched_off())) return cached->folder;
+  if (cached && (cached->knows_optional_files() || hub_is_switched_off())) return cached->folder;
   if (hub_is_switched_off()) {
     throw InputError(
         "'{}' is neither a folder nor completely in the Hugging Face cache, and HF_HUB_OFFLINE is "
         "set. Unset it to download the model",
         name);
   }
+  if (!cached) return Download(name, progress).run(with_weights);
   try {
-    return Download(name, progress).run(with_weights);
+    Download(name, progress).complete(*cached);
   } catch (const InputError& error) {
-    if (!cached) throw;
     log(LogLevel::kWarning, "using the cached part of {}: {}", name, error.what());
-    return cached->folder;
   }
+  return cached->folder;
 }
 
 }  // namespace warploom

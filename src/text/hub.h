@@ -13,14 +13,15 @@ struct DownloadProgress {
   uint64_t total_bytes = 0;
 };
 
-// Called only for files that are really fetched, one file after another and one call at a time,
-// from any thread. A file's last call, and only that, has done_bytes == total_bytes.
+// Called only for files that are really fetched, one file after another, on the caller's thread.
+// A file's last call, and only that, has done_bytes == total_bytes.
 using DownloadSink = std::function<void(const DownloadProgress&)>;
 
 // The folder of a model. `name` is a folder, or a Hugging Face id such as "org/model", whose
 // config, tokenizer and (`with_weights`) safetensors files are fetched into the standard cache. A
 // model that is all there needs no network. Honours HF_HUB_OFFLINE, HF_TOKEN, HF_HOME,
-// HF_HUB_CACHE and HF_ENDPOINT. Throws InputError, which names the cause and the remedy.
+// HF_HUB_CACHE, HF_ENDPOINT and HF_HUB_DOWNLOAD_TIMEOUT. Throws InputError, which names the cause
+// and the remedy.
 std::filesystem::path resolve_model(const std::string& name, bool with_weights,
                                     const DownloadSink& progress = {});
 

@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "base/error.h"
-#include "base/os.h"
+#include "checkpoint/model_file.h"
 #include "text/bridge.h"
 #include "text/tokenizer_config.h"
 
@@ -70,9 +70,7 @@ struct Tokenizer::State {
   }
 };
 
-bool Tokenizer::exists_in(const std::filesystem::path& folder) {
-  return std::filesystem::exists(folder / kFile);
-}
+bool Tokenizer::exists_in(const std::filesystem::path& folder) { return is_listed(folder / kFile); }
 
 Tokenizer::Tokenizer(const std::filesystem::path& folder) : state_(std::make_unique<State>()) {
   if (!exists_in(folder)) {
@@ -81,8 +79,9 @@ Tokenizer::Tokenizer(const std::filesystem::path& folder) : state_(std::make_uni
         "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)",
         folder.string(), kFile);
   }
-  const MappedFile file(folder / kFile);
-  const bridge::Bytes json{reinterpret_cast<const char*>(file.bytes().data()), file.bytes().size()};
+  const auto file = map_model_file(folder / kFile);
+  const bridge::Bytes json{reinterpret_cast<const char*>(file->bytes().data()),
+                           file->bytes().size()};
   bridge::Tokenizer* handle = nullptr;
   const bridge::Result decoder = bridge::call(bridge::wl_tokenizer_new, json, &handle);
   if (!decoder.ok) {

@@ -3,8 +3,8 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
-#include "base/os.h"
 #include "checkpoint/json_file.h"
+#include "checkpoint/model_file.h"
 
 namespace warploom {
 namespace {
@@ -14,7 +14,7 @@ using Json = nlohmann::json;
 using Strings = std::map<std::string, std::string>;
 
 Json read_if_present(const fs::path& path) {
-  return fs::exists(path) ? read_sorted_json_file(path) : Json::object();
+  return is_listed(path) ? read_sorted_json_file(path) : Json::object();
 }
 
 // A token is a string, an object with `content`, or null for none.
@@ -46,9 +46,10 @@ Strings templates_in_json(const Json& config, const fs::path& path) {
 Strings templates_in_files(const fs::path& folder) {
   Strings templates;
   const auto add = [&](const std::string& name, const fs::path& path) {
-    if (path.extension() != ".jinja" || !fs::exists(path)) return;
-    const MappedFile file(path);
-    templates[name].assign(reinterpret_cast<const char*>(file.bytes().data()), file.bytes().size());
+    if (path.extension() != ".jinja" || !is_listed(path)) return;
+    const auto file = map_model_file(path);
+    templates[name].assign(reinterpret_cast<const char*>(file->bytes().data()),
+                           file->bytes().size());
   };
   add("default", folder / "chat_template.jinja");
   std::error_code no_folder;

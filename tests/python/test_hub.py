@@ -12,10 +12,13 @@ import pytest
 from harness.checkpoints import write_tiny
 from huggingface_hub import hf_hub_download
 
+pytestmark = pytest.mark.sanitize
+
 MODEL = "org/tiny"
 COMMIT = "c0ffee" + "0" * 34
 TOKENIZER = Path(__file__).parents[1] / "text/data/byte_level/tokenizer.json"
 NOT_NEEDED = ["consolidated.safetensors", "original/model.safetensors", "pytorch_model.bin"]
+ERROR_PAGE = b"<html>Request has expired</html>"
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -25,18 +28,28 @@ class Handler(BaseHTTPRequestHandler):
         name = rest.partition("/")[2]
         hub.requests.append((self.command, name))
         body = hub.files.get(name, b"")
+        fault = hub.faults.get(name)
+        if fault == "silent":
+            hub.closing.wait()
+            return b""
         if repository != f"/{MODEL}" or self.headers.get("Authorization") != hub.authorization:
             self.send_response(401)
+        elif fault == "error-page" and self.command == "GET":
+            self.send_response(403)
+            body = ERROR_PAGE
         else:
             self.send_response(200 if name in hub.files else 404)
-            self.send_header("X-Repo-Commit", COMMIT)
+            if name in hub.files or not hub.is_mirror:
+                self.send_header("X-Repo-Commit", COMMIT)
             self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        return body[: len(body) // 2] if name == hub.cut_file else body
+        return body[: len(body) // 2] if fault in ("cut", "stalled") else body
 
     def do_GET(self):
         self.wfile.write(self.do_HEAD())
+        if self.server.faults.get(self.path.rpartition("/")[2]) == "stalled":
+            self.server.closing.wait()
 
     def log_message(self, *args):
         pass
@@ -50,7 +63,9 @@ class Hub(ThreadingHTTPServer):
         self.home = home
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
         self.authorization = None
-        self.cut_file = None
+        self.is_mirror = False  # Its 404s name no commit.
+        self.faults = {}  # By file name.
+        self.closing = threading.Event()
         self.requests = []
 
     def run(self, *flags, model=MODEL, **settings):
@@ -76,6 +91,7 @@ def hub(needed, warploom, tmp_path):
     with Hub(needed | dict.fromkeys(NOT_NEEDED, b"large"), warploom, tmp_path / "home") as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
+        server.closing.set()
         server.shutdown()
 
 
@@ -92,7 +108,9 @@ def assert_refused(result, *words):
     assert all(word in result.stderr for word in words), result.stderr
 
 
-def test_fetches_only_what_is_needed_and_only_once(hub, needed):
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_fetches_only_what_is_needed_and_only_once(hub, needed, is_mirror):
+    hub.is_mirror = is_mirror
     first = hub.run()
     assert_works(first)
     assert hub.fetched() == sorted(needed)
@@ -109,12 +127,29 @@ def test_python_reads_our_cache(hub, needed, tmp_path):
         assert Path(path).read_bytes() == content
 
 
-def test_we_read_pythons_cache(hub, needed):
-    hub.files["tokenizer_config.json"] = b"{}"
-    for name in [*needed, "tokenizer_config.json"]:
+def fill_cache_with_python(hub, names):
+    for name in names:
         hf_hub_download(MODEL, name, cache_dir=hub.home / "hub", endpoint=hub.endpoint, token=False)
+
+
+@pytest.mark.parametrize("left_out", ["chat_template.jinja", "generation_config.json"])
+def test_we_read_pythons_cache_and_complete_it(hub, needed, left_out):
+    hub.files |= {"tokenizer_config.json": b"{}", "chat_template.jinja": b"Hello"}
+    fill_cache_with_python(hub, hub.files.keys() - {left_out, *NOT_NEEDED})
+    assert_works(hub.run(HF_HUB_OFFLINE="1"))
+    assert hub.requests == []
+    assert_works(hub.run())
+    assert hub.fetched() == [left_out]
     assert_works(hub.run())
     assert hub.requests == []
+
+
+def test_a_partial_cache_serves_when_the_hub_does_not(hub, needed):
+    fill_cache_with_python(hub, needed)
+    hub.faults["chat_template.jinja"] = "silent"
+    result = hub.run(HF_HUB_DOWNLOAD_TIMEOUT="1")
+    assert_works(result)
+    assert "using the cached part" in result.stderr
 
 
 def test_random_weights_fetch_no_weights(hub):
@@ -124,12 +159,27 @@ def test_random_weights_fetch_no_weights(hub):
     assert hub.requests == []
 
 
-def test_a_broken_download_goes_on_from_that_file(hub, needed):
-    hub.cut_file = shards(needed)[1]
-    assert_refused(hub.run(), hub.cut_file, "try again")
-    hub.cut_file = None
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("cut", "try again"),
+        ("error-page", f"got {len(ERROR_PAGE)} bytes"),
+        ("silent", "nothing for 2 s"),
+        ("stalled", "nothing for 2 s"),
+    ],
+)
+def test_a_broken_download_goes_on_from_that_file(hub, needed, fault, cause):
+    broken = shards(needed)[1]
+    hub.faults[broken] = fault
+    assert_refused(hub.run(HF_HUB_DOWNLOAD_TIMEOUT="2"), broken, cause)
+    assert list(hub.home.rglob(broken)) == []
+    hub.faults.clear()
     assert_works(hub.run())
     assert hub.fetched() == shards(needed)[1:]
+
+
+def test_names_a_time_limit_that_is_no_number(hub):
+    assert_refused(hub.run(HF_HUB_DOWNLOAD_TIMEOUT="soon"), "HF_HUB_DOWNLOAD_TIMEOUT is 'soon'")
 
 
 def test_a_gated_model_needs_a_token(hub):

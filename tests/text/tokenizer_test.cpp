@@ -159,5 +159,22 @@ TEST_P(Text, PiecesAddUpToTheDecodedText) {
   }
 }
 
+TEST(Tokenizer, NamesADamagedFileAndNeverSkipsIt) {
+  namespace fs = std::filesystem;
+  for (const std::string name :
+       {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
+        "chat_template.json"}) {
+    const ModelFolder model;
+    const auto opening = [&] { const Tokenizer tokenizer(model.path()); };
+    fs::copy(data_folder() / "byte_level/tokenizer.json", model.path());
+    model.write(name, "version https://git-lfs.github.com/spec/v1\n");
+    EXPECT_THAT(opening, is_refused_with(name + " is a Git LFS pointer"));
+    fs::remove(model.path() / name);
+    fs::create_symlink("deleted_blob", model.path() / name);
+    EXPECT_TRUE(Tokenizer::exists_in(model.path()));
+    EXPECT_THAT(opening, is_refused_with(name + " is a broken link"));
+  }
+}
+
 }  // namespace
 }  // namespace warploom

@@ -1,8 +1,12 @@
-use crate::{Bytes, Output, guard};
+use crate::{Bytes, Output, Result, guard};
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClientSync, HFError};
 use std::ffi::c_void;
-use std::sync::{Arc, Mutex};
+use std::path::PathBuf;
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+use std::{fs, thread};
 
 #[repr(C)]
 struct Progress {
@@ -10,21 +14,48 @@ struct Progress {
     report: extern "C" fn(*mut c_void, done_bytes: u64, total_bytes: u64),
 }
 
-// The caller accepts calls from any thread.
-unsafe impl Send for Progress {}
+/// From a download's thread to the caller's.
+enum News {
+    Progress { done_bytes: u64, total_bytes: u64 },
+    End(Result<PathBuf>),
+}
 
-/// Lets one call through at a time, and none once it is emptied.
-struct Reporter(Mutex<Option<Progress>>);
+struct Reporter {
+    news: Sender<News>,
+    announced_bytes: OnceLock<u64>,
+}
 
 impl ProgressHandler for Reporter {
     fn on_progress(&self, event: &ProgressEvent) {
-        if let ProgressEvent::Download(DownloadEvent::Progress { files }) = event
-            && let Ok(Some(progress)) = self.0.lock().as_deref()
-        {
-            for file in files {
-                (progress.report)(progress.context, file.bytes_completed, file.total_bytes);
+        match event {
+            ProgressEvent::Download(DownloadEvent::Start { total_bytes, .. }) => {
+                let _ = self.announced_bytes.set(*total_bytes);
             }
+            ProgressEvent::Download(DownloadEvent::Progress { files }) => {
+                for file in files {
+                    let _ = self.news.send(News::Progress {
+                        done_bytes: file.bytes_completed,
+                        total_bytes: file.total_bytes,
+                    });
+                }
+            }
+            _ => {}
         }
+    }
+}
+
+impl Reporter {
+    /// hf-hub checks the status of the HEAD alone, and caches whatever body the GET returns. It
+    /// announces 0 bytes where the HEAD gave no size.
+    fn check_size(&self, link: PathBuf) -> Result<PathBuf> {
+        let announced = self.announced_bytes.get().copied().unwrap_or(0);
+        let stored = fs::metadata(&link)?.len();
+        if announced == 0 || stored == announced {
+            return Ok(link);
+        }
+        fs::remove_file(fs::canonicalize(&link)?)?;
+        fs::remove_file(&link)?;
+        Err(format!("got {stored} bytes instead of {announced}, perhaps an error page").into())
     }
 }
 
@@ -47,36 +78,61 @@ extern "C" fn wl_hub_new(handle: &mut *mut HFClientSync, out: Output) -> bool {
 #[unsafe(no_mangle)]
 extern "C" fn wl_hub_free(_client: Box<HFClientSync>) {}
 
+/// hf-hub's HEAD requests take no time limit, so the download runs on a thread that can be left
+/// behind. A Xet transfer reports progress on a timer, and is ended by its own limits.
 #[unsafe(no_mangle)]
 extern "C" fn wl_hub_download(
     client: &HFClientSync,
     model: Bytes,
     revision: Bytes,
     file: Bytes,
+    silence_seconds: u32,
     progress: Progress,
     http_status: &mut i32,
     out: Output,
 ) -> bool {
-    let reporter = Arc::new(Reporter(Mutex::new(Some(progress))));
-    let succeeded = guard(out, || {
+    guard(out, || {
         let (owner, name) = hf_hub::split_id(model.text()?);
-        let result = client
-            .model(owner, name)
-            .download_file()
-            .filename(file.text()?)
-            .revision(revision.text()?)
-            .progress(reporter.clone())
-            .send();
-        *http_status = match result {
-            Err(HFError::AuthRequired { .. }) => 401,
-            Err(HFError::Forbidden { .. }) => 403,
-            Err(HFError::EntryNotFound { .. }) => 404,
+        let repository = client.model(owner, name);
+        let (file, revision) = (file.text()?.to_owned(), revision.text()?.to_owned());
+        let (sender, news) = mpsc::channel();
+        let reporter = Arc::new(Reporter {
+            news: sender,
+            announced_bytes: OnceLock::new(),
+        });
+        thread::Builder::new().spawn(move || {
+            let result = repository
+                .download_file()
+                .filename(file)
+                .revision(revision)
+                .progress(reporter.clone())
+                .send()
+                .map_err(Into::into)
+                .and_then(|link| reporter.check_size(link));
+            let _ = reporter.news.send(News::End(result));
+        })?;
+
+        let result = loop {
+            match news.recv_timeout(Duration::from_secs(silence_seconds.into())) {
+                Ok(News::Progress {
+                    done_bytes,
+                    total_bytes,
+                }) => {
+                    (progress.report)(progress.context, done_bytes, total_bytes);
+                }
+                Ok(News::End(result)) => break result,
+                Err(RecvTimeoutError::Timeout) => {
+                    break Err(format!("the Hub sent nothing for {silence_seconds} s").into());
+                }
+                Err(RecvTimeoutError::Disconnected) => break Err("hf-hub panicked".into()),
+            }
+        };
+        *http_status = match result.as_ref().map_err(|error| error.downcast_ref()) {
+            Err(Some(HFError::AuthRequired { .. })) => 401,
+            Err(Some(HFError::Forbidden { .. })) => 403,
+            Err(Some(HFError::EntryNotFound { .. })) => 404,
             _ => 0,
         };
         Ok(result?.into_os_string().into_encoded_bytes())
-    });
-    if let Ok(mut progress) = reporter.0.lock() {
-        *progress = None;
-    }
-    succeeded
+    })
 }
