@@ -26,6 +26,11 @@ ModelShape read_shape(const HfConfig& config) {
     config.refuse(heads_key, fmt::format("it must divide the width {} into heads of at most {}",
                                          shape.hidden, kHeadDimRange.max));
   }
+  if (shape.head_dim % 2 != 0) {  // The kernels take a head's values in pairs.
+    config.refuse(heads_key,
+                  fmt::format("only even head sizes are supported, and the width {} gives {}",
+                              shape.hidden, shape.head_dim));
+  }
   return shape;
 }
 

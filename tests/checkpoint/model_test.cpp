@@ -89,6 +89,7 @@ TEST_F(OpenModel, RefusesByNameWhatWeWouldComputeWrongly) {
       {"gpt2", R"("add_cross_attention": true)", "add_cross_attention is true"},
       {"gpt2", R"("activation_function": "relu")", "activation_function is"},
       {"gpt2", R"("n_head": 7)", "n_head is 7"},
+      {"gpt2", R"("n_embd": 66, "n_head": 2)", "n_head is 2; only even head sizes"},
   };
   for (const auto& row : cases) {
     EXPECT_TRUE(refused([&] { info(row[0], row[1]); }, {"config.json: ", row[2]})) << row[1];
