@@ -1,7 +1,5 @@
 find_package(Boost 1.74 CONFIG REQUIRED)
 
-warploom_library(replies SOURCES ../engine/replies.cpp ../engine/text_engine.cpp USES engine text)
-
 warploom_library(server
   SOURCES
     http_server.cpp
@@ -13,5 +11,5 @@ warploom_library(server
     openai/logprobs.cpp
     openai/routes.cpp
     openai/shared_fields.cpp
-  USES replies)
+  USES engine)
 target_link_libraries(warploom_server PRIVATE Boost::headers)
