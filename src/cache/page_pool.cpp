@@ -1,26 +1,27 @@
 #include "cache/page_pool.h"
 
-#include <numeric>
-
 #include "base/error.h"
 
 namespace warploom {
 
-PagePool::PagePool(int pages) : pages_(pages + 1), free_(pages), tree_(pages) {
-  std::iota(free_.rbegin(), free_.rend(), 0);
+PagePool::PagePool(int pages, int idle_budget)
+    : pages_(pages + 1), tree_(pages), idle_budget_(idle_budget) {
+  free_.reserve(pages);
   pages_[ring()] = {.older = ring(), .newer = ring()};
 }
 
 PageId PagePool::allocate() {
   if (available() == 0) throw Error("a cache page was taken from an empty pool");
   PageId page = 0;
-  if (free_.empty()) {
+  if (!free_.empty()) {
+    page = free_.back();
+    free_.pop_back();
+  } else if (const int idle = touched_ - in_use_; touched_ < ring() && idle <= idle_budget_) {
+    page = touched_++;
+  } else {
     page = pages_[ring()].newer;
     unlink_idle(page);
     tree_.erase(page);
-  } else {
-    page = free_.back();
-    free_.pop_back();
   }
   pages_[page].references = 1;
   ++in_use_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <limits>
 #include <span>
 #include <vector>
 
@@ -8,6 +9,8 @@
 
 namespace warploom {
 
+inline constexpr int kUnlimitedPages = std::numeric_limits<int>::max();
+
 // Who uses which page of the KV cache. One page id serves all layers. A page is in use (it has
 // references), idle (it has none, but is published and may be found again) or free.
 //
@@ -15,14 +18,16 @@ namespace warploom {
 // goes idle before its parent, and the longest idle page is a leaf of the prefix tree.
 class PagePool {
  public:
-  explicit PagePool(int pages);
+  // On a CPU a page is resident from its first use on. The pool touches no more pages than were
+  // ever in use at once, plus `idle_budget`.
+  explicit PagePool(int pages, int idle_budget = kUnlimitedPages);
 
   int in_use() const { return in_use_; }
   int available() const { return static_cast<int>(pages_.size()) - 1 - in_use_; }
   bool is_in_use(PageId page) const { return pages_[page].references > 0; }
 
-  // Takes the last page freed, as on a CPU only touched pages are resident, or else evicts the
-  // longest idle one. Needs available() > 0.
+  // Takes the last page freed; or else an untouched one, while the idle pages are within their
+  // budget; or else evicts the longest idle one. Needs available() > 0.
   PageId allocate();
   void retain(PageId page);
   // Takes pages in the order of their positions.
@@ -48,8 +53,10 @@ class PagePool {
   void unlink_idle(PageId page);
 
   std::vector<Page> pages_;
-  std::vector<PageId> free_;  // A stack.
+  std::vector<PageId> free_;  // A stack, of touched pages only.
   PrefixTree tree_;
+  int idle_budget_;
+  int touched_ = 0;  // The pages from this id on have never been used.
   int in_use_ = 0;
 };
 

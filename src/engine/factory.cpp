@@ -73,6 +73,7 @@ LoadedModel load_model(const EngineOptions& options) {
 
   SchedulerOptions scheduling{.limits = planned.limits,
                               .pages = cache.pages,
+                              .idle_budget = cache.idle_budget,
                               .prefix_caching = options.enable_prefix_caching,
                               .end_tokens = model.info().end_tokens};
   scheduling.limits.sequence_tokens = cache.context_tokens;

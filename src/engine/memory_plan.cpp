@@ -23,6 +23,9 @@ struct StepDefaults {
 constexpr StepDefaults kGpuStep{.slots = 1024, .rows = 8192, .outputs = 256};
 constexpr StepDefaults kCpuStep{.slots = 64, .rows = 512, .outputs = 64};
 
+// What old prefixes may add to the resident memory, unless the user has sized the cache.
+constexpr size_t kCpuIdleBytes = size_t{64} << 20;
+
 // Far beyond any use, and low enough that sizes and indices cannot overflow.
 constexpr int kMaxSlots = 1 << 14;
 constexpr int kMaxRows = 1 << 18;
@@ -149,7 +152,10 @@ CachePlan plan_cache(const EngineOptions& options, const BackendOptions& backend
   }
   const std::string_view remedy =
       device == Device::kCuda ? how_to_get_memory(device) : "set --kv-cache-tokens";
-  return {pages, context_within(pages, page_bytes, options, longest, remedy)};
+  return {.pages = pages,
+          .context_tokens = context_within(pages, page_bytes, options, longest, remedy),
+          .idle_budget = device == Device::kCuda ? kUnlimitedPages
+                                                 : static_cast<int>(kCpuIdleBytes / page_bytes)};
 }
 
 }  // namespace warploom

@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "backend/backend.h"
+#include "cache/page_pool.h"
 #include "engine/engine.h"
 
 namespace warploom {
@@ -17,7 +18,8 @@ void check_weights_fit(const ModelInfo& model, DType dtype, Device device, size_
 
 struct CachePlan {
   int pages = 0;
-  int context_tokens = 0;  // At most limits.sequence_tokens, and what the pages hold.
+  int context_tokens = 0;             // At most limits.sequence_tokens, and what the pages hold.
+  int idle_budget = kUnlimitedPages;  // See PagePool.
 };
 
 // `free_bytes` is what the weights and activations have left.

@@ -40,7 +40,9 @@ ScoredToken scored_token(const SampleResult& result, int top_logprobs) {
 }  // namespace
 
 Scheduler::Scheduler(SchedulerOptions options)
-    : options_(std::move(options)), pool_(options_.pages), free_slots_(options_.limits.slots) {
+    : options_(std::move(options)),
+      pool_(options_.pages, options_.idle_budget),
+      free_slots_(options_.limits.slots) {
   const StepLimits& limits = options_.limits;
   if (limits.slots < 1 || limits.rows < 1 || limits.outputs < limits.slots ||
       options_.pages < pages_for(limits.sequence_tokens)) {

@@ -29,7 +29,8 @@ namespace warploom {
 
 struct SchedulerOptions {
   StepLimits limits{};
-  int pages = 0;  // Enough for limits.sequence_tokens.
+  int pages = 0;                      // Enough for limits.sequence_tokens.
+  int idle_budget = kUnlimitedPages;  // See PagePool.
   bool prefix_caching = true;
   std::vector<TokenId> end_tokens;
 };

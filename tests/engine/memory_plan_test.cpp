@@ -57,6 +57,12 @@ TEST(MemoryPlan, TakesNoMoreThanTheSequencesAndSomePrefixesCanUse) {
             (8 + 2) * 10);
 }
 
+TEST(MemoryPlan, LimitsIdlePagesOnlyInTheCpusDefaultCache) {
+  EXPECT_EQ(cache_for({}, Device::kCpu, kGiB).idle_budget, 8);
+  EXPECT_EQ(cache_for({.kv_cache_tokens = 8192}, Device::kCpu, kGiB).idle_budget, kUnlimitedPages);
+  EXPECT_EQ(cache_for({}, Device::kCuda, kGiB).idle_budget, kUnlimitedPages);
+}
+
 TEST(MemoryPlan, LowersTheDefaultContextToWhatTheCacheHolds) {
   EXPECT_EQ(cache_for({}, Device::kCuda, kGiB).context_tokens, 8192);
   EXPECT_EQ(cache_for({.kv_cache_tokens = 1000}, Device::kCpu, kGiB).context_tokens, 1024);

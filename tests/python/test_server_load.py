@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct on the CPU, under load."""
+"""Memory, the prefix cache and queues of a server under load."""
 
 import json
 import re
@@ -7,9 +7,21 @@ from http.client import HTTPConnection
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import pytest
 from harness.server import Server
+from harness.tiny import write_config
 
 PAGE_TOKENS = 64
+
+
+def peak_resident_bytes(server):
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s+(\d+) kB", status)[1]) * 1024
+
+
+def cached_tokens(server, prompt):
+    usage = server.complete(prompt=prompt, max_tokens=1)["usage"]
+    return usage["prompt_tokens_details"]["cached_tokens"]
 
 
 def test_resident_memory_is_weights_pages_in_use_and_150_mb(warploom, smollm, report):
@@ -17,8 +29,7 @@ def test_resident_memory_is_weights_pages_in_use_and_150_mb(warploom, smollm, re
     prompts = [list(range(100 * i, 100 * i + 120)) for i in range(1, sequences + 1)]
     with Server(warploom, smollm, "--device", "cpu") as server:
         server.complete(prompt=prompts, max_tokens=8, ignore_eos=True, logprobs=5, echo=True)
-        status = Path(f"/proc/{server.process.pid}/status").read_text()
-    peak = int(re.search(r"VmHWM:\s+(\d+) kB", status)[1]) * 1024
+        peak = peak_resident_bytes(server)
 
     config = json.loads((smollm / "config.json").read_text())
     kv_width = (
@@ -29,6 +40,25 @@ def test_resident_memory_is_weights_pages_in_use_and_150_mb(warploom, smollm, re
     weights = (smollm / "model.safetensors").stat().st_size
     report(peak_mb=peak / 1e6, weights_mb=weights / 1e6, cache_mb=cache / 1e6)
     assert peak <= weights + cache + 150e6
+
+
+def test_old_prefixes_do_not_pile_up_but_a_long_chat_keeps_its_own(warploom, tmp_path):
+    # Little to compute for each byte of cache: 64 MiB are 16 pages.
+    model = write_config(tmp_path, num_hidden_layers=16, num_attention_heads=8, head_dim=128)
+    page_bytes, weights = 4 << 20, 10e6
+    with Server(warploom, model, "--random-weights", "--device", "cpu") as server:
+        for token in range(50):
+            assert cached_tokens(server, [token] * PAGE_TOKENS) == 0
+        assert peak_resident_bytes(server) <= weights + page_bytes + 150e6
+        chat = [99] * 20 * PAGE_TOKENS
+        assert cached_tokens(server, chat) == 0
+        assert cached_tokens(server, [*chat, 1]) == len(chat)
+
+
+@pytest.mark.parametrize(("flags", "cached"), [([], 128), (["--no-enable-prefix-caching"], 0)])
+def test_prefix_caching_can_be_switched_off(warploom, tiny, flags, cached):
+    with Server(warploom, tiny, "--random-weights", *flags) as server:
+        assert [cached_tokens(server, list(range(150))) for _ in range(2)] == [0, cached]
 
 
 def test_health_does_not_queue_behind_long_prompts(warploom, smollm):

@@ -83,5 +83,30 @@ TEST(PagePool, EvictsTheLeastRecentlyUsedLeaf) {
   EXPECT_EQ(match(pool, filled_with({3, 4})), Pages{});
 }
 
+TEST(PagePool, EvictsRatherThanTouchANewPageOnceIdlePagesPassTheirBudget) {
+  PagePool pool(100, /*idle_budget=*/2);
+  for (TokenId value = 0; value < 20; ++value) {
+    const Pages pages = publish(pool, {value});
+    EXPECT_LT(pages[0], 1 + 2);
+    pool.release(pages);
+  }
+  EXPECT_EQ(match(pool, filled_with({16})).size(), 0);
+  EXPECT_EQ(match(pool, filled_with({17})).size(), 1);
+}
+
+TEST(PagePool, OneGrowingChatKeepsItsWholePrefixWhateverTheBudget) {
+  PagePool pool(8, /*idle_budget=*/0);
+  std::vector<TokenId> turns;
+  for (TokenId turn = 0; turn < 8; ++turn) {
+    turns.push_back(turn);
+    Pages pages = match(pool, filled_with(turns));
+    ASSERT_EQ(pages.size(), turn);
+    for (const PageId page : pages) pool.retain(page);
+    const PageId parent = pages.empty() ? kRootPage : pages.back();
+    pages.push_back(pool.publish(parent, PageTokens(filled_with({turn})), pool.allocate()));
+    pool.release(pages);
+  }
+}
+
 }  // namespace
 }  // namespace warploom
