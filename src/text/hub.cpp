@@ -59,8 +59,8 @@ uint32_t silence_seconds() {
   const std::string_view text = setting != nullptr ? setting : "";
   if (text.empty()) return kDefaultSilenceSeconds;
   uint32_t seconds = 0;
-  const char* end = text.data() + text.size();
-  if (std::from_chars(text.data(), end, seconds).ptr == end && seconds > 0) return seconds;
+  const char* end = setting + text.size();
+  if (std::from_chars(setting, end, seconds).ptr == end && seconds > 0) return seconds;
   throw InputError("HF_HUB_DOWNLOAD_TIMEOUT is '{}'; set it to a whole number of seconds above 0",
                    text);
 }

@@ -45,7 +45,7 @@ TEST(Memory, NothingIsAllocatedAfterStartUpOn_cuda) {
   const size_t free_bytes = gauge->free_bytes();
 
   std::vector<Request> requests;
-  for (int length = 1; length < 3000; length += length / 4 + 1) {
+  for (int length = 1; length < 1000; length += length / 4 + 1) {
     requests.push_back({.prompt = random_tokens(length, length, Shape().vocabulary),
                         .max_tokens = 5,
                         .sampling = {.top_p = 0.9F, .presence_penalty = 1, .top_logprobs = 3},

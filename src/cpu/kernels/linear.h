@@ -45,7 +45,7 @@ void linear(const PackedLinear& weight, const Matrix& in, const Matrix& out, Ran
   constexpr int kSliceBytes = 64 << 10;
   constexpr int kSliceSteps = kSliceBytes / kStepBytes<T>;
   // A single row is faster when it fetches just ahead of itself; four rows already are not.
-  constexpr ptrdiff_t kNearBytes = 2 << 10;
+  constexpr ptrdiff_t kNearValues = (2 << 10) / sizeof(T);
   const int depth = weight.depth;
   const int steps = depth / kGroup<T>;
   const int even_depth = divide_up(steps, divide_up(steps, kSliceSteps)) * kGroup<T>;
@@ -59,7 +59,7 @@ void linear(const PackedLinear& weight, const Matrix& in, const Matrix& out, Ran
     for (int done = 0; done < depth; done += even_depth) {
       const int slice_depth = min(even_depth, depth - done);
       const T* next = slice + static_cast<ptrdiff_t>(slice_depth) * kPanelWidth;
-      const T* upcoming = row_count > 1 ? next : slice + kNearBytes / sizeof(T);
+      const T* upcoming = row_count > 1 ? next : slice + kNearValues;
       multiply<T>(row_count, {.left = inputs + done,
                               .left_stride = in.stride,
                               .right = slice,
