@@ -11,6 +11,9 @@ from .paths import CACHE, ROOT
 _FOLDER = CACHE / "venv"
 _REQUIREMENTS = ROOT / "tools/requirements.txt"
 _CONSTRAINTS = ROOT / "tools/constraints.txt"
+# TGI's client declares a huggingface_hub too old for transformers, so it goes into a folder of its
+# own and uses the environment's packages. Its test puts that folder on the path.
+_TGI_CLIENT = "text-generation==0.7.0"
 
 
 def missing_packages() -> list[str]:
@@ -28,11 +31,13 @@ def pip_install(environment: Path, *arguments: str | Path) -> None:
 
 def ensure() -> Path:
     """Returns the folder of its programs."""
-    pins = _REQUIREMENTS.read_text() + _CONSTRAINTS.read_text()
+    pins = _REQUIREMENTS.read_text() + _CONSTRAINTS.read_text() + _TGI_CLIENT
     stamp = _FOLDER / "installed-pins.txt"
     if not ((_FOLDER / "bin/python").exists() and stamp.exists() and stamp.read_text() == pins):
         say(f"installing the tests' Python packages into {_FOLDER} (PyTorch takes minutes)")
         constraints = [f"-c{_CONSTRAINTS}"] if sys.version_info >= (3, 11) else []
         pip_install(_FOLDER, "-r", _REQUIREMENTS, *constraints)
+        target = _FOLDER / "text-generation"
+        pip_install(_FOLDER, "--no-deps", "--upgrade", "--target", target, _TGI_CLIENT)
         stamp.write_text(pins)
     return _FOLDER / "bin"
