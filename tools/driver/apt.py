@@ -2,6 +2,7 @@
 
 import functools
 import os
+import platform
 import shutil
 import sys
 from collections.abc import Sequence
@@ -50,6 +51,12 @@ def missing(packages: Sequence[str]) -> list[str]:
         return []
     listing = capture(["dpkg-query", "-W", "-f", "${Package} ${db:Status-Status}\n", *packages])
     return [name for name in packages if f"{name} installed" not in listing.stdout.splitlines()]
+
+
+def missing_browser() -> list[str]:
+    """For the page's tests. Ubuntu has Chromium only as a snap, which is left to its owner."""
+    on_debian = available() and platform.freedesktop_os_release()["ID"] == "debian"
+    return ["chromium"] if on_debian and shutil.which("chromium") is None else []
 
 
 def ensure(packages: Sequence[str]) -> None:

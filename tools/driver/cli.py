@@ -57,10 +57,12 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _install_packages(command: str) -> None:
+def _install_packages(args: argparse.Namespace) -> None:
     """All at once, so that someone without root has one command to pass on."""
     packages = [*apt.missing(apt.BUILD_PACKAGES), *rust.missing_packages()]
-    if packages or command not in ("run", "build"):
+    if args.command == "test" and not (args.gpu or args.sanitize):
+        packages += apt.missing_browser()
+    if packages or args.command not in ("run", "build"):
         apt.ensure([*packages, *python_env.missing_packages()])
 
 
@@ -88,7 +90,7 @@ def main() -> int:
     args = _parser().parse_args()
     try:
         if not (args.command == "test" and args.prebuilt):
-            _install_packages(args.command)
+            _install_packages(args)
         match args.command:
             case "run":
                 _run(args.model, args.prompt)

@@ -1,4 +1,4 @@
-"""The formatters and linters of C++, CUDA, Rust and Python."""
+"""The formatters and linters of C++, CUDA, Rust, Python and the web page."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,6 +10,7 @@ from .paths import BRIDGE, BUILD, CACHE, ROOT
 _TIMEOUT_S = 10 * MINUTE_S
 _CPP = (".cpp", ".h", ".cu", ".cuh")
 _PYTHON = (".py", "")  # ./dev has no suffix.
+_WEB = (".css", ".html", ".js")
 
 
 def _sources(within: Sequence[Path], *suffixes: str) -> list[Path]:
@@ -54,6 +55,14 @@ def _rustfmt() -> Command:
     return [rust.ensure_linters() / "rustfmt", "--edition", "2024"]
 
 
+def _deno(tools: Path, *arguments: str) -> Command:
+    return ["env", "DENO_NO_UPDATE_CHECK=1", tools / "deno", *arguments, "--no-config", "--quiet"]
+
+
+def _deno_fmt(tools: Path) -> Command:
+    return _deno(tools, "fmt", "--line-width=100")
+
+
 def check(within: Sequence[Path]) -> None:
     """Runs every linter, even after one has failed."""
     tools = python_env.ensure()
@@ -68,6 +77,10 @@ def check(within: Sequence[Path]) -> None:
         "ruff format": lambda: _passes([tools / "ruff", "format", "--diff"], python),
         "ruff check": lambda: _passes([tools / "ruff", "check"], python),
         "mypy": lambda: _passes([tools / "mypy"], typed),
+        "deno fmt": lambda: _passes([*_deno_fmt(tools), "--check"], _sources(within, *_WEB)),
+        "deno lint": lambda: _passes(
+            _deno(tools, "lint", "--rules-include=eqeqeq"), _sources(within, ".js")
+        ),
         "rustfmt": lambda: _passes([*_rustfmt(), "--check"], rust_files),
         "clippy": lambda: not rust_files or _clippy(),
         "clang-tidy": lambda: not cpp or _clang_tidy(tools / "clang-tidy", cpp),
@@ -89,6 +102,7 @@ def reformat(within: Sequence[Path]) -> None:
         _passes([tools / "ruff", "check", "--quiet", "--select", "I", "--fix"], python),
         _passes([tools / "ruff", "format"], python),
         _passes(_rustfmt(), _sources(within, ".rs")),
+        _passes(_deno_fmt(tools), _sources(within, *_WEB)),
     ]
     if not all(results):
         raise DevError("a formatter failed; mend the syntax error that it names")
