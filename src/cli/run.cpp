@@ -5,7 +5,6 @@
 #include <iostream>
 #include <limits>
 #include <memory>
-#include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "cli/terminal_reply.h"
@@ -43,12 +42,13 @@ class Conversation {
       request.prompt = model_.encode(text, SpecialTokens::kWith);
       return !print_reply(model_, request, {.continues_prompt = true}).interrupted;
     }
-    nlohmann::ordered_json messages = messages_;
-    messages.push_back({{"role", "user"}, {"content", text}});
-    request.prompt = model_.encode_chat({{"messages", messages}});
-    const PrintedReply reply = print_reply(model_, request, {});
-    messages.push_back({{"role", "assistant"}, {"content", reply.text}});
-    messages_ = std::move(messages);
+    Chat chat = chat_;
+    chat.messages.push_back({.content = text});
+    const ReplySyntax syntax = model_.prepare_chat(chat, request);
+    const PrintedReply reply = print_reply(model_, request, {.syntax = syntax});
+    chat.messages.push_back(
+        {.role = ChatRole::kAssistant, .content = reply.text, .reasoning = reply.reasoning});
+    chat_ = std::move(chat);
     return !reply.interrupted;
   }
 
@@ -66,7 +66,7 @@ class Conversation {
 
   const RunArguments& arguments_;
   TextEngine model_;
-  nlohmann::ordered_json messages_ = nlohmann::ordered_json::array();
+  Chat chat_;
 };
 
 // A turn for each line of input. One that is refused loses nothing of the chat, but fails the run.

@@ -2,13 +2,12 @@
 
 #include <atomic>
 #include <chrono>
-#include <condition_variable>
 #include <csignal>
 #include <cstdio>
 #include <iostream>
-#include <mutex>
 
 #include "base/error.h"
+#include "cli/inbox.h"
 
 namespace warploom {
 namespace {
@@ -29,30 +28,6 @@ class CtrlC {
  private:
   static inline std::atomic<bool> pressed_ = false;
   void (*previous_)(int);
-};
-
-// Tasks from the engine's thread for this one.
-class Inbox {
- public:
-  void post(std::function<void()> task) {
-    const std::scoped_lock lock(mutex_);
-    tasks_.push_back(std::move(task));
-    posted_.notify_one();
-  }
-
-  // Waits only briefly, since a signal handler cannot wake it.
-  void run_posted() {
-    std::unique_lock lock(mutex_);
-    posted_.wait_for(lock, std::chrono::milliseconds(50), [this] { return !tasks_.empty(); });
-    const auto tasks = std::exchange(tasks_, {});
-    lock.unlock();
-    for (const auto& task : tasks) task();
-  }
-
- private:
-  std::mutex mutex_;
-  std::condition_variable posted_;
-  std::vector<std::function<void()>> tasks_;
 };
 
 void print_speed(const Usage& usage, Seconds to_first_token, Seconds after_it, bool cut) {
@@ -81,7 +56,10 @@ PrintedReply print_reply(TextEngine& model, const Request& request, const ReplyO
       },
       [&](const Replies&, size_t, ReplyPiece piece) {
         if (!first_token) first_token = Clock::now();
-        std::cout << piece.text << (piece.finish ? "\n" : "") << std::flush;
+        const bool reasoned = !whole.reasoning.empty() || !piece.reasoning.empty();
+        const bool text_starts = whole.text.empty() && !piece.text.empty();
+        std::cout << piece.reasoning << (reasoned && text_starts ? "\n\n" : "") << piece.text
+                  << (piece.finish ? "\n" : "") << std::flush;
         if (!std::cout) throw Error("cannot write the reply to standard output");
         whole.append(std::move(piece));
       });
@@ -93,7 +71,8 @@ PrintedReply print_reply(TextEngine& model, const Request& request, const ReplyO
   const Clock::time_point first = first_token.value_or(start);
   print_speed(replies->usage(), first - start, Clock::now() - first,
               whole.finish == FinishReason::kLength);
-  return {std::move(whole.text), whole.finish == FinishReason::kCancelled};
+  return {std::move(whole.reasoning), std::move(whole.text),
+          whole.finish == FinishReason::kCancelled};
 }
 
 }  // namespace warploom

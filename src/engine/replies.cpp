@@ -2,16 +2,47 @@
 
 #include <algorithm>
 #include <iterator>
+#include <random>
 #include <span>
 #include <utility>
 
 #include "base/error.h"
+#include "text/reply_formats.h"
+#include "text/reply_parser.h"
+#include "text/reply_text.h"
 
 namespace warploom {
 namespace {
 
-void move_to_end(std::vector<ScoredToken>& from, std::vector<ScoredToken>& to) {
+template <typename T>
+void move_to_end(std::vector<T>& from, std::vector<T>& to) {
   std::ranges::move(from, std::back_inserter(to));
+}
+
+void add_delta(ToolCallDelta delta, std::vector<ToolCallDelta>& calls) {
+  if (!calls.empty() && calls.back().index == delta.index) {
+    calls.back().arguments += delta.arguments;
+  } else {
+    calls.push_back(std::move(delta));
+  }
+}
+
+std::string new_call_id(const ToolFormat& format) {
+  std::random_device entropy;
+  std::string id(format.short_ids ? kShortIdLength : 24, ' ');
+  for (char& c : id) c = kIdCharacters[entropy() % kIdCharacters.size()];
+  return format.short_ids ? id : "call_" + id;
+}
+
+ReplyTextOptions text_options(const Request& request, const ReplyOptions& options) {
+  ReplyTextOptions text{.min_tokens = request.min_tokens,
+                        .keep_stop_string = options.keep_stop,
+                        .keep_special_tokens = options.keep_special_tokens};
+  if (const ToolFormat* format = options.syntax.calls) text.markers = format->markers;
+  if (const ReasoningFormat* format = options.syntax.reasoning) {
+    text.markers.insert(text.markers.end(), {format->open, format->close});
+  }
+  return text;
 }
 
 }  // namespace
@@ -36,12 +67,130 @@ void check_stop_strings(const std::vector<std::string>& strings, const Tokenizer
 void ReplyPiece::append(ReplyPiece next) {
   move_to_end(next.prompt, prompt);
   move_to_end(next.generated, generated);
+  move_to_end(next.token_texts, token_texts);
+  reasoning += next.reasoning;
   text += next.text;
+  for (ToolCallDelta& delta : next.tool_calls) add_delta(std::move(delta), tool_calls);
+  scheduled = next.scheduled;
   finish = next.finish;
+  stop_string = std::move(next.stop_string);
+  stop_token = next.stop_token;
+  called_tools = next.called_tools;
 }
+
+// One reply's way from tokens through text to pieces.
+class Replies::Reply {
+ public:
+  Reply(const TextEngine& model, const Request& request, const ReplyOptions& options)
+      : tokenizer_(model.tokenizer()),
+        parser_(options.syntax),
+        format_(options.syntax.calls),
+        keep_stop_(options.keep_stop),
+        stop_tokens_(request.stop_tokens),
+        usage_{.prompt_tokens = std::ssize(request.prompt)} {
+    const auto add_stop_tokens = [this](const std::vector<TokenId>& tokens) {
+      stop_tokens_.insert(stop_tokens_.end(), tokens.begin(), tokens.end());
+    };
+    add_stop_tokens(model.info().model.end_tokens);
+    if (tokenizer_ == nullptr) return;
+    add_stop_tokens(tokenizer_->end_tokens());
+    std::span<const TokenId> context;
+    if (options.continues_prompt) context = request.prompt;
+    text_.emplace(*tokenizer_, request.stop_strings, context, text_options(request, options));
+  }
+
+  const Usage& usage() const { return usage_; }
+  bool finished() const { return finished_; }
+
+  // Usually one piece. Tokens after the text's end are dropped, so a reply does not depend on how
+  // soon a cancel arrives.
+  std::vector<ReplyPiece> advance(Event event) {
+    usage_.cached_tokens = std::max<int64_t>(usage_.cached_tokens, event.cached_tokens);
+    move_to_end(event.prompt, scored_prompt_);
+    if (event.generated.empty() && !event.finish) return {};
+
+    pieces_.push_back({.prompt = std::exchange(scored_prompt_, {}), .scheduled = event.scheduled});
+    std::optional<TokenId> stop_token;
+    for (ScoredToken& scored : event.generated) {
+      if (event.finish == FinishReason::kStop && &scored == &event.generated.back() &&
+          std::ranges::count(stop_tokens_, scored.token) > 0) {
+        stop_token = scored.token;
+      }
+      add_token(std::move(scored), stop_token && !keep_stop_);
+      if (text_ended()) break;
+    }
+    if (event.finish || text_ended()) finish(event.finish, stop_token);
+    return std::exchange(pieces_, {});
+  }
+
+ private:
+  bool text_ended() const { return parser_.ended() || (text_ && text_->stopped()); }
+
+  void add_token(ScoredToken scored, bool without_text) {
+    std::string characters;
+    if (text_ && without_text) {
+      characters = tokenizer_->token_text(scored.token);
+    } else if (text_) {
+      const bool was_reasoning = parser_.in_reasoning();
+      add_parts(parser_.add(text_->add(scored.token)));
+      if (was_reasoning || parser_.in_reasoning()) ++usage_.reasoning_tokens;
+      characters = text_->last_characters();
+    }
+    ++usage_.generated_tokens;
+    pieces_.back().generated.push_back(std::move(scored));
+    pieces_.back().token_texts.push_back(std::move(characters));
+  }
+
+  void add_parts(const std::vector<ReplyPart>& parts) {
+    using enum ReplyPart::Kind;
+    for (const ReplyPart& part : parts) {
+      if (part.kind == kText && !pieces_.back().tool_calls.empty()) {
+        pieces_.push_back({.scheduled = pieces_.back().scheduled});
+      }
+      ReplyPiece& piece = pieces_.back();
+      if (part.kind == kReasoning) piece.reasoning += part.text;
+      if (part.kind == kText) piece.text += part.text;
+      if (part.kind == kCall)
+        piece.tool_calls.push_back({calls_++, new_call_id(*format_), part.text});
+      if (part.kind == kArguments) {
+        add_delta({.index = calls_ - 1, .arguments = part.text}, piece.tool_calls);
+      }
+    }
+  }
+
+  void finish(std::optional<FinishReason> reason, std::optional<TokenId> stop_token) {
+    if (text_) {
+      const std::string rest = text_->finish();
+      std::vector<std::string>& texts = pieces_.back().token_texts;
+      if (!texts.empty() && !stop_token) texts.back() += text_->last_characters();
+      add_parts(parser_.add(rest));
+      add_parts(parser_.finish());
+    }
+    ReplyPiece& last = pieces_.back();
+    last.finish = text_ended() ? FinishReason::kStop : reason;
+    if (text_) last.stop_string = text_->stop_string();
+    if (!text_ended()) last.stop_token = stop_token;
+    last.called_tools = last.finish == FinishReason::kStop && parser_.called_tools();
+    finished_ = true;
+  }
+
+  const Tokenizer* tokenizer_;
+  std::optional<ReplyText> text_;  // With a tokenizer.
+  ReplyParser parser_;
+  const ToolFormat* format_;
+  bool keep_stop_;
+  std::vector<TokenId> stop_tokens_;
+  Usage usage_;
+  std::vector<ScoredToken> scored_prompt_;  // Until the first piece.
+  std::vector<ReplyPiece> pieces_;          // During advance().
+  int calls_ = 0;
+  bool finished_ = false;
+};
 
 Replies::Replies(Engine& engine, size_t samples, Listener listener)
     : engine_(engine), samples_(samples), listener_(std::move(listener)) {}
+
+Replies::~Replies() = default;
 
 std::shared_ptr<Replies> Replies::start(TextEngine& model, const std::vector<Request>& requests,
                                         const ReplyOptions& options, const Post& post,
@@ -49,8 +198,6 @@ std::shared_ptr<Replies> Replies::start(TextEngine& model, const std::vector<Req
   auto self = std::make_shared<Replies>(model.engine(), options.samples, std::move(listener));
   std::vector<Engine::Submission> submissions;
   for (const Request& request : requests) {
-    std::span<const TokenId> context;
-    if (options.continues_prompt) context = request.prompt;
     for (int sample = 0; sample < options.samples; ++sample) {
       EventSink sink = [self, post, index = self->replies_.size()](Event event) {
         post([self, index, event = std::move(event)]() mutable {
@@ -59,12 +206,7 @@ std::shared_ptr<Replies> Replies::start(TextEngine& model, const std::vector<Req
       };
       submissions.push_back({request, std::move(sink)});
       submissions.back().request.sampling.seed += sample;
-
-      Reply& reply = self->replies_.emplace_back();
-      reply.usage.prompt_tokens = std::ssize(request.prompt);
-      if (const Tokenizer* tokenizer = model.tokenizer()) {
-        reply.text.emplace(*tokenizer, request.stop_strings, context);
-      }
+      self->replies_.emplace_back(model, request, options);
     }
   }
   self->ids_ = model.engine().submit(std::move(submissions));
@@ -75,11 +217,14 @@ void Replies::cancel() {
   for (const RequestId id : ids_) engine_.cancel(id);
 }
 
+bool Replies::finished() const { return finished_ == replies_.size(); }
+
 Usage Replies::usage() const {
   Usage total;
   for (size_t i = 0; i < replies_.size(); ++i) {
-    const Usage& usage = replies_[i].usage;
+    const Usage& usage = replies_[i].usage();
     total.generated_tokens += usage.generated_tokens;
+    total.reasoning_tokens += usage.reasoning_tokens;
     if (i % samples_ != 0) continue;
     total.prompt_tokens += usage.prompt_tokens;
     total.cached_tokens += usage.cached_tokens;
@@ -87,38 +232,21 @@ Usage Replies::usage() const {
   return total;
 }
 
-// Tokens after a stop string are dropped, so a reply does not depend on how soon a cancel arrives.
-ReplyPiece Replies::advance(Reply& reply, Event event) {
-  ReplyPiece piece{.prompt = std::exchange(reply.scored_prompt, {}), .finish = event.finish};
-  for (ScoredToken& scored : event.generated) {
-    const bool stop_token =
-        event.finish == FinishReason::kStop && &scored == &event.generated.back();
-    if (reply.text && !stop_token) piece.text += reply.text->add(scored.token);
-    piece.generated.push_back(std::move(scored));
-    if (reply.text && reply.text->stopped()) break;
-  }
-  if (reply.text && piece.finish) piece.text += reply.text->finish();
-  if (reply.text && reply.text->stopped()) piece.finish = FinishReason::kStop;
-  reply.usage.generated_tokens += std::ssize(piece.generated);
-  return piece;
-}
-
 void Replies::receive(size_t index, Event event) {
   Reply& reply = replies_[index];
-  if (reply.finished) return;
-  if (event.finish == FinishReason::kError) throw Error("{}", event.error);
-  reply.usage.cached_tokens = std::max<int64_t>(reply.usage.cached_tokens, event.cached_tokens);
-  move_to_end(event.prompt, reply.scored_prompt);
-  if (event.generated.empty() && !event.finish) return;
-
-  const bool running = !event.finish;
-  ReplyPiece piece = advance(reply, std::move(event));
-  if (piece.finish) {
-    if (running) engine_.cancel(ids_[index]);
-    reply.finished = true;
-    ++finished_;
+  if (reply.finished()) return;
+  if (event.finish == FinishReason::kError) {
+    if (event.request_at_fault) throw InputError("{}", event.error);
+    throw Error("{}", event.error);
   }
-  listener_(*this, index, std::move(piece));
+  const bool running = !event.finish;
+  for (ReplyPiece& piece : reply.advance(std::move(event))) {
+    if (piece.finish) {
+      if (running) engine_.cancel(ids_[index]);
+      ++finished_;
+    }
+    listener_(*this, index, std::move(piece));
+  }
 }
 
 }  // namespace warploom

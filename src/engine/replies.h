@@ -1,6 +1,7 @@
-// Turns the engine's events into text, for every front end.
+// Turns the engine's events into text, reasoning and tool calls, for every front end.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -9,7 +10,7 @@
 #include <vector>
 
 #include "engine/text_engine.h"
-#include "text/reply_text.h"
+#include "text/reply_syntax.h"
 
 namespace warploom {
 
@@ -20,12 +21,26 @@ inline constexpr size_t kMaxStopStringBytes = 1024;
 void check_stop_strings(const std::vector<std::string>& strings, const Tokenizer* tokenizer);
 
 // What a reply has grown by. Its last piece, and only that, has `finish`, which is never kError.
+// Within a piece the model wrote `reasoning`, then `text`, then `tool_calls`; all may be empty.
+// Every string is valid UTF-8.
 struct ReplyPiece {
   std::vector<ScoredToken> prompt;  // With prompt_logprobs: all of them, in the first piece.
   std::vector<ScoredToken> generated;
-  std::string text;  // Without a stop token's or a stop string's.
-  std::optional<FinishReason> finish;
+  // For each of `generated`: the characters that it completes, whatever becomes of them. A special
+  // token has its spelling.
+  std::vector<std::string> token_texts;
+  std::string reasoning;  // All of it comes before any text or call.
+  std::string text;
+  std::vector<ToolCallDelta> tool_calls;
+  std::optional<std::chrono::steady_clock::time_point> scheduled;  // As in Event.
 
+  std::optional<FinishReason> finish;
+  // With FinishReason::kStop. There may be neither a string nor a token.
+  std::optional<std::string> stop_string;
+  std::optional<TokenId> stop_token;  // One of the request's, or an end token of the model.
+  bool called_tools = false;          // It has calls, and was not cut short inside one.
+
+  // Joins the deltas of each call, so that a whole reply has one for each.
   void append(ReplyPiece next);
 };
 
@@ -33,11 +48,15 @@ struct Usage {
   int64_t prompt_tokens = 0;  // A prompt counts once, however many samples it has.
   int64_t cached_tokens = 0;
   int64_t generated_tokens = 0;
+  int64_t reasoning_tokens = 0;  // Of the generated ones, with the markers around the reasoning.
 };
 
 struct ReplyOptions {
   int samples = 1;                // Of each request, with seeds that count up from its own.
   bool continues_prompt = false;  // As a completion does. A chat's reply starts a new text.
+  bool keep_stop = false;         // The text includes the stop string or token that ends it.
+  bool keep_special_tokens = false;
+  ReplySyntax syntax;  // From TextEngine::prepare_chat.
 };
 
 // The replies to requests that were made together. Reply i is sample i % samples of request
@@ -45,7 +64,7 @@ struct ReplyOptions {
 //
 // `post` hands a task to another thread than the engine's, which runs them in order and one at a
 // time. That thread calls the listener and every method here. When the engine fails a request,
-// the task throws Error.
+// the task throws: InputError if the request is at fault, and otherwise Error.
 class Replies {
  public:
   using Post = std::function<void(std::function<void()>)>;
@@ -57,20 +76,17 @@ class Replies {
                                         Listener listener);
 
   Replies(Engine& engine, size_t samples, Listener listener);  // For start().
+  ~Replies();
+  Replies(const Replies&) = delete;
+  Replies& operator=(const Replies&) = delete;
 
-  void cancel();
-  bool finished() const { return finished_ == replies_.size(); }
+  void cancel();  // Each reply still gets its last piece.
+  bool finished() const;
   Usage usage() const;
 
  private:
-  struct Reply {
-    std::optional<ReplyText> text;
-    std::vector<ScoredToken> scored_prompt;  // Until the first piece.
-    Usage usage;
-    bool finished = false;
-  };
+  class Reply;
 
-  static ReplyPiece advance(Reply& reply, Event event);
   void receive(size_t index, Event event);
 
   Engine& engine_;

@@ -3,6 +3,7 @@
 #include <random>
 
 #include "base/error.h"
+#include "text/chat_grammar.h"
 
 namespace warploom {
 namespace {
@@ -17,12 +18,31 @@ EngineOptions with_end_tokens(EngineOptions options, const std::optional<Tokeniz
   return options;
 }
 
+void check_prompt_bytes(size_t bytes, int context_tokens) {
+  if (bytes > kMaxPromptBytesPerToken * static_cast<size_t>(context_tokens)) {
+    throw FieldError("prompt",
+                     "the prompt has {} bytes, too many for a context of {} tokens; shorten it",
+                     bytes, context_tokens);
+  }
+}
+
+size_t message_bytes(const Chat& chat) {
+  size_t bytes = 0;
+  for (const ChatMessage& message : chat.messages) {
+    bytes += message.content.size();
+    for (const ToolCall& call : message.tool_calls) bytes += call.arguments.size();
+  }
+  return bytes;
+}
+
 }  // namespace
 
 TextEngine::TextEngine(const EngineOptions& options)
     : tokenizer_(open_tokenizer(options.folder)),
-      chat_template_(options.folder),
-      engine_(with_end_tokens(options, tokenizer_)) {}
+      dialect_(options.folder),
+      engine_(with_end_tokens(options, tokenizer_)) {
+  if (tokenizer_) grammars_.emplace(*tokenizer_);
+}
 
 Request TextEngine::new_request() const {
   Request request{.sampling = info().model.default_sampling};
@@ -33,17 +53,44 @@ Request TextEngine::new_request() const {
 
 std::vector<TokenId> TextEngine::encode(std::string_view text, SpecialTokens special) const {
   const Tokenizer& encoder = require_tokenizer();
-  if (text.size() > kMaxPromptBytesPerToken * static_cast<size_t>(info().max_model_len)) {
-    throw FieldError("prompt",
-                     "the prompt has {} bytes, too many for a context of {} tokens; shorten it",
-                     text.size(), info().max_model_len);
-  }
+  check_prompt_bytes(text.size(), info().max_model_len);
   return encoder.encode(text, special);
 }
 
-std::vector<TokenId> TextEngine::encode_chat(const nlohmann::ordered_json& variables) const {
-  require_tokenizer();
-  return encode(chat_template_.render(variables), SpecialTokens::kWithout);
+std::shared_ptr<const TokenConstraint> TextEngine::compile(const Grammar& grammar,
+                                                           const std::string& field) const {
+  if (!grammars_) {
+    throw FieldError(field, "{} needs the model's tokenizer.json; add the file to its folder",
+                     field);
+  }
+  return grammars_->compile(grammar, field);
+}
+
+ChatPrompt TextEngine::render_chat(const Chat& chat) const {
+  try {
+    const Tokenizer& encoder = require_tokenizer();
+    check_prompt_bytes(message_bytes(chat), info().max_model_len);
+    ChatPrompt prompt{dialect_.render(chat)};
+    std::vector<TokenId>& tokens = prompt.tokens;
+    tokens = encode(prompt.text,
+                    chat.add_special_tokens ? SpecialTokens::kWith : SpecialTokens::kWithout);
+    if (chat.add_special_tokens && tokens.size() > 1 && tokens[0] == tokens[1] &&
+        !encoder.is_text(tokens[0])) {
+      tokens.erase(tokens.begin());
+    }
+    return prompt;
+  } catch (const FieldError& error) {
+    if (error.field() != "prompt") throw;
+    throw FieldError("messages", "{}", error.what());
+  }
+}
+
+ReplySyntax TextEngine::prepare_chat(const Chat& chat, Request& request) const {
+  ChatPrompt prompt = render_chat(chat);
+  ReplySyntax syntax = dialect_.reply_syntax(chat, prompt.text);
+  request.constraint = chat_constraint(chat, syntax, *tokenizer_, *grammars_);
+  request.prompt = std::move(prompt.tokens);
+  return syntax;
 }
 
 const Tokenizer& TextEngine::require_tokenizer() const {

@@ -1,18 +1,26 @@
 #pragma once
 
-#include <nlohmann/json_fwd.hpp>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
 #include "engine/engine.h"
-#include "text/chat_template.h"
+#include "text/chat.h"
+#include "text/chat_dialect.h"
+#include "text/grammar.h"
+#include "text/reply_syntax.h"
 #include "text/tokenizer.h"
 
 namespace warploom {
 
 // A longer text than this for each token of the context is refused without being tokenized.
 inline constexpr size_t kMaxPromptBytesPerToken = 64;
+
+struct ChatPrompt {
+  std::string text;
+  std::vector<TokenId> tokens;
+};
 
 // An engine with its checkpoint's tokenizer and chat template. Any thread may call any method.
 class TextEngine {
@@ -24,20 +32,32 @@ class TextEngine {
 
   // Null for a checkpoint without one, which takes and gives token ids only.
   const Tokenizer* tokenizer() const { return tokenizer_ ? &*tokenizer_ : nullptr; }
-  bool can_chat() const { return chat_template_.exists(); }
+  bool can_chat() const { return dialect_.has_template(); }
 
   // A request with the model's default sampling and a fresh seed.
   Request new_request() const;
 
-  // Both throw InputError. `variables` are those of ChatTemplate::render.
+  // Throws InputError.
   std::vector<TokenId> encode(std::string_view text, SpecialTokens special) const;
-  std::vector<TokenId> encode_chat(const nlohmann::ordered_json& variables) const;
+
+  // For Request::constraint of a plain completion. Throws FieldError, naming `field`.
+  std::shared_ptr<const TokenConstraint> compile(const Grammar& grammar,
+                                                 const std::string& field) const;
+
+  // The prompt alone, as for counting tokens. Throws FieldError, naming `messages`, `tools`,
+  // `tool_choice` or `chat_template_kwargs`.
+  ChatPrompt render_chat(const Chat& chat) const;
+
+  // Sets the request's prompt and constraint, and gives ReplyOptions::syntax. Throws like
+  // render_chat, and may also name `chat.format_field`.
+  [[nodiscard]] ReplySyntax prepare_chat(const Chat& chat, Request& request) const;
 
  private:
   const Tokenizer& require_tokenizer() const;
 
   std::optional<Tokenizer> tokenizer_;
-  ChatTemplate chat_template_;
+  std::optional<GrammarCompiler> grammars_;
+  ChatDialect dialect_;
   Engine engine_;
 };
 

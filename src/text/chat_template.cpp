@@ -63,6 +63,7 @@ Compiled compile(const std::string& stored) {
 
 struct ChatTemplate::State {
   std::string folder;
+  std::string sources;
   std::map<std::string, Compiled> templates;
   nlohmann::ordered_json defaults = {
       {"tools", nullptr}, {"documents", nullptr}, {"add_generation_prompt", true}};
@@ -74,6 +75,7 @@ ChatTemplate::ChatTemplate(const std::filesystem::path& folder)
   state_->folder = folder.string();
   for (const auto& [name, token] : config.special_tokens) state_->defaults[name] = token;
   for (const auto& [name, source] : config.chat_templates) {
+    state_->sources += source;
     state_->templates[name] = compile(source);
   }
 }
@@ -81,6 +83,10 @@ ChatTemplate::ChatTemplate(const std::filesystem::path& folder)
 ChatTemplate::~ChatTemplate() = default;
 
 bool ChatTemplate::exists() const { return state_->templates.contains("default"); }
+
+bool ChatTemplate::mentions(std::string_view text) const {
+  return state_->sources.find(text) != std::string::npos;
+}
 
 std::string ChatTemplate::render(const nlohmann::ordered_json& variables) const {
   nlohmann::ordered_json all = state_->defaults;

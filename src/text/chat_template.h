@@ -4,6 +4,7 @@
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
+#include <string_view>
 
 namespace warploom {
 
@@ -19,6 +20,7 @@ class ChatTemplate {
   ChatTemplate& operator=(const ChatTemplate&) = delete;
 
   bool exists() const;
+  bool mentions(std::string_view text) const;  // Anywhere in its source.
 
   // `variables` is an object with `messages`, and optionally `tools`, `documents`,
   // `add_generation_prompt` (true unless given) and anything else that the template reads. The

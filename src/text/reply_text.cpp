@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "text/bridge.h"
 
@@ -24,7 +25,8 @@ class StopMatcher {
     for (size_t i = 1; i < stop_.size(); ++i) border_[i] = extend(border_[i - 1], stop_[i]);
   }
 
-  void add(char byte) { matched_ = extend(matched_, byte); }  // Not once complete().
+  void add(char byte) { matched_ = extend(complete() ? border_.back() : matched_, byte); }
+  const std::string& stop() const { return stop_; }
   size_t matched() const { return matched_; }
   bool complete() const { return matched_ == stop_.size(); }
 
@@ -43,39 +45,48 @@ class StopMatcher {
 
 struct ReplyText::State {
   const Tokenizer* tokenizer = nullptr;
+  ReplyTextOptions options;
   std::vector<StopMatcher> stops;
+  int64_t tokens = 0;
   std::string bytes;  // The start of a character.
+  std::string last;   // last_characters().
   std::string held;   // Whole characters that may be the start of a stop string.
   bool started = false;
-  bool stopped = false;
+  std::optional<std::string> stop_string;
 
   // Byte by byte, so that the way a text is cut into tokens does not matter: the stop string that
   // ends first wins, and of several that end together, the longest.
   std::string pass(std::string_view text) {
     for (const char byte : text) {
       held += byte;
-      size_t stop_bytes = 0;
       for (StopMatcher& stop : stops) {
         stop.add(byte);
-        if (stop.complete()) stop_bytes = std::max(stop_bytes, stop.matched());
+        if (!stop.complete() || tokens <= options.min_tokens) continue;
+        if (!stop_string || stop.matched() > stop_string->size()) stop_string = stop.stop();
       }
-      if (stop_bytes > 0) {
-        stopped = true;
-        return held.substr(0, held.size() - stop_bytes);
+      if (stop_string) {
+        return held.substr(0, held.size() - (options.keep_stop_string ? 0 : stop_string->size()));
       }
     }
     size_t keep = 0;
     for (const StopMatcher& stop : stops) keep = std::max(keep, stop.matched());
-    std::string certain = held.substr(0, held.size() - keep);
+    std::string certain = held.substr(0, held.size() - (options.keep_stop_string ? 0 : keep));
     held.erase(0, certain.size());
     return certain;
+  }
+
+  bool keeps(TokenId token, std::string_view spelling) const {
+    return tokenizer->is_text(token) || (options.keep_special_tokens && !spelling.empty()) ||
+           std::ranges::any_of(options.markers,
+                               [&](std::string_view marker) { return spelling.ends_with(marker); });
   }
 };
 
 ReplyText::ReplyText(const Tokenizer& tokenizer, const std::vector<std::string>& stop_strings,
-                     std::span<const TokenId> context)
+                     std::span<const TokenId> context, ReplyTextOptions options)
     : state_(std::make_unique<State>()) {
   state_->tokenizer = &tokenizer;
+  state_->options = std::move(options);
   for (const std::string& stop : stop_strings) {
     if (!stop.empty()) state_->stops.emplace_back(bridge::valid_utf8(stop));
   }
@@ -88,8 +99,13 @@ ReplyText& ReplyText::operator=(ReplyText&& other) noexcept = default;
 
 std::string ReplyText::add(TokenId token) {
   State& state = *state_;
-  if (state.stopped || !state.tokenizer->is_text(token)) return {};
+  if (stopped()) return {};
+  ++state.tokens;
   std::string added = state.tokenizer->token_bytes(token);
+  if (!state.keeps(token, added)) {
+    state.last = bridge::valid_utf8(added);
+    return {};
+  }
   if (!state.started && added == bridge::valid_utf8(added)) {
     added = state.tokenizer->decode({&token, 1}, SpecialTokens::kWith);  // May drop a space.
   }
@@ -97,22 +113,26 @@ std::string ReplyText::add(TokenId token) {
 
   state.bytes += added;
   const size_t whole = state.bytes.size() - unfinished_bytes(state.bytes);
-  const std::string text = bridge::valid_utf8(std::string_view(state.bytes).substr(0, whole));
+  state.last = bridge::valid_utf8(std::string_view(state.bytes).substr(0, whole));
   state.bytes.erase(0, whole);
-  return state.pass(text);
+  return state.pass(state.last);
 }
 
 std::string ReplyText::finish() {
   State& state = *state_;
-  if (state.stopped) return {};
-  std::string text = state.pass(bridge::valid_utf8(state.bytes));
-  if (!state.stopped) text += state.held;
+  state.last.clear();
+  if (stopped()) return {};
+  state.last = bridge::valid_utf8(state.bytes);
+  std::string text = state.pass(state.last);
+  if (!stopped()) text += state.held;
   state.bytes.clear();
   state.held.clear();
   state.stops.clear();
   return text;
 }
 
-bool ReplyText::stopped() const { return state_->stopped; }
+const std::string& ReplyText::last_characters() const { return state_->last; }
+
+const std::optional<std::string>& ReplyText::stop_string() const { return state_->stop_string; }
 
 }  // namespace warploom

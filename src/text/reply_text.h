@@ -1,24 +1,33 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "text/tokenizer.h"
 
 namespace warploom {
 
-// Turns one reply's tokens into text as they arrive, and ends it before the first stop string.
+struct ReplyTextOptions {
+  int min_tokens = 0;  // A stop string that ends within so many tokens is ordinary text.
+  bool keep_stop_string = false;
+  bool keep_special_tokens = false;
+  std::vector<std::string_view> markers;  // Special tokens to keep in any case. Not owned.
+};
+
+// Turns one reply's tokens into text as they arrive, and ends it at the first stop string.
 // Every piece is valid UTF-8 and final, so the pieces add up to the whole reply, streamed or not.
-// Special tokens have no text. The work per token does not grow with the reply.
+// The work per token does not grow with the reply.
 class ReplyText {
  public:
   // `tokenizer` outlives this. Empty stop strings are ignored. A reply that continues a text, as a
   // completion does, names that text's tokens in `context`, and so keeps the leading space that a
   // SentencePiece tokenizer drops at the start of a text.
   ReplyText(const Tokenizer& tokenizer, const std::vector<std::string>& stop_strings,
-            std::span<const TokenId> context = {});
+            std::span<const TokenId> context = {}, ReplyTextOptions options = {});
   ~ReplyText();
   ReplyText(ReplyText&& other) noexcept;
   ReplyText& operator=(ReplyText&& other) noexcept;
@@ -30,7 +39,12 @@ class ReplyText {
   // What is still held back, when no more tokens will come. It may complete a stop string.
   std::string finish();
 
-  bool stopped() const;  // By a stop string, which is not part of the text.
+  // The characters that the last add() or finish() completed, held back or not. For a special
+  // token, its spelling.
+  const std::string& last_characters() const;
+
+  bool stopped() const { return stop_string().has_value(); }
+  const std::optional<std::string>& stop_string() const;
 
  private:
   struct State;

@@ -1,4 +1,4 @@
-"""Writes the tests' two small tokenizers and their templates' expected text.
+"""Writes the tests' small tokenizers and their templates' expected text.
 
 `tokenizers` and `transformers` are the oracle: nothing here comes from Warploom.
 """
@@ -11,6 +11,14 @@ from transformers import PreTrainedTokenizerFast
 
 HERE = Path(__file__).parent
 WORDS = ["Hello", "world", "stop", "st", "op", "é", "ab"]
+MARKERS = [
+    *["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"],
+    *["[THINK]", "[/THINK]", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"],
+    *(
+        f"<｜tool▁{name}｜>"
+        for name in ["calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end"]
+    ),  # noqa: RUF001
+]
 
 
 def byte_level():
@@ -44,7 +52,50 @@ def sentencepiece():
     return tokenizer
 
 
-for name, tokenizer in [("byte_level", byte_level()), ("sentencepiece", sentencepiece())]:
+def markers():
+    tokenizer = byte_level()
+    tokenizer.add_special_tokens(MARKERS)
+    return tokenizer
+
+
+def conversation(name):
+    """The chat of chat_dialect_test.cpp, as a user of the template `name` has to spell it."""
+    calls = [
+        {"id": id_, "type": "function", "function": {"name": tool, "arguments": arguments}}
+        for id_, tool, arguments in [
+            ("aaaaaaaa1", "weather", {"city": "Zürich", "days": 2}),
+            ("bbbbbbbb2", "now", {}),
+        ]
+    ]
+    turn = {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": calls}
+    results = [
+        {"role": "tool", "content": content, "tool_call_id": call["id"]}
+        for call, content in zip(calls, ["Rain", "Noon"], strict=True)
+    ]
+    middle = [turn, *results]
+    if name.startswith("deepseek"):
+        for call in calls:
+            function = call["function"]
+            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+    if name == "deepseek_v3":
+        turn["content"] = None
+    if name == "mistral":
+        turn["content"] = [{"type": "thinking", "thinking": "Hm."}]
+    if name == "llama":
+        first, second = (turn | {"tool_calls": [call]} for call in calls)
+        middle = [first, results[0], second, results[1]]
+    if name == "plain":
+        middle = []
+    return [
+        {"role": "developer" if name == "qwen_xml" else "system", "content": "Be brief."},
+        {"role": "user", "content": "Weather?"},
+        *middle,
+        {"role": "assistant", "content": "It rains "},
+    ]
+
+
+for make in [byte_level, sentencepiece, markers]:
+    name, tokenizer = make.__name__, make()
     tokenizer.add_special_tokens(["<s>", "</s>"])
     tokenizer.add_tokens(["<a tag>"])
     tokenizer.post_processor = processors.TemplateProcessing(
@@ -68,3 +119,24 @@ for case in cases["cases"]:
         **variables,
     )
 path.write_text(json.dumps(cases, indent=2, ensure_ascii=False) + "\n")
+
+schema = {"type": "object", "properties": {"city": {"type": "string"}}}
+tools = [
+    {
+        "type": "function",
+        "function": {"name": "weather", "description": "Forecast", "parameters": schema},
+    },
+    {"type": "function", "function": {"name": "now", "parameters": {}}},
+]
+for path in (HERE / "chat").glob("*.jinja"):
+    rendered = [
+        oracle.apply_chat_template(
+            conversation(path.stem),
+            tools=tools,
+            chat_template=path.read_text(),
+            tokenize=False,
+            **{ending: True},
+        )
+        for ending in ["add_generation_prompt", "continue_final_message"]
+    ]
+    path.with_suffix(".txt").write_text("\n=====\n".join(rendered) + "|\n")

@@ -1,0 +1,161 @@
+#include "text/chat_grammar.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "text/call_pattern.h"
+#include "text/reply_formats.h"
+#include "text/tool_schema.h"
+
+namespace warploom {
+namespace {
+
+constexpr std::string_view kAnyText = "/(?s:.*)/";
+
+// Writes a grammar in Lark. llguidance's lexer takes the longest lexeme and never goes back, so
+// alternatives are whole literals, none of which is the start of another.
+class LarkWriter {
+ public:
+  explicit LarkWriter(const Tokenizer& tokenizer) : tokenizer_(tokenizer) {}
+
+  // `answer`, after the reasoning that may or must come first.
+  Grammar finish(const ReplySyntax& syntax, const std::string& answer) {
+    std::string thought;
+    if (const ReasoningFormat* format = syntax.reasoning) {
+      const auto close = special_token(format->close);
+      thought = close
+                    ? text_without(format->close, kAnyText) + " " + lark_token(*close)
+                    : define("[lazy]", fmt::format("{} {}", kAnyText, lark_literal(format->close)));
+      thought += R"( /\n{1,2}/?)";
+      if (!syntax.starts_in_reasoning) {
+        thought = fmt::format("({} {})?", spell(format->open, {format->open}), thought);
+      }
+    }
+    return {Grammar::Kind::kLark, fmt::format("start: {} ({})\n{}", thought, answer, rules_)};
+  }
+
+  std::string calls(const Chat& chat, const ReplySyntax& syntax) {
+    const ToolFormat& format = *syntax.calls;
+    const auto head = [&](const std::string& pattern, const Tool& tool) {
+      return spell(fill_pattern(pattern, tool.name, ""), format.markers);
+    };
+    // Beside an output format, only a marker tells a call from an answer in JSON.
+    const std::string& first_head = syntax.calls_after_text
+                                        ? format.first_heads.front()
+                                        : *std::ranges::find_if_not(format.first_heads, is_bare);
+    std::vector<std::string> first;
+    std::vector<std::string> next;
+    for (const Tool& tool : chat.tools) {
+      if (chat.tool_choice == ToolChoice::kNamed && tool.name != chat.chosen_tool) continue;
+      const std::string arguments = rule(
+          format.has_xml_arguments() ? xml_arguments(tool) : lark_json(arguments_schema(tool)));
+      first.push_back(head(first_head, tool) + " " + arguments);
+      next.push_back(head(format.next_heads.front(), tool) + " " + arguments);
+    }
+    const std::string tail = spell(format.tails.front(), format.markers);
+    std::string all = fmt::format("({}) {} ", fmt::join(first, " | "), tail);
+    if (syntax.parallel_calls) all += fmt::format("(({}) {})* ", fmt::join(next, " | "), tail);
+    return rule(all + spell(format.close, format.markers));
+  }
+
+  std::string rule(std::string_view body) { return define("", body); }
+
+ private:
+  std::string define(std::string_view attributes, std::string_view body, char initial = 'r') {
+    if (rules_.size() > kMaxGrammarBytes) {
+      throw InputError("the grammar has more than {} bytes; use smaller schemas", kMaxGrammarBytes);
+    }
+    const std::string name = fmt::format("{}{}", initial, count_++);
+    rules_ += fmt::format("{}{}: {}\n", name, attributes, body);
+    return name;
+  }
+
+  std::string terminal(std::string_view body) { return define("", body, 'T'); }
+
+  std::string text_without(std::string_view marker, std::string_view regex) {
+    return terminal(fmt::format("{0} & ~({1} {2} {1})", regex, kAnyText, lark_literal(marker)));
+  }
+
+  std::optional<TokenId> special_token(std::string_view marker) const {
+    const std::optional<TokenId> token = tokenizer_.find_piece(marker);
+    return token && !tokenizer_.is_text(*token) ? token : std::nullopt;
+  }
+
+  std::string spell(std::string_view text, const std::vector<std::string_view>& markers) const {
+    for (const std::string_view marker : markers) {
+      const size_t at = text.find(marker);
+      if (at == std::string_view::npos) continue;
+      if (const auto token = special_token(marker)) {
+        return fmt::format("{} {} {}", spell(text.substr(0, at), markers), lark_token(*token),
+                           spell(text.substr(at + marker.size()), markers));
+      }
+    }
+    return text.empty() ? "" : lark_literal(text);
+  }
+
+  std::string xml_arguments(const Tool& tool) {
+    const ToolParameters parameters = tool_parameters(tool);
+    std::string all = R"("")";
+    for (const ToolParameter& parameter : parameters.list) {
+      const std::string open = fill_pattern(kParameterOpen, parameter.name, "") + "\n";
+      all +=
+          fmt::format(" ({} {}){}", lark_literal(open),
+                      xml_value(parameter, parameters.definitions), parameter.required ? "" : "?");
+    }
+    return all;
+  }
+
+  // With its closing tag, which is all that ends a bare string.
+  std::string xml_value(const ToolParameter& parameter, std::string_view definitions) {
+    const std::string close = lark_literal(fmt::format("\n{}\n", kParameterClose));
+    if (!parameter.types.contains("string")) {
+      if (parameter.schema.find("\"$ref\"") == std::string::npos) definitions = "";
+      const std::string schema =
+          fmt::format(R"({{{}"allOf":[{}]}})", definitions, parameter.schema);
+      return rule(lark_json(schema)) + " " + close;
+    }
+    std::vector<std::string> values;
+    for (const std::string& choice : parameter.choices) values.push_back(lark_literal(choice));
+    if (values.empty()) {
+      const std::string most = parameter.max_length ? std::to_string(*parameter.max_length) : "";
+      values.push_back(text_without(kParameterClose,
+                                    fmt::format("/(?s:.{{{},{}}})/", parameter.min_length, most)));
+    }
+    return terminal(fmt::format("({}) {}", fmt::join(values, " | "), close));
+  }
+
+  const Tokenizer& tokenizer_;
+  std::string rules_;
+  int count_ = 0;
+};
+
+}  // namespace
+
+std::shared_ptr<const TokenConstraint> chat_constraint(const Chat& chat, const ReplySyntax& syntax,
+                                                       const Tokenizer& tokenizer,
+                                                       const GrammarCompiler& compiler) {
+  const bool must_call =
+      chat.tool_choice == ToolChoice::kRequired || chat.tool_choice == ToolChoice::kNamed;
+  if (!must_call && !chat.format) return nullptr;
+  if (!must_call) {
+    // Alone first, so that an error is about the user's grammar and not about ours around it.
+    auto alone = compiler.compile(*chat.format, chat.format_field);
+    if (syntax.calls == nullptr && syntax.reasoning == nullptr) return alone;
+  }
+
+  const std::string field = syntax.calls != nullptr ? "tools" : chat.format_field;
+  LarkWriter lark(tokenizer);
+  std::vector<std::string> answers;
+  try {
+    if (!must_call) answers.push_back(lark.rule(lark_grammar(*chat.format)));
+    if (syntax.calls != nullptr) answers.push_back(lark.calls(chat, syntax));
+    return compiler.compile(lark.finish(syntax, fmt::format("{}", fmt::join(answers, " | "))),
+                            field);
+  } catch (const InputError& error) {
+    throw FieldError(field, "{}", error.what());
+  }
+}
+
+}  // namespace warploom

@@ -1,0 +1,46 @@
+#include "text/json_text.h"
+
+#include <nlohmann/json.hpp>
+#include <vector>
+
+namespace warploom {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr size_t kMaxDepth = 64;
+constexpr size_t kMaxObjectKeys = 2048;
+
+bool is_within_limits(std::string_view text) {
+  std::vector<size_t> keys;  // Of each open object or list.
+  bool in_string = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (c == '\\') ++i;
+    if (c == '"') in_string = !in_string;
+    if (in_string) continue;
+    if (c == '{' || c == '[') keys.push_back(0);
+    if (keys.empty()) continue;
+    if (keys.size() > kMaxDepth || (c == ':' && ++keys.back() > kMaxObjectKeys)) return false;
+    if (c == '}' || c == ']') keys.pop_back();
+  }
+  return true;
+}
+
+}  // namespace
+
+Json parse_object(std::string_view text) {
+  if (!is_within_limits(text)) return nullptr;
+  Json value = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+  if (!value.is_object()) return nullptr;
+  return value;
+}
+
+bool is_json(std::string_view text) { return Json::accept(text); }
+
+std::string json_escaped(std::string_view text) {
+  const std::string quoted = Json(text).dump(-1, ' ', false, Json::error_handler_t::replace);
+  return quoted.substr(1, quoted.size() - 2);
+}
+
+}  // namespace warploom
