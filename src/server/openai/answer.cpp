@@ -1,123 +1,166 @@
-#include <ctime>
-#include <nlohmann/json.hpp>
-#include <random>
+#include "server/openai/answer.h"
 
-#include "server/openai/job.h"
+#include <algorithm>
+#include <ctime>
+#include <random>
 
 namespace warploom::openai {
 namespace {
 
-std::string new_id(std::string_view prefix) {
-  std::random_device entropy;
-  return fmt::format("{}-{:08x}{:08x}{:08x}", prefix, entropy(), entropy(), entropy());
+JsonText usage_json(const Usage& usage) {
+  return JsonText::object(
+      {{"prompt_tokens", usage.prompt_tokens},
+       {"completion_tokens", usage.generated_tokens},
+       {"total_tokens", usage.prompt_tokens + usage.generated_tokens},
+       {"prompt_tokens_details", JsonText::object({{"cached_tokens", usage.cached_tokens}})},
+       {"completion_tokens_details",
+        JsonText::object({{"reasoning_tokens", usage.reasoning_tokens}})}});
 }
 
-Json usage_json(const Usage& usage) {
-  return {{"prompt_tokens", usage.prompt_tokens},
-          {"completion_tokens", usage.generated_tokens},
-          {"total_tokens", usage.prompt_tokens + usage.generated_tokens},
-          {"prompt_tokens_details", {{"cached_tokens", usage.cached_tokens}}}};
-}
-
-// Writes one job's replies: a chunk for each piece, or everything at the end.
 class Answer {
  public:
-  Answer(Job job, const std::string& model_name, std::shared_ptr<Exchange> exchange)
-      : job_(std::move(job)),
-        exchange_(std::move(exchange)),
-        head_({{"id", new_id(job_.id_prefix)},
-               {"object", job_.object},
-               {"created", std::time(nullptr)},
-               {"model", model_name},
-               {"choices", Json::array()}}),
-        whole_(job_.requests.size() * job_.options.samples),
-        begun_(whole_.size()) {}
-
-  // On a reply thread, like all that follows.
-  static void start(const std::shared_ptr<Answer>& self, TextEngine& model) {
-    const Job& job = self->job_;
-    std::weak_ptr<Replies> replies;
-    try {
-      replies = Replies::start(
-          model, job.requests, job.options,
-          [exchange = self->exchange_](Exchange::Task task) { exchange->post(std::move(task)); },
-          [self](const Replies& all, size_t index, ReplyPiece piece) {
-            self->job_.stream ? self->stream(all, index, piece)
-                              : self->collect(all, index, std::move(piece));
-          });
-    } catch (const FieldError& error) {
-      const auto name = job.field_names.find(error.field());
-      if (name == job.field_names.end()) throw;
-      throw FieldError(name->second, "{}", error.what());
+  Answer(const Call& call, const Generation& generation, const Logprobs& logprobs,
+         AnswerShape shape)
+      : exchange_(call.exchange),
+        shape_(std::move(shape)),
+        logprobs_(logprobs),
+        samples_(generation.options.samples),
+        stop_tokens_(generation.requests.front().stop_tokens),
+        stream_(call.body["stream"].boolean(false)),
+        usage_in_each_(call.body["stream_options"]["continuous_usage_stats"].boolean(false)),
+        usage_at_end_(call.body["stream_options"]["include_usage"].boolean(false)),
+        head_(JsonText::object({{"id", new_id(shape_.id_prefix)},
+                                {"object", stream_ ? shape_.chunk_object : shape_.object},
+                                {"created", std::time(nullptr)},
+                                {"model", call.model->source.name}})),
+        begun_(generation.requests.size() * samples_),
+        whole_(stream_ ? 0 : begun_.size()) {
+    if (!stream_ && (usage_in_each_ || usage_at_end_)) {
+      throw FieldError("stream_options", "stream_options needs stream to be true");
     }
-    self->exchange_->on_abandoned([replies] {
-      if (const auto running = replies.lock()) running->cancel();
-    });
-    if (job.stream) self->exchange_->begin_events();
+    if (!call.body["return_token_ids"].boolean(false)) return;
+    for (const Request& request : generation.requests) {
+      prompt_ids_.push_back(JsonText::list_of(request.prompt));
+    }
+  }
+
+  void start() {
+    if (stream_) exchange_->begin_events();
+  }
+
+  void add(const Replies& replies, size_t index, ReplyPiece piece) {
+    if (stream_) {
+      stream(replies, index, piece);
+      return;
+    }
+    whole_[index].append(std::move(piece));
+    if (!replies.finished()) return;
+    JsonText choices = JsonText::list();
+    for (size_t i = 0; i < whole_.size(); ++i) choices.push(choice_json(i, whole_[i]));
+    head_.add("choices", choices).add("usage", usage_json(replies.usage()));
+    if (!shape_.prompt_in_choice) add_prompt(head_, 0, whole_.front());
+    exchange_->respond(head_.text());
   }
 
  private:
   void stream(const Replies& replies, size_t index, const ReplyPiece& piece) {
-    Json chunk = head_;
-    if (job_.include_usage) chunk["usage"] = nullptr;
-    add_choice(chunk, index, piece);
-    exchange_->send_event(to_text(chunk));
+    // OpenAI's client needs the choices to appear in order. They open no sooner than a token is
+    // there, since benchmarks take the first chunk for the first token.
+    for (; shape_.opening_delta && opened_ <= index; ++opened_) {
+      JsonText opening = chunk(replies, JsonText::object({{"index", opened_},
+                                                          {"delta", *shape_.opening_delta},
+                                                          {"logprobs", JsonText()},
+                                                          {"finish_reason", JsonText()}}));
+      if (opened_ == 0) add_prompt(opening, index, piece);
+      exchange_->send_event(opening.text());
+    }
+    exchange_->send_event(chunk(replies, choice_json(index, piece)).text());
     if (!replies.finished()) return;
-    if (job_.include_usage) {
-      head_["usage"] = usage_json(replies.usage());
-      exchange_->send_event(to_text(head_));
+    if (usage_at_end_) {
+      head_.add("choices", JsonText::list()).add("usage", usage_json(replies.usage()));
+      exchange_->send_event(head_.text());
     }
     exchange_->send_event("[DONE]");
     exchange_->end_events();
   }
 
-  void collect(const Replies& replies, size_t index, ReplyPiece piece) {
-    whole_[index].append(std::move(piece));
-    if (!replies.finished()) return;
-    head_["usage"] = usage_json(replies.usage());
-    for (size_t i = 0; i < whole_.size(); ++i) add_choice(head_, i, whole_[i]);
-    exchange_->respond(to_text(head_));
+  JsonText chunk(const Replies& replies, const JsonText& choice) const {
+    JsonText chunk = head_;
+    chunk.add("choices", JsonText::list().push(choice));
+    if (usage_in_each_ || usage_at_end_) {
+      chunk.add("usage", usage_in_each_ ? usage_json(replies.usage()) : JsonText());
+    }
+    return chunk;
   }
 
-  void add_choice(Json& body, size_t index, const ReplyPiece& piece) {
+  JsonText choice_json(size_t index, const ReplyPiece& piece) {
     const bool first = !begun_[index];
     begun_[index] = true;
-    // An ordered object copies its members when it grows, so the large ones come last.
-    Json choice = {{"index", index}, {"finish_reason", nullptr}};
-    if (piece.finish)
-      choice["finish_reason"] = piece.finish == FinishReason::kLength ? "length" : "stop";
-    if (job_.return_token_ids) {
-      Json& ids = choice["token_ids"] = Json::array();
-      for (const ScoredToken& scored : piece.generated) ids.push_back(scored.token);
-      if (first) {
-        (job_.prompt_ids_in_choice ? choice : body)["prompt_token_ids"] =
-            job_.requests[index / job_.options.samples].prompt;
-      }
+    JsonText choice = JsonText::object({{"index", index}});
+    shape_.write_choice(choice, index, piece, first);
+    choice.add("finish_reason", finish_reason(piece));
+    if (piece.finish) choice.add("stop_reason", stop_reason(piece));
+    if (!prompt_ids_.empty()) {
+      JsonText ids = JsonText::list();
+      for (const ScoredToken& scored : piece.generated) ids.push(scored.token);
+      choice.add("token_ids", ids);
     }
-    job_.write_choice(choice, index, piece, first);
-    body["choices"].push_back(std::move(choice));
+    if (first && shape_.prompt_in_choice) add_prompt(choice, index, piece);
+    return choice;
   }
 
-  Job job_;
+  void add_prompt(JsonText& to, size_t index, const ReplyPiece& first_piece) const {
+    if (!prompt_ids_.empty()) to.add("prompt_token_ids", prompt_ids_[index / samples_]);
+    if (logprobs_.of_prompt()) {
+      to.add("prompt_logprobs", logprobs_.prompt_entries(first_piece.prompt));
+    }
+  }
+
+  JsonText finish_reason(const ReplyPiece& piece) const {
+    if (!piece.finish) return {};
+    if (piece.finish == FinishReason::kLength) return "length";
+    if (piece.finish == FinishReason::kCancelled) return "abort";
+    return piece.called_tools ? shape_.finish_with_calls : "stop";
+  }
+
+  // Null for an end token of the model's own.
+  JsonText stop_reason(const ReplyPiece& piece) const {
+    if (piece.stop_string) return *piece.stop_string;
+    if (piece.stop_token && std::ranges::count(stop_tokens_, *piece.stop_token) > 0) {
+      return *piece.stop_token;
+    }
+    return {};
+  }
+
   std::shared_ptr<Exchange> exchange_;
-  Json head_;                      // What every chunk repeats.
-  std::vector<ReplyPiece> whole_;  // For each choice, unless streamed.
-  std::vector<bool> begun_;
+  AnswerShape shape_;
+  Logprobs logprobs_;
+  size_t samples_;
+  std::vector<TokenId> stop_tokens_;
+  bool stream_;
+  bool usage_in_each_;
+  bool usage_at_end_;
+  JsonText head_;                     // What every chunk repeats.
+  std::vector<JsonText> prompt_ids_;  // For each prompt, with return_token_ids.
+  std::vector<bool> begun_;           // For each choice.
+  std::vector<ReplyPiece> whole_;     // For each choice, unless streamed.
+  size_t opened_ = 0;
 };
 
 }  // namespace
 
-void answer(Job job, TextEngine& model, const std::string& model_name,
-            const std::shared_ptr<Exchange>& exchange) {
-  size_t tokens = 0;
-  for (const Request& request : job.requests) tokens += request.prompt.size();
-  if (tokens * job.options.samples > kMaxPromptTokens) {
-    throw FieldError("n", "{} prompt tokens with n = {} are more than {} in all; split the request",
-                     tokens, job.options.samples, kMaxPromptTokens);
-  }
-  exchange->post([self = std::make_shared<Answer>(std::move(job), model_name, exchange), &model] {
-    Answer::start(self, model);
-  });
+std::string new_id(std::string_view prefix) {
+  std::random_device entropy;
+  return fmt::format("{}{:08x}{:08x}{:08x}", prefix, entropy(), entropy(), entropy());
+}
+
+void answer(const Call& call, Generation generation, const Logprobs& logprobs, AnswerShape shape) {
+  const auto writer = std::make_shared<Answer>(call, generation, logprobs, std::move(shape));
+  generation.on_start = [writer] { writer->start(); };
+  generation.on_piece = [writer](const Replies& replies, size_t index, ReplyPiece piece) {
+    writer->add(replies, index, std::move(piece));
+  };
+  call.service.start(call.exchange, std::move(generation));
 }
 
 }  // namespace warploom::openai

@@ -1,91 +1,100 @@
-#include <nlohmann/json.hpp>
-
-#include "server/openai/job.h"
-#include "server/openai/logprobs.h"
+#include "server/openai/answer.h"
+#include "server/openai/chat_body.h"
+#include "server/openai/shared_fields.h"
 
 namespace warploom::openai {
 namespace {
 
-std::string read_content(const Field& content) {
-  if (content.is_string()) return content.string();
-  if (!content.is_list()) content.refuse("a string or a list of text parts");
-  std::string text;
-  for (size_t i = 0; i < content.size(); ++i) {
-    const Field part = content.item(i);
-    if (part["type"].string() != "text") part["type"].refuse("\"text\", as only text is supported");
-    if (i > 0) text += '\n';
-    text += part["text"].string();
-  }
-  return text;
-}
-
-Json read_message(const Field& message) {
-  std::string role = message["role"].string();
-  if (role == "developer") role = "system";
-  if (role != "system" && role != "user" && role != "assistant") {
-    message["role"].refuse("system, developer, user or assistant");
-  }
-  if (const Field calls = message["tool_calls"]; calls.size() > 0) {
-    throw FieldError(calls.name(), "tool_calls is not supported; leave it out");
-  }
-  const Field content = message["content"];
-  Json read = {{"role", role},
-               {"content", content || role != "assistant" ? read_content(content) : ""}};
-  if (const Field name = message["name"]) read["name"] = name.string();
-  return read;
-}
-
-Json read_template_variables(const Field& body) {
-  Json variables = Json::object();
-  const Field extra = body["chat_template_kwargs"];
-  for (const std::string& key : extra.keys()) {
-    if (const Field value = extra[key]) variables[key] = value.json();
-  }
-  const Field messages = body["messages"];
-  if (messages.size() == 0) messages.refuse("a list of at least one message");
-  Json& read = variables["messages"] = Json::array();
-  for (size_t i = 0; i < messages.size(); ++i) read.push_back(read_message(messages.item(i)));
-  return variables;
-}
-
-int read_top_logprobs(const Field& body) {
+std::optional<int> read_top_logprobs(const Field& body) {
   const Field top = body["top_logprobs"];
   const int count = top ? top.integer(0, kMaxTopLogprobs) : 0;
   if (body["logprobs"].boolean(false)) return count;
   if (count > 0) throw FieldError(top.name(), "top_logprobs needs logprobs to be true");
-  return kNoLogprobs;
+  return std::nullopt;
 }
+
+// Clients join the strings of a call's deltas, so only the first has its id and name.
+JsonText function_json(const ToolCallDelta& call) {
+  JsonText function = JsonText::object();
+  if (!call.id.empty()) function.add("name", call.name);
+  return function.add("arguments", call.arguments);
+}
+
+struct ChoiceWriter {
+  Logprobs logprobs;
+  bool stream;
+  bool functions;
+  bool include_reasoning;
+  std::string echo;
+
+  void operator()(JsonText& choice, size_t /*index*/, const ReplyPiece& piece, bool first) const {
+    JsonText message = JsonText::object();
+    if (!stream) message.add("role", "assistant");
+    const std::string text = first ? echo + piece.text : piece.text;
+    const bool reasons = include_reasoning && !piece.reasoning.empty();
+    if (!text.empty() || (piece.tool_calls.empty() && !(stream && reasons))) {
+      message.add("content", text);
+    } else if (!stream) {
+      message.add("content", JsonText());
+    }
+    if (reasons)
+      message.add("reasoning", piece.reasoning).add("reasoning_content", piece.reasoning);
+    if (!piece.tool_calls.empty()) add_calls(message, piece.tool_calls);
+    choice.add(stream ? "delta" : "message", message);
+
+    JsonText scores;
+    if (logprobs.of_reply()) {
+      scores = JsonText::object().add("content", logprobs.chat_entries(piece.generated));
+    }
+    choice.add("logprobs", scores);
+  }
+
+  void add_calls(JsonText& message, const std::vector<ToolCallDelta>& deltas) const {
+    if (functions) {  // There is only one call.
+      ToolCallDelta joined = deltas.front();
+      for (size_t i = 1; i < deltas.size(); ++i) joined.arguments += deltas[i].arguments;
+      message.add("function_call", function_json(joined));
+      return;
+    }
+    JsonText calls = JsonText::list();
+    for (const ToolCallDelta& delta : deltas) {
+      JsonText call = JsonText::object();
+      if (stream) call.add("index", delta.index);
+      if (!delta.id.empty()) call.add("id", delta.id).add("type", "function");
+      calls.push(call.add("function", function_json(delta)));
+    }
+    message.add("tool_calls", calls);
+  }
+};
 
 }  // namespace
 
-Job read_chat(const Field& body, const TextEngine& model) {
-  for (const char* name : {"echo", "add_special_tokens"}) {
-    if (body[name].boolean(false)) {
-      throw FieldError(name, "{} is not supported in a chat; use /v1/completions", name);
-    }
+void handle_chat(const Call& call) {
+  const Field& body = call.body;
+  Generation generation = read_generation(call);
+  Chat chat = read_chat(body);
+  ChoiceWriter writer{.logprobs = {read_top_logprobs(body), body, call.model->text.tokenizer()},
+                      .stream = body["stream"].boolean(false),
+                      .functions = uses_functions(body),
+                      .include_reasoning = body["include_reasoning"].boolean(true)};
+  if (body["echo"].boolean(false) && chat.messages.back().role == ChatRole::kAssistant) {
+    writer.echo = chat.messages.back().content;
   }
-  Job job = read_shared_fields(body, model);
-  job.id_prefix = "chatcmpl";
-  job.object = job.stream ? "chat.completion.chunk" : "chat.completion";
-  job.field_names["prompt"] = "messages";
-
-  Request& request = job.requests.back();
-  request.sampling.top_logprobs = read_top_logprobs(body);
-  const Json variables = read_template_variables(body);
-  try {
-    request.prompt = model.encode_chat(variables);
-  } catch (const InputError& error) {
-    throw FieldError("messages", "{}", error.what());
+  generation.field_names["prompt"] = "messages";
+  if (writer.functions) {
+    generation.field_names["tools"] = "functions";
+    generation.field_names["tool_choice"] = "function_call";
   }
+  writer.logprobs.ask_for(generation.requests.front());
+  prepare_chat(call, chat, body["response_format"], generation);
 
-  job.write_choice = [key = job.stream ? "delta" : "message", tokenizer = model.tokenizer(),
-                      scored = request.sampling.top_logprobs != kNoLogprobs](
-                         Json& choice, size_t /*index*/, const ReplyPiece& piece, bool first) {
-    if (first) choice[key]["role"] = "assistant";
-    choice[key]["content"] = piece.text;
-    choice["logprobs"] = scored ? chat_logprobs(tokenizer, piece.generated) : Json();
-  };
-  return job;
+  answer(call, std::move(generation), writer.logprobs,
+         {.id_prefix = "chatcmpl-",
+          .object = "chat.completion",
+          .chunk_object = "chat.completion.chunk",
+          .finish_with_calls = writer.functions ? "function_call" : "tool_calls",
+          .opening_delta = JsonText::object({{"role", "assistant"}, {"content", ""}}),
+          .write_choice = writer});
 }
 
 }  // namespace warploom::openai

@@ -1,8 +1,8 @@
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
-#include "server/openai/job.h"
-#include "server/openai/logprobs.h"
+#include "server/openai/answer.h"
+#include "server/openai/output_format.h"
+#include "server/openai/shared_fields.h"
 
 namespace warploom::openai {
 namespace {
@@ -24,72 +24,80 @@ std::vector<Field> split_prompts(const Field& prompt, int samples) {
   return prompts;
 }
 
-struct Echo {
-  std::string text;
-  TokenId first_token;
-};
-
-Echo echo_of(const Field& prompt, const std::vector<TokenId>& tokens, const Tokenizer* tokenizer) {
-  Echo echo{.first_token =
-                tokens.empty() ? 0 : tokens.front()};  // The engine refuses an empty one.
-  if (prompt.is_string()) {
-    echo.text = prompt.string();
-  } else if (tokenizer != nullptr) {
-    echo.text = tokenizer->decode(tokens, SpecialTokens::kWith);
-  }
-  return echo;
+// `text` is null unless `tokens` are all of it.
+Logprobs::Echo echo_of(const std::string* text, const std::vector<TokenId>& tokens,
+                       const Tokenizer* tokenizer) {
+  if (tokens.empty()) return {};  // The engine refuses it.
+  if (text != nullptr) return {*text, tokens.front()};
+  return {tokenizer != nullptr ? tokenizer->decode(tokens, SpecialTokens::kWith) : "",
+          tokens.front()};
 }
 
 struct ChoiceWriter {
+  Logprobs logprobs;
   size_t samples;
-  std::vector<Echo> echoes;                  // For each prompt, with `echo`.
-  std::vector<CompletionLogprobs> logprobs;  // For each choice, with `logprobs`.
+  bool special_tokens_show;
+  std::vector<Logprobs::Echo> echoes;  // For each prompt, with `echo`.
+  std::vector<ptrdiff_t> offsets;      // For each choice.
 
-  void operator()(Json& choice, size_t index, const ReplyPiece& piece, bool first) {
-    const Echo* echo = first && !echoes.empty() ? &echoes[index / samples] : nullptr;
-    choice["text"] = echo != nullptr ? echo->text + piece.text : piece.text;
-    Json& scores = choice["logprobs"];
-    if (logprobs.empty()) return;
-    scores = CompletionLogprobs::empty();
-    if (echo != nullptr)
-      logprobs[index].add_prompt(scores, echo->text, echo->first_token, piece.prompt);
-    logprobs[index].add_generated(scores, piece.generated);
+  void operator()(JsonText& choice, size_t index, const ReplyPiece& piece, bool first) {
+    const Logprobs::Echo* echo = first && !echoes.empty() ? &echoes[index / samples] : nullptr;
+    choice.add("text", echo != nullptr ? echo->text + piece.text : piece.text);
+    choice.add("logprobs", logprobs.of_reply()
+                               ? logprobs.completion_lists(echo, piece.prompt, piece.generated,
+                                                           special_tokens_show, offsets[index])
+                               : JsonText());
   }
 };
 
 }  // namespace
 
-Job read_completion(const Field& body, const TextEngine& model) {
-  Job job = read_shared_fields(body, model);
-  job.options.continues_prompt = true;
-  job.id_prefix = "cmpl";
-  job.object = "text_completion";
-  job.prompt_ids_in_choice = true;
-  job.field_names["top_logprobs"] = "logprobs";
-
-  Request settings = std::move(job.requests.back());
-  job.requests.clear();
+void handle_completion(const Call& call) {
+  const Field& body = call.body;
+  const TextEngine& model = call.model->text;
+  Generation generation = read_generation(call);
+  generation.options.continues_prompt = true;
+  generation.field_names["top_logprobs"] = "logprobs";
+  const int samples = generation.options.samples;
   const bool echo = body["echo"].boolean(false);
-  const Field logprobs = body["logprobs"];
-  if (logprobs) settings.sampling.top_logprobs = logprobs.integer(0, kMaxTopLogprobs);
-  settings.prompt_logprobs = echo && logprobs;
   const SpecialTokens special =
       body["add_special_tokens"].boolean(true) ? SpecialTokens::kWith : SpecialTokens::kWithout;
+  std::optional<int> top;
+  if (const Field count = body["logprobs"]) top = count.integer(0, kMaxTopLogprobs);
+  const Logprobs logprobs(top, body, model.tokenizer());
 
-  ChoiceWriter writer{.samples = static_cast<size_t>(job.options.samples)};
-  for (const Field& prompt : split_prompts(body["prompt"], job.options.samples)) {
-    Request& request = job.requests.emplace_back(settings);
-    request.prompt = prompt.is_list() ? prompt.tokens() : model.encode(prompt.string(), special);
+  Request settings = std::move(generation.requests.front());
+  generation.requests.clear();
+  logprobs.ask_for(settings);
+  if (echo && top) settings.prompt_logprobs = true;
+  if (const auto format = read_output_format(body, body["response_format"])) {
+    settings.constraint = model.compile(format->grammar, format->field);
+  }
+
+  ChoiceWriter writer{logprobs, static_cast<size_t>(samples),
+                      generation.options.keep_special_tokens};
+  size_t prompt_tokens = 0;
+  for (const Field& prompt : split_prompts(body["prompt"], samples)) {
+    Request& request = generation.requests.emplace_back(settings);
+    const std::string* text = prompt.is_list() ? nullptr : &prompt.string();
+    request.prompt = text != nullptr ? model.encode(*text, special) : prompt.tokens();
+    if (truncate_prompt(call, request)) text = nullptr;
+    prompt_tokens += request.prompt.size();
+    check_total_size(settings, generation.requests.size(), prompt_tokens, samples);
+
+    const int length = std::max(kDefaultMaxTokens, request.min_tokens);
     const auto room = model.info().max_model_len - std::ssize(request.prompt);
-    if (!request.max_tokens && room > kDefaultMaxTokens) request.max_tokens = kDefaultMaxTokens;
-    if (echo) writer.echoes.push_back(echo_of(prompt, request.prompt, model.tokenizer()));
+    if (!request.max_tokens && room > length) request.max_tokens = length;
+    if (echo) writer.echoes.push_back(echo_of(text, request.prompt, model.tokenizer()));
   }
-  if (logprobs) {
-    writer.logprobs.assign(job.requests.size() * writer.samples,
-                           CompletionLogprobs(model.tokenizer()));
-  }
-  job.write_choice = std::move(writer);
-  return job;
+  writer.offsets.resize(generation.requests.size() * samples);
+
+  answer(call, std::move(generation), logprobs,
+         {.id_prefix = "cmpl-",
+          .object = "text_completion",
+          .chunk_object = "text_completion",
+          .prompt_in_choice = true,
+          .write_choice = std::move(writer)});
 }
 
 }  // namespace warploom::openai

@@ -1,62 +1,113 @@
 #include "server/openai/routes.h"
 
-#include <ctime>
+#include <charconv>
 #include <nlohmann/json.hpp>
 
-#include "server/openai/job.h"
+#include "server/openai/call.h"
+#include "server/openai/json_text.h"
 
 namespace warploom::openai {
 namespace {
 
-std::string error_json(const HttpError& error) {
-  const bool unknown_model = error.status() == 404 && error.field() == "model";
-  return to_text({{"error",
-                   {{"message", error.what()},
-                    {"type", error.status() < 500 ? "invalid_request_error" : "server_error"},
-                    {"param", error.field().empty() ? Json() : Json(error.field())},
-                    {"code", unknown_model ? Json("model_not_found") : Json()}}}});
+constexpr std::string_view kModelPath = "/v1/models/";
+
+std::string_view error_type(int status) {
+  if (status == 401) return "authentication_error";
+  if (status == 403) return "permission_error";
+  if (status == 429) return "rate_limit_error";
+  return status < 500 ? "invalid_request_error" : "server_error";
 }
 
-void check_health(TextEngine& model) {
-  if (const auto failure = model.engine().failure()) {
-    throw HttpError(503, "", "the engine has stopped: {}; restart the server", *failure);
+// The codes that clients act on.
+JsonText error_code(const HttpError& error) {
+  if (error.status() == 401) return "invalid_api_key";
+  if (error.status() == 404 && error.field() == "model") return "model_not_found";
+  if (error.status() == 429) return "rate_limit_exceeded";
+  if (std::string_view(error.what()).find("maximum context length") != std::string_view::npos) {
+    return "context_length_exceeded";
   }
+  return {};
 }
 
-Route job_route(std::string path, Job (*read)(const Field&, const TextEngine&), TextEngine& model,
-                const std::string& name) {
-  auto handle = [read, &model, name](const std::shared_ptr<Exchange>& exchange) {
-    check_health(model);
+JsonText error_json(const HttpError& error) {
+  return JsonText::object({{"message", error.what()},
+                           {"type", error_type(error.status())},
+                           {"param", error.field().empty() ? JsonText() : error.field()},
+                           {"code", error_code(error)}});
+}
+
+ErrorAnswer error_answer(const HttpError& error) {
+  return {error.status(), JsonText::object({{"error", error_json(error)}}).text()};
+}
+
+// Every event of a response has a type and a name.
+ErrorAnswer response_error_answer(const HttpError& error) {
+  return {error.status(),
+          JsonText::object({{"type", "error"}, {"error", error_json(error)}}).text(), "error"};
+}
+
+JsonText model_card(const ServedModel& model) {
+  return JsonText::object({{"id", model.source.name},
+                           {"object", "model"},
+                           {"created", model.created},
+                           {"owned_by", "warploom"},
+                           {"root", model.source.id},
+                           {"parent", JsonText()},
+                           {"max_model_len", model.text.info().max_model_len}});
+}
+
+std::string percent_decoded(std::string_view text) {
+  std::string decoded;
+  for (size_t i = 0; i < text.size(); ++i) {
+    uint8_t byte = text[i];
+    if (byte == '%' && i + 2 < text.size()) {
+      std::from_chars(text.data() + i + 1, text.data() + i + 3, byte, 16);
+      i += 2;
+    }
+    decoded += static_cast<char>(byte);
+  }
+  return decoded;
+}
+
+Route post(Service& service, std::string path, void (*handler)(const Call&), bool generates,
+           ErrorShape error_shape = error_answer) {
+  auto handle = [&service, handler](const std::shared_ptr<Exchange>& exchange) {
+    const std::shared_ptr<ServedModel> model = service.model();
     const Json json = parse_body(exchange->take_body());
     const Field body(json);
-    if (const Field asked = body["model"]; asked && asked.string() != name) {
-      throw HttpError(404, "model", "the model '{:.200}' is not served here; ask for '{}'",
-                      asked.string(), name);
-    }
-    answer(read(body, model), model, name, exchange);
+    if (const Field asked = body["model"]) model->check_name(asked.string());
+    handler({service, exchange, model, body});
   };
-  return {"POST", std::move(path), std::move(handle), error_json};
+  return {.method = "POST",
+          .path = std::move(path),
+          .handle = std::move(handle),
+          .error_shape = error_shape,
+          .generates = generates};
 }
 
 }  // namespace
 
-std::vector<Route> routes(TextEngine& model, const std::string& name) {
-  const Json card = {{"id", name},
-                     {"object", "model"},
-                     {"created", std::time(nullptr)},
-                     {"owned_by", "warploom"},
-                     {"max_model_len", model.info().max_model_len}};
-  auto list_models = [list = to_text({{"object", "list"}, {"data", Json::array({card})}})](
-                         const std::shared_ptr<Exchange>& exchange) { exchange->respond(list); };
-  auto health = [&model](const std::shared_ptr<Exchange>& exchange) {
-    check_health(model);
-    exchange->respond(R"({"status":"ok"})");
+std::vector<Route> routes(Service& service) {
+  auto list_models = [&service](const std::shared_ptr<Exchange>& exchange) {
+    JsonText cards = JsonText::list();
+    if (const auto model = service.find_model()) cards.push(model_card(*model));
+    exchange->respond(JsonText::object({{"object", "list"}, {"data", cards}}).text());
+  };
+  auto show_model = [&service](const std::shared_ptr<Exchange>& exchange) {
+    const auto model = service.find_model();
+    if (!model) throw HttpError(404, "model", "no model is loaded");
+    model->check_name(percent_decoded(exchange->request().path.substr(kModelPath.size())));
+    exchange->respond(model_card(*model).text());
   };
   return {
-      job_route("/v1/chat/completions", read_chat, model, name),
-      job_route("/v1/completions", read_completion, model, name),
-      {"GET", "/v1/models", std::move(list_models), error_json, /*instant=*/true},
-      {"GET", "/health", std::move(health), error_json, /*instant=*/true},
+      post(service, "/v1/chat/completions", handle_chat, /*generates=*/true),
+      post(service, "/v1/completions", handle_completion, /*generates=*/true),
+      post(service, "/v1/responses", handle_response, /*generates=*/true, response_error_answer),
+      post(service, "/tokenize", handle_tokenize, /*generates=*/false),
+      post(service, "/detokenize", handle_detokenize, /*generates=*/false),
+      {"GET", "/v1/models", std::move(list_models), error_answer, /*instant=*/true},
+      {"GET", fmt::format("{}*", kModelPath), std::move(show_model), error_answer,
+       /*instant=*/true},
   };
 }
 

@@ -1,14 +1,12 @@
 #pragma once
 
-#include <string>
 #include <vector>
 
-#include "engine/text_engine.h"
-#include "server/route.h"
+#include "server/service.h"
 
 namespace warploom::openai {
 
-// OpenAI's API and /health for `model`, which clients call `name` and which outlives the routes.
-std::vector<Route> routes(TextEngine& model, const std::string& name);
+// OpenAI's API, with vLLM's additions to it.
+std::vector<Route> routes(Service& service);
 
 }  // namespace warploom::openai

@@ -1,0 +1,29 @@
+// The POST routes. Each handler answers its call's exchange, or throws.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "server/json.h"
+#include "server/service.h"
+
+namespace warploom::openai {
+
+// It lasts only as long as its handler runs.
+struct Call {
+  Service& service;
+  std::shared_ptr<Exchange> exchange;
+  std::shared_ptr<ServedModel> model;
+  Field body;
+};
+
+void handle_chat(const Call& call);
+void handle_completion(const Call& call);
+void handle_response(const Call& call);
+void handle_tokenize(const Call& call);
+void handle_detokenize(const Call& call);
+
+std::string new_id(std::string_view prefix);
+
+}  // namespace warploom::openai
