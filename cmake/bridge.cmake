@@ -1,6 +1,6 @@
 # Defines warploom_bridge, the static library that Cargo builds from src/text/bridge.
 
-# The crates take minutes to compile, so all build folders and checkouts share one target folder.
+# The crates take minutes to compile, so all build folders and checkouts share one cache.
 if(NOT "$ENV{WARPLOOM_CACHE}" STREQUAL "")
   set(cache "$ENV{WARPLOOM_CACHE}")
 elseif(NOT "$ENV{XDG_CACHE_HOME}" STREQUAL "")
@@ -8,22 +8,18 @@ elseif(NOT "$ENV{XDG_CACHE_HOME}" STREQUAL "")
 else()
   set(cache "$ENV{HOME}/.cache/warploom")
 endif()
-set(WARPLOOM_CACHE "${cache}" CACHE PATH "The folder that holds Cargo's target folder")
+set(WARPLOOM_CACHE "${cache}" CACHE PATH "The folder that keeps Cargo's work and finished bridges")
 find_program(WARPLOOM_CARGO cargo HINTS "$ENV{HOME}/.cargo/bin" REQUIRED)
 
 set(crate "${PROJECT_SOURCE_DIR}/src/text/bridge")
 set(library "${PROJECT_BINARY_DIR}/libwarploom_bridge.a")
-set(cargo_flags --release --locked --target-dir "${WARPLOOM_CACHE}/cargo")
+set(script "${CMAKE_CURRENT_LIST_DIR}/build_bridge.cmake")
 file(GLOB rust_sources CONFIGURE_DEPENDS "${crate}/src/*.rs")
 
-# Cargo judges by file times, so it could take another checkout's bridge for this one's: clean it.
 add_custom_command(OUTPUT "${library}"
-  COMMAND "${WARPLOOM_CARGO}" clean --quiet --package warploom-bridge ${cargo_flags}
-  COMMAND "${WARPLOOM_CARGO}" build ${cargo_flags}
-  COMMAND "${CMAKE_COMMAND}" -E copy "${WARPLOOM_CACHE}/cargo/release/libwarploom_bridge.a"
-          "${library}"
-  DEPENDS "${crate}/Cargo.toml" "${crate}/Cargo.lock" ${rust_sources}
-  WORKING_DIRECTORY "${crate}"
+  COMMAND "${CMAKE_COMMAND}" "-DCARGO=${WARPLOOM_CARGO}" "-DCRATE=${crate}"
+          "-DCACHE_DIR=${WARPLOOM_CACHE}" "-DLIBRARY=${library}" -P "${script}"
+  DEPENDS "${script}" "${crate}/Cargo.toml" "${crate}/Cargo.lock" ${rust_sources}
   COMMENT "Building the Rust bridge (several minutes the first time)"
   USES_TERMINAL VERBATIM)
 add_custom_target(cargo_bridge DEPENDS "${library}")

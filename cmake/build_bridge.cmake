@@ -1,0 +1,61 @@
+# Script: copies the Rust library for the crate in CRATE to LIBRARY, from the folder CACHE_DIR. CARGO
+# builds it only if no checkout has built the same sources with the same compiler before.
+cmake_minimum_required(VERSION 3.22)
+
+function(hash_inputs result)
+  set(rustc rustc)
+  if(DEFINED ENV{RUSTC})
+    set(rustc "$ENV{RUSTC}")
+  endif()
+  cmake_path(GET CARGO PARENT_PATH tools)
+  find_program(found_rustc "${rustc}" PATHS "${tools}" REQUIRED)
+  execute_process(COMMAND "${found_rustc}" -vV WORKING_DIRECTORY "${CRATE}"
+                  OUTPUT_VARIABLE inputs COMMAND_ERROR_IS_FATAL ANY)
+  string(APPEND inputs "$ENV{RUSTFLAGS}\n")
+  file(GLOB sources RELATIVE "${CRATE}" "${CRATE}/Cargo.*" "${CRATE}/src/*.rs")
+  foreach(source IN LISTS sources)
+    file(SHA256 "${CRATE}/${source}" hash)
+    string(APPEND inputs "${source} ${hash}\n")
+  endforeach()
+  string(SHA256 hash "${inputs}")
+  set(${result} "${hash}" PARENT_SCOPE)
+endfunction()
+
+function(remove_unused_libraries)
+  string(TIMESTAMP now "%s")
+  math(EXPR month_ago "${now} - 30 * 24 * 3600")
+  file(GLOB libraries "${CACHE_DIR}/bridge/*.a")
+  foreach(library IN LISTS libraries)
+    file(TIMESTAMP "${library}" used "%s")
+    if(used LESS month_ago)
+      file(REMOVE "${library}")
+    endif()
+  endforeach()
+endfunction()
+
+hash_inputs(key)
+set(kept "${CACHE_DIR}/bridge/${key}.a")
+
+# All checkouts share Cargo's target folder, so one builds at a time. A library appears by a rename,
+# so readers need no lock.
+if(NOT EXISTS "${kept}")
+  file(LOCK "${CACHE_DIR}/bridge" DIRECTORY GUARD PROCESS)
+endif()
+if(NOT EXISTS "${kept}")
+  set(flags --release --locked --target-dir "${CACHE_DIR}/cargo")
+  # Cargo judges by file times, so it could take another checkout's bridge for this one's.
+  execute_process(COMMAND "${CARGO}" clean --quiet --package warploom-bridge ${flags}
+                  WORKING_DIRECTORY "${CRATE}" COMMAND_ERROR_IS_FATAL ANY)
+  execute_process(COMMAND "${CARGO}" build ${flags}
+                  WORKING_DIRECTORY "${CRATE}" COMMAND_ERROR_IS_FATAL ANY)
+  hash_inputs(key_after)
+  if(NOT key_after STREQUAL key)
+    message(FATAL_ERROR "The bridge's sources changed while they were compiled. Build again")
+  endif()
+  remove_unused_libraries()
+  file(COPY_FILE "${CACHE_DIR}/cargo/release/libwarploom_bridge.a" "${kept}.part")
+  file(RENAME "${kept}.part" "${kept}")
+endif()
+
+file(TOUCH_NOCREATE "${kept}")
+file(COPY_FILE "${kept}" "${LIBRARY}")
