@@ -127,6 +127,9 @@ class Backend {
   // Every back end accepts 2.
   virtual int steps_in_flight() const = 0;
   virtual void submit(const Step& step) = 0;  // `step` is not used after the call.
+  // A step with masks stops short of its sampling until this gives them: [masks, mask_words], none
+  // empty. It must be the only unread step by then, and no other may be submitted in between.
+  virtual void sample_masked(std::span<const MaskWord> masks) = 0;
   // The oldest unread step's results, one for each output. Valid until the next submit or wait.
   virtual std::span<const SampleResult> wait() = 0;
 
@@ -147,7 +150,8 @@ class Backend {
   // Overwrites `qkv`. out: [tokens, query_heads * head_dim]
   virtual void attention(const Attention& layer, const Matrix& qkv, const Matrix* angles,
                          const Matrix& out) = 0;
-  // Produces the step's results, as sampling.h defines them. Overwrites `logits`.
+  // Produces the step's results, as sampling.h defines them. Overwrites `logits`. It is the last
+  // operation, and may run after `forward` has returned.
   virtual void sample(const Matrix& logits) = 0;
 
   // Copies between a matrix and dense host floats, outside `forward`, with no step in flight. For

@@ -1,14 +1,17 @@
 // What sampling means, as data and arithmetic that host and device code share.
 //
 // For one row of logits:
-//   1. Logprobs are the log-softmax of the logits as the model gave them.
-//   2. Logit biases are added, then `penalize` applies.
+//   1. Logprobs are the log-softmax of the logits as the model gave them, and ranks too
+//      come from those.
+//   2. Logit biases are added, then `penalize` applies. Tokens outside the mask, if there is one,
+//      then drop out, and the rest sees only the others.
 //   3. At temperature 0 the largest logit wins, and the lowest id among equals.
 //   4. Otherwise, with weights w = exp((logit - largest) / temperature): min-p keeps w >= min_p;
 //      top-k keeps the k largest; top-p keeps the fewest largest whose weight reaches top_p of
 //      what the two before it kept. A cut keeps every token that ties with its last one.
 //   5. The kept token with the largest (logit - largest) / temperature + Gumbel noise wins.
-// A NaN logit counts as minus infinity, so the chosen id is always inside the vocabulary.
+// A NaN logit counts as minus infinity, so the chosen id is always inside the vocabulary and
+// the mask: if no finite logit is left, it is the lowest id there.
 #pragma once
 
 #include <cstdint>
@@ -52,8 +55,24 @@ struct TokenLogprob {
 struct SampleResult {
   TokenId token;
   float logprob;                      // Set unless top_logprobs is kNoLogprobs.
+  int32_t rank;                       // Likewise. From 1, in the order of `top`.
   TokenLogprob top[kMaxTopLogprobs];  // The first top_logprobs, likeliest and then lowest id first.
 };
+
+// A mask has a bit for each token, set if it is allowed: token t is bit t % 32 of word t / 32.
+using MaskWord = uint32_t;
+inline constexpr int kMaskWordBits = 32;
+
+constexpr int mask_words(int vocabulary) { return ceil_div(vocabulary, kMaskWordBits); }
+constexpr MaskWord mask_bit(TokenId token) { return MaskWord{1} << (token % kMaskWordBits); }
+constexpr bool allows(const MaskWord* mask, TokenId token) {
+  return (mask[token / kMaskWordBits] & mask_bit(token)) != 0;
+}
+constexpr TokenId first_allowed(const MaskWord* mask, int vocabulary) {
+  TokenId token = 0;
+  while (token + 1 < vocabulary && !allows(mask, token)) ++token;
+  return token;
+}
 
 // What a slot remembers about one token of the vocabulary: whether the prompt holds it, and in the
 // low bits how often it was generated.

@@ -17,6 +17,8 @@ inline constexpr int kPageTokens = 64;
 inline constexpr TokenId kTokenFromSlot = -1;
 // In StepOutput::given.
 inline constexpr TokenId kSampleToken = -1;
+// In StepOutput::mask.
+inline constexpr int32_t kNoMask = -1;
 
 // Rows [first_row, first_row + rows) hold positions [first_position, first_position + rows).
 struct StepSequence {
@@ -40,6 +42,7 @@ struct StepOutput {
   int32_t first_bias;  // Into Step::biases; no token twice.
   int32_t biases;
   SamplingParams params;
+  int32_t mask = kNoMask;  // Which of the step's masks, for an output that samples.
 };
 
 // Replaces a slot's token counts before the step samples. Only sequences with penalties need one.
@@ -58,11 +61,12 @@ struct Step {
   std::vector<LogitBias> biases;
   std::vector<SlotReset> resets;
   std::vector<TokenId> history;
+  int32_t masks = 0;  // How many. They come later, as they depend on the step before.
 };
 
 // What no step exceeds. Back ends size their buffers from it, once.
 struct StepLimits {
-  int32_t slots;  // Also bounds sequences and resets.
+  int32_t slots;  // Also bounds sequences, resets and masks.
   int32_t rows;
   int32_t outputs;          // At least `slots`.
   int32_t sequence_tokens;  // The longest sequence. Also bounds Step::history.

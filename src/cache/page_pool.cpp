@@ -46,11 +46,12 @@ void PagePool::release(std::span<const PageId> pages) {
   }
 }
 
-void PagePool::match(std::span<const TokenId> tokens, std::vector<PageId>& pages) const {
+void PagePool::match(std::span<const TokenId> tokens, std::vector<PageId>& pages,
+                     std::string_view salt) const {
   pages.clear();
   for (; tokens.size() >= kPageTokens; tokens = tokens.subspan(kPageTokens)) {
     const auto page =
-        tree_.find(pages.empty() ? kRootPage : pages.back(), tokens.first<kPageTokens>());
+        tree_.find(pages.empty() ? kRootPage : pages.back(), tokens.first<kPageTokens>(), salt);
     if (!page) return;
     pages.push_back(*page);
   }

@@ -2,6 +2,7 @@
 
 #include <limits>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "backend/step.h"
@@ -33,12 +34,14 @@ class PagePool {
   // Takes pages in the order of their positions.
   void release(std::span<const PageId> pages);
 
-  // Sets `pages` to the longest run of published pages that `tokens` begins with. Retains none.
-  void match(std::span<const TokenId> tokens, std::vector<PageId>& pages) const;
+  // Sets `pages` to the longest run of published pages that `tokens` begins with, among those
+  // published with the same salt. Retains none.
+  void match(std::span<const TokenId> tokens, std::vector<PageId>& pages,
+             std::string_view salt = {}) const;
   // Offers a page that is never written again. Returns it, or an equal one that was published
   // first; the caller must then hold that one instead before it publishes a child.
-  PageId publish(PageId parent, PageTokens tokens, PageId page) {
-    return tree_.insert(parent, tokens, page);
+  PageId publish(PageId parent, PageTokens tokens, PageId page, std::string_view salt = {}) {
+    return tree_.insert(parent, tokens, salt, page);
   }
 
  private:

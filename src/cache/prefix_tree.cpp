@@ -2,29 +2,32 @@
 
 #include <algorithm>
 #include <string_view>
-#include <type_traits>
 
 #include "base/error.h"
+#include "base/math.h"
 
 namespace warploom {
 
-PrefixTree::Key::Key(PageId parent_page, PageTokens page_tokens) : parent(parent_page) {
+PrefixTree::Key::Key(PageId parent_page, PageTokens page_tokens, std::string_view sequence_salt)
+    : parent(parent_page), salt(parent_page == kRootPage ? sequence_salt : std::string_view()) {
   std::ranges::copy(page_tokens, tokens.begin());
 }
 
 size_t PrefixTree::KeyHash::operator()(const Key& key) const {
-  static_assert(std::has_unique_object_representations_v<Key>);
-  return std::hash<std::string_view>()({reinterpret_cast<const char*>(&key), sizeof(key)});
+  const std::hash<std::string_view> hash;
+  const size_t of_tokens = hash({reinterpret_cast<const char*>(&key.tokens), sizeof(key.tokens)});
+  return mix_bits(of_tokens + key.parent) ^ hash(key.salt);
 }
 
-std::optional<PageId> PrefixTree::find(PageId parent, PageTokens tokens) const {
-  const auto found = pages_.find(Key(parent, tokens));
+std::optional<PageId> PrefixTree::find(PageId parent, PageTokens tokens,
+                                       std::string_view salt) const {
+  const auto found = pages_.find(Key(parent, tokens, salt));
   if (found == pages_.end()) return std::nullopt;
   return found->second;
 }
 
-PageId PrefixTree::insert(PageId parent, PageTokens tokens, PageId page) {
-  const auto [entry, inserted] = pages_.try_emplace(Key(parent, tokens), page);
+PageId PrefixTree::insert(PageId parent, PageTokens tokens, std::string_view salt, PageId page) {
+  const auto [entry, inserted] = pages_.try_emplace(Key(parent, tokens, salt), page);
   if (inserted) {
     nodes_[page].key = &entry->first;
     if (parent >= 0) ++nodes_[parent].children;

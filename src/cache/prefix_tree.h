@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <optional>
 #include <span>
+#include <string>
+#include <string_view>
 #include <unordered_map>
 #include <vector>
 
@@ -13,8 +15,8 @@ namespace warploom {
 
 using PageTokens = std::span<const TokenId, kPageTokens>;
 
-// The parent of a sequence's first page. Sequences under different roots would share nothing, so a
-// salt or an adapter needs only another negative id.
+// The parent of a sequence's first page. That page's key also holds the sequence's salt, so
+// sequences with different salts share nothing.
 inline constexpr PageId kRootPage = -1;
 
 // Which full page continues which other with which tokens. Keys are compared in full: a hash
@@ -23,21 +25,22 @@ class PrefixTree {
  public:
   explicit PrefixTree(int pages) : nodes_(pages) {}
 
-  std::optional<PageId> find(PageId parent, PageTokens tokens) const;
+  std::optional<PageId> find(PageId parent, PageTokens tokens, std::string_view salt) const;
   bool contains(PageId page) const { return nodes_[page].key != nullptr; }
 
   // Returns the page that now stands for the key: `page`, or the one that was there before.
-  PageId insert(PageId parent, PageTokens tokens, PageId page);
+  PageId insert(PageId parent, PageTokens tokens, std::string_view salt, PageId page);
   // Only a leaf may go: its id will be reused, and children would then hang under other tokens.
   void erase(PageId page);
 
  private:
   struct Key {
-    Key(PageId parent_page, PageTokens page_tokens);
+    Key(PageId parent_page, PageTokens page_tokens, std::string_view sequence_salt);
     bool operator==(const Key&) const = default;
 
     PageId parent;
     std::array<TokenId, kPageTokens> tokens{};
+    std::string salt;  // Empty below the first page.
   };
   struct KeyHash {
     size_t operator()(const Key& key) const;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <deque>
+#include <optional>
 #include <utility>
 
 #include "base/error.h"
@@ -87,6 +88,7 @@ class CpuBackend final : public Backend {
   int steps_in_flight() const override { return 1; }
 
   void submit(const Step& step) override {
+    if (deferred_) throw Error("a step was submitted while another waits for its masks");
     step_ = &step;
     places_.clear();
     for (const StepSequence& sequence : step.sequences) {
@@ -98,10 +100,25 @@ class CpuBackend final : public Backend {
     sampler_.reset_slots(step);
     unread_.emplace_back(step.outputs.size());
     forward_();
+    if (step.masks > 0) {
+      deferred_ = step;
+    } else {
+      sample_outputs(step, {});
+    }
+  }
+
+  void sample_masked(std::span<const MaskWord> masks) override {
+    if (!deferred_ || unread_.size() > 1 ||
+        std::ssize(masks) != int64_t{deferred_->masks} * mask_words(options_.vocabulary)) {
+      throw Error("masks came that the oldest step does not wait for");
+    }
+    sample_outputs(*deferred_, masks);
+    deferred_.reset();
   }
 
   std::span<const SampleResult> wait() override {
     if (unread_.empty()) throw Error("waited for a step that was never submitted");
+    if (deferred_ && unread_.size() == 1) throw Error("waited for a step that lacks its masks");
     results_ = std::move(unread_.front());
     unread_.pop_front();
     return results_;
@@ -186,12 +203,7 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void sample(const Matrix& logits) override {
-    pool_.run(count_of(Rows::kOutputs), [&](int row, int thread) {
-      unread_.back()[row] =
-          sampler_.sample(*step_, step_->outputs[row], row_floats(logits, row), thread);
-    });
-  }
+  void sample(const Matrix& logits) override { logits_ = logits; }
 
   void write(const Matrix& matrix, std::span<const float> values) override {
     const auto cols = static_cast<size_t>(matrix.cols);
@@ -239,6 +251,16 @@ class CpuBackend final : public Backend {
     pool_.run(tasks, [&](int task, int thread) {
       const Range range = part_of(count, tasks, task);
       for (int row = range.begin; row < range.end; ++row) body(row, thread);
+    });
+  }
+
+  void sample_outputs(const Step& step, std::span<const MaskWord> masks) {
+    if (logits_.data == nullptr) return;
+    const size_t words = mask_words(options_.vocabulary);
+    pool_.run(static_cast<int>(step.outputs.size()), [&](int row, int thread) {
+      const StepOutput& output = step.outputs[row];
+      const MaskWord* mask = output.mask == kNoMask ? nullptr : &masks[output.mask * words];
+      unread_.back()[row] = sampler_.sample(step, output, row_floats(logits_, row), mask, thread);
     });
   }
 
@@ -294,6 +316,8 @@ class CpuBackend final : public Backend {
   std::vector<Place> places_;
   std::vector<QueryBlock> plan_;
 
+  Matrix logits_;                 // Without data if `forward` does not sample.
+  std::optional<Step> deferred_;  // The last step, until it has its masks.
   std::deque<std::vector<SampleResult>> unread_;
   std::vector<SampleResult> results_;
 };

@@ -122,8 +122,32 @@ TokenId Sampler::choose(const StepOutput& output, const float* logits, float lar
   return best;
 }
 
+// Chooses from a copy with biases, penalties and the mask.
+TokenId Sampler::choose_adjusted(const Step& step, const StepOutput& output, const float* logits,
+                                 const MaskWord* mask, Scratch& scratch) const {
+  scratch.adjusted.assign(logits, logits + vocabulary_);
+  float* adjusted = scratch.adjusted.data();
+  for (const LogitBias& bias : std::span(step.biases).subspan(output.first_bias, output.biases)) {
+    adjusted[bias.token] += bias.bias;
+  }
+  if (output.params.has_penalties()) {
+    const std::span<TokenCount> slot = counts(output.slot);
+    for (TokenId token = 0; token < vocabulary_; ++token) {
+      adjusted[token] = penalize(adjusted[token], slot[token], output.params);
+    }
+  }
+  if (mask != nullptr) {
+    for (TokenId token = 0; token < vocabulary_; ++token) {
+      if (!allows(mask, token)) adjusted[token] = -kInfinity;
+    }
+  }
+  const float largest = kernels_.clean_logits(adjusted, vocabulary_);
+  if (mask != nullptr && largest == -kInfinity) return first_allowed(mask, vocabulary_);
+  return choose(output, adjusted, largest, scratch);
+}
+
 SampleResult Sampler::sample(const Step& step, const StepOutput& output, float* logits,
-                             int thread) {
+                             const MaskWord* mask, int thread) {
   Scratch& scratch = scratch_[thread];
   const SamplingParams& params = output.params;
   const float largest = kernels_.clean_logits(logits, vocabulary_);
@@ -131,23 +155,9 @@ SampleResult Sampler::sample(const Step& step, const StepOutput& output, float* 
   SampleResult result{.token = output.given};
   if (output.given == kSampleToken) {
     const std::span<TokenCount> slot = counts(output.slot);
-    if (output.biases == 0 && !params.has_penalties()) {
-      result.token = choose(output, logits, largest, scratch);
-    } else {
-      scratch.adjusted.assign(logits, logits + vocabulary_);
-      float* adjusted = scratch.adjusted.data();
-      for (const LogitBias& bias :
-           std::span(step.biases).subspan(output.first_bias, output.biases)) {
-        adjusted[bias.token] += bias.bias;
-      }
-      if (params.has_penalties()) {
-        for (TokenId token = 0; token < vocabulary_; ++token) {
-          adjusted[token] = penalize(adjusted[token], slot[token], params);
-        }
-      }
-      result.token =
-          choose(output, adjusted, kernels_.clean_logits(adjusted, vocabulary_), scratch);
-    }
+    const bool plain = output.biases == 0 && !params.has_penalties() && mask == nullptr;
+    result.token = plain ? choose(output, logits, largest, scratch)
+                         : choose_adjusted(step, output, logits, mask, scratch);
     last_tokens_[output.slot] = result.token;
     if (params.has_penalties()) slot[result.token] = count_generated(slot[result.token]);
   }
@@ -159,7 +169,13 @@ SampleResult Sampler::sample(const Step& step, const StepOutput& output, float* 
   const auto logprob = [&, log_total = std::log(total)](float logit) {
     return logit == -kInfinity ? logit : static_cast<float>(double{logit} - largest - log_total);
   };
-  result.logprob = logprob(logits[result.token]);
+  const float chosen = logits[result.token];
+  result.logprob = logprob(chosen);
+  result.rank = 1;
+  for (TokenId token = 0; token < result.token; ++token)
+    result.rank += logits[token] >= chosen ? 1 : 0;
+  for (TokenId token = result.token; token < vocabulary_; ++token)
+    result.rank += logits[token] > chosen ? 1 : 0;
   if (params.top_logprobs > 0) {
     const std::span<Candidate> top =
         largest_logits(logits, std::min(params.top_logprobs, vocabulary_), scratch);

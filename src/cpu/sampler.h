@@ -18,7 +18,9 @@ class Sampler {
   TokenId last_token(int slot) const { return last_tokens_[slot]; }
 
   // Overwrites `logits`. Calls for the outputs of one step may run at once, each on its own thread.
-  SampleResult sample(const Step& step, const StepOutput& output, float* logits, int thread);
+  // `mask` may be null.
+  SampleResult sample(const Step& step, const StepOutput& output, float* logits,
+                      const MaskWord* mask, int thread);
 
   size_t bytes() const { return counts_.size(); }
 
@@ -38,6 +40,8 @@ class Sampler {
   std::span<TokenCount> counts(int slot) const;
   std::span<Candidate> largest_logits(const float* logits, int count, Scratch& scratch) const;
   float nucleus_floor(const float* logits, double total, float top_p, Scratch& scratch) const;
+  TokenId choose_adjusted(const Step& step, const StepOutput& output, const float* logits,
+                          const MaskWord* mask, Scratch& scratch) const;
   TokenId choose(const StepOutput& output, const float* logits, float largest,
                  Scratch& scratch) const;
 

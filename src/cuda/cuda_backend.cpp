@@ -36,7 +36,7 @@ class CudaBackend final : public Backend {
         options_(options),
         at_start_(gpu_.memory()),
         loader_(std::make_unique<WeightLoader>(options.dtype, options.threads)),
-        steps_(options.limits) {
+        steps_(options.limits, options.vocabulary) {
     const size_t slots = options.limits.slots;
     const int stride = round_up(options.vocabulary, kStrideMultiple);
     slots_ = {zeroed<TokenId>(slots), zeroed<TokenCount>(slots * stride), stride};
@@ -83,6 +83,8 @@ class CudaBackend final : public Backend {
   void start(int pages, std::function<void()> forward) override {
     Gpu::use();
     loader_.reset();
+    stream_.load("reset_slots");
+    stream_.load("sample");
     cache_ = allocate_device(pages * options_.cache.page_bytes(options_.dtype));
     const size_t parts = size_t{kMaxParts} * options_.cache.kv_heads;
     parts_ = zeroed<float>(parts * group() * part_floats(options_.cache.head_dim));
@@ -108,7 +110,13 @@ class CudaBackend final : public Backend {
                      ResetSlotsParams{steps_.device_step(), slots_});
     }
     stream_.replay(graph->second);
-    steps_.end(stream_);
+    if (step.masks == 0) end_step();
+  }
+
+  void sample_masked(std::span<const MaskWord> masks) override {
+    Gpu::use();
+    steps_.upload_masks(stream_, masks);
+    end_step();
   }
 
   std::span<const SampleResult> wait() override {
@@ -190,11 +198,8 @@ class CudaBackend final : public Backend {
             .cache = cache});
   }
 
-  void sample(const Matrix& logits) override {
-    stream_.launch("sample", {max_rows(Rows::kOutputs), kSampleThreads},
-                   SampleParams{steps_.device_step(), static_cast<float*>(logits.data),
-                                logits.stride, options_.vocabulary, slots_});
-  }
+  // Sampling stays out of the graphs, so that masks can come after the forward pass has begun.
+  void sample(const Matrix& logits) override { logits_ = logits; }
 
   void write(const Matrix& matrix, std::span<const float> values) override {
     Gpu::use();
@@ -231,6 +236,16 @@ class CudaBackend final : public Backend {
     return row_threads(matrix.cols);
   }
 
+  void end_step() {
+    if (logits_.data != nullptr && steps_.outputs() > 0) {
+      stream_.launch(
+          "sample", {steps_.outputs(), kSampleThreads},
+          SampleParams{steps_.device_step(), static_cast<float*>(logits_.data), logits_.stride,
+                       options_.vocabulary, slots_, steps_.device_masks()});
+    }
+    steps_.end(stream_);
+  }
+
   template <typename T>
   T* zeroed(size_t count) {
     Gpu::use();
@@ -258,6 +273,7 @@ class CudaBackend final : public Backend {
   std::vector<DeviceMemory> memory_;
   DeviceMemory cache_;
   SlotState slots_{};
+  Matrix logits_;  // Without data if `forward` does not sample.
   float* parts_ = nullptr;
   int32_t* arrivals_ = nullptr;
 

@@ -36,8 +36,13 @@ void list_rows(const Step& step, std::vector<DeviceRow>& rows) {
 
 }  // namespace
 
-StepQueue::StepQueue(const StepLimits& limits)
-    : capacity_bytes_(capacity_for(limits)), device_(allocate_device(capacity_bytes_)) {
+StepQueue::StepQueue(const StepLimits& limits, int vocabulary)
+    : capacity_bytes_(capacity_for(limits)),
+      device_(allocate_device(capacity_bytes_)),
+      mask_bytes_(sizeof(MaskWord) * mask_words(vocabulary)),
+      max_masks_(limits.slots),
+      staged_masks_(allocate_pinned(mask_bytes_ * max_masks_)),
+      device_masks_(allocate_device(mask_bytes_ * max_masks_)) {
   for (Entry& entry : entries_) {
     entry = {allocate_pinned(capacity_bytes_),
              allocate_pinned(bytes_of<SampleResult>(limits.outputs)), make_event()};
@@ -46,6 +51,9 @@ StepQueue::StepQueue(const StepLimits& limits)
 
 void StepQueue::begin(Stream& stream, const Step& step, std::span<const AttentionItem> items) {
   if (submitted_ - read_ == entries_.size()) throw Error("too many steps are in flight");
+  if (missing_masks_ > 0) throw Error("a step was submitted while another waits for its masks");
+  if (step.masks > max_masks_) throw Error("a step has more masks than there are slots");
+  missing_masks_ = step.masks;
   Entry& entry = entries_[submitted_ % entries_.size()];
   entry.outputs = step.outputs.size();
   list_rows(step, rows_);
@@ -74,12 +82,23 @@ void StepQueue::begin(Stream& stream, const Step& step, std::span<const Attentio
   stream.upload(device_.get(), entry.staging.get(), used);
 }
 
+void StepQueue::upload_masks(Stream& stream, std::span<const MaskWord> masks) {
+  if (missing_masks_ == 0 || read_ != submitted_ ||
+      masks.size_bytes() != missing_masks_ * mask_bytes_) {
+    throw Error("masks came that the oldest step does not wait for");
+  }
+  missing_masks_ = 0;
+  std::ranges::copy(masks, reinterpret_cast<MaskWord*>(staged_masks_.get()));
+  stream.upload(device_masks_.get(), staged_masks_.get(), masks.size_bytes());
+}
+
 void StepQueue::end(Stream& stream) {
   stream.record(entries_[submitted_++ % entries_.size()].done);
 }
 
 std::span<const SampleResult> StepQueue::wait() {
-  if (read_ == submitted_) throw Error("no step is in flight");
+  if (read_ == submitted_)
+    throw Error("waited for a step that was never submitted, or lacks its masks");
   const Entry& entry = entries_[read_++ % entries_.size()];
   check(driver().cuEventSynchronize(entry.done.get()));
   return {reinterpret_cast<const SampleResult*>(entry.results.get()), entry.outputs};

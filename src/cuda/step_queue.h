@@ -11,16 +11,24 @@ namespace warploom::cuda {
 // Carries steps to the device, in one copy each, and their results back. At most two are unread.
 class StepQueue {
  public:
-  explicit StepQueue(const StepLimits& limits);
+  StepQueue(const StepLimits& limits, int vocabulary);
 
   // The same address for every step, so that graphs can hold it.
   const DeviceStep* device_step() const {
     return reinterpret_cast<const DeviceStep*>(device_.get());
   }
 
+  const MaskWord* device_masks() const {
+    return reinterpret_cast<const MaskWord*>(device_masks_.get());
+  }
+
   // The step's kernels go on `stream` between these two calls.
   void begin(Stream& stream, const Step& step, std::span<const AttentionItem> items);
   void end(Stream& stream);
+  // Before `end`, for a step with masks. Every earlier step has been read, so one buffer serves.
+  void upload_masks(Stream& stream, std::span<const MaskWord> masks);
+  // Of the step that has begun.
+  int outputs() const { return static_cast<int>(entries_[submitted_ % entries_.size()].outputs); }
 
   std::span<const SampleResult> wait();
 
@@ -35,6 +43,11 @@ class StepQueue {
   size_t capacity_bytes_;
   DeviceMemory device_;
   std::array<Entry, 2> entries_;
+  size_t mask_bytes_;  // Of one.
+  int max_masks_;
+  PinnedMemory staged_masks_;
+  DeviceMemory device_masks_;
+  int missing_masks_ = 0;  // Of the step that has begun.
   size_t submitted_ = 0;
   size_t read_ = 0;
   std::vector<DeviceRow> rows_;

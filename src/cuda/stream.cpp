@@ -12,11 +12,14 @@ Stream::Stream() {
   stream_.reset(stream);
 }
 
-void Stream::launch_erased(const std::string& kernel, const LaunchShape& shape,
-                           const void* params) {
+CUfunction Stream::load(const std::string& kernel) {
   CUfunction& function = kernels_[kernel];
   if (function == nullptr) function = Gpu::use().kernel(kernel);
+  return function;
+}
 
+void Stream::launch_erased(const std::string& kernel, const LaunchShape& shape,
+                           const void* params) {
   std::array<CUlaunchAttribute, 2> attributes{};
   attributes[0].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
   attributes[0].value.programmaticStreamSerializationAllowed = 1;
@@ -33,7 +36,7 @@ void Stream::launch_erased(const std::string& kernel, const LaunchShape& shape,
                               .attrs = attributes.data(),
                               .numAttrs = shape.cluster > 1 ? 2U : 1U};
   void* argument = const_cast<void*>(params);
-  check(driver().cuLaunchKernelEx(&config, function, &argument, nullptr));
+  check(driver().cuLaunchKernelEx(&config, load(kernel), &argument, nullptr));
 }
 
 void Stream::upload(void* device, const void* host, size_t bytes) {

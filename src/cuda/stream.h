@@ -36,6 +36,9 @@ class Stream {
     launch_erased(kernel, shape, &params);
   }
 
+  // Loading a kernel may take device memory, and its first launch would otherwise do it.
+  CUfunction load(const std::string& kernel);
+
   void upload(void* device, const void* host, size_t bytes);
   void copy(const StridedCopy& runs);
   void clear(void* device, size_t bytes);

@@ -12,6 +12,8 @@ namespace {
 Worker worker_of(Backend& backend) {
   return {.steps_in_flight = backend.steps_in_flight(),
           .submit = [&backend](const Step& step) { backend.submit(step); },
+          .sample_masked =
+              [&backend](std::span<const MaskWord> masks) { backend.sample_masked(masks); },
           .wait = [&backend] { return backend.wait(); }};
 }
 
@@ -35,6 +37,10 @@ const EngineInfo& Engine::info() const { return parts_->loaded.info; }
 EngineStats Engine::stats() const { return parts_->loop.stats(); }
 
 std::optional<std::string> Engine::failure() const { return parts_->loop.failure(); }
+
+std::chrono::steady_clock::duration Engine::stalled_for() const {
+  return parts_->loop.stalled_for();
+}
 
 std::vector<RequestId> Engine::submit(std::vector<Submission> submissions) {
   for (Submission& submission : submissions) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -62,6 +63,8 @@ class Engine {
   const EngineInfo& info() const;
   EngineStats stats() const;
   std::optional<std::string> failure() const;  // Why the engine stopped, if it did.
+  // For how long the engine has had work without finishing a step. Zero while it has none.
+  std::chrono::steady_clock::duration stalled_for() const;
 
   struct Submission {
     Request request;
@@ -73,7 +76,9 @@ class Engine {
   std::vector<RequestId> submit(std::vector<Submission> submissions);
   RequestId submit(Request request, EventSink sink);
 
-  void cancel(RequestId id);  // Harmless for a request that has finished.
+  // Takes effect before the next step is planned, wherever the request is, and frees its pages.
+  // Harmless for a request that has finished.
+  void cancel(RequestId id);
 
  private:
   struct Parts;

@@ -75,7 +75,8 @@ LoadedModel load_model(const EngineOptions& options) {
                               .pages = cache.pages,
                               .idle_budget = cache.idle_budget,
                               .prefix_caching = options.enable_prefix_caching,
-                              .end_tokens = model.info().end_tokens};
+                              .end_tokens = model.info().end_tokens,
+                              .vocabulary = model.info().vocabulary};
   scheduling.limits.sequence_tokens = cache.context_tokens;
   scheduling.end_tokens.insert(scheduling.end_tokens.end(), options.end_tokens.begin(),
                                options.end_tokens.end());

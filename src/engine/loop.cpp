@@ -1,13 +1,17 @@
 #include "engine/loop.h"
 
+#include <algorithm>
 #include <exception>
 #include <utility>
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/os.h"
 
 namespace warploom {
 namespace {
+
+int mask_threads() { return std::clamp(usable_cores() / 2, 1, 8); }
 
 // A sink's fault must not stop the other requests.
 bool try_sink(const EventSink& sink, RequestId id, Event event) {
@@ -23,7 +27,16 @@ bool try_sink(const EventSink& sink, RequestId id, Event event) {
 }  // namespace
 
 Loop::Loop(SchedulerOptions options, Worker worker)
-    : scheduler_(std::move(options)), worker_(std::move(worker)), thread_([this] { run(); }) {}
+    : mask_words_(mask_words(options.vocabulary)),
+      scheduler_(std::move(options)),
+      worker_(std::move(worker)),
+      mask_threads_(mask_threads(),
+                    [this](int index) {
+                      scheduler_.fill_mask(
+                          index, std::span(masks_).subspan(index * mask_words_, mask_words_));
+                    }),
+      stats_(scheduler_.stats()),
+      thread_([this] { run(); }) {}
 
 void Loop::stop() {
   {
@@ -45,6 +58,7 @@ std::vector<RequestId> Loop::submit(std::vector<Engine::Submission> submissions)
     arrivals_.push_back({ids.back(), std::move(submission)});
   }
   stats_.waiting += static_cast<int>(ids.size());
+  if (!busy_since_ && !ids.empty()) busy_since_ = Clock::now();
   has_mail_.notify_one();
   return ids;
 }
@@ -64,6 +78,11 @@ EngineStats Loop::stats() const {
 std::optional<std::string> Loop::failure() const {
   const std::scoped_lock lock(mutex_);
   return failure_;
+}
+
+std::chrono::steady_clock::duration Loop::stalled_for() const {
+  const std::scoped_lock lock(mutex_);
+  return busy_since_ ? Clock::now() - *busy_since_ : Clock::duration::zero();
 }
 
 void Loop::run() {
@@ -95,7 +114,8 @@ bool Loop::take_mail() {
     cancellations.swap(cancellations_);
   }
   // All sinks first, so that each gets its final event whatever fails below.
-  for (Arrival& arrival : arrivals) sinks_.emplace(arrival.id, std::move(arrival.submission.sink));
+  for (Arrival& arrival : arrivals)
+    receivers_[arrival.id].sink = std::move(arrival.submission.sink);
   for (Arrival& arrival : arrivals) {
     scheduler_.add(arrival.id, std::move(arrival.submission.request));
   }
@@ -103,34 +123,62 @@ bool Loop::take_mail() {
   for (const RequestId id : cancellations) {
     if (auto event = scheduler_.cancel(id)) cancelled.push_back({id, std::move(*event)});
   }
-  if (!cancelled.empty()) deliver(cancelled);
+  if (!cancelled.empty()) publish_stats();
+  deliver(cancelled);
   return true;
 }
 
-// The worker already has step N + 1 while step N is awaited, retired and delivered.
+// The worker already has step N + 1 while step N is awaited, retired and delivered. A step's masks
+// are filled as soon as the one before has retired, while its own forward pass runs.
 void Loop::advance() {
+  int later_masks = 0;  // Of step N + 1.
   while (scheduler_.steps_in_flight() < worker_.steps_in_flight) {
     const Step* step = scheduler_.plan();
     if (step == nullptr) break;
+    for (const RequestId id : scheduler_.started()) receivers_.at(id).scheduled = Clock::now();
+    const bool is_oldest = scheduler_.steps_in_flight() == 1;
+    start_masks(is_oldest ? step->masks : 0);
     worker_.submit(*step);
+    finish_masks();
+    if (!is_oldest) later_masks = step->masks;
   }
   if (scheduler_.idle()) return;
   if (scheduler_.steps_in_flight() == 0) throw Error("requests wait, but no step can be planned");
-  deliver(scheduler_.retire(worker_.wait()));
+  const std::span<RequestEvent> events = scheduler_.retire(worker_.wait());
+  publish_stats();
+  start_masks(later_masks);
+  deliver(events);
+  finish_masks();
 }
 
-// Statistics first: whoever has seen an event sees them as they were after it.
+void Loop::start_masks(int count) {
+  masks_.resize(count * mask_words_);
+  if (count > 0) mask_threads_.start(count);
+}
+
+void Loop::finish_masks() {
+  if (masks_.empty()) return;
+  mask_threads_.finish();
+  worker_.sample_masked(masks_);
+}
+
+// Before events are delivered: whoever has seen one sees the statistics as they were after it.
+void Loop::publish_stats() {
+  const std::scoped_lock lock(mutex_);
+  stats_ = scheduler_.stats();
+  stats_.waiting += static_cast<int>(arrivals_.size());
+  busy_since_.reset();
+  if (!scheduler_.idle() || !arrivals_.empty()) busy_since_ = Clock::now();
+}
+
 void Loop::deliver(std::span<RequestEvent> events) {
-  {
-    const std::scoped_lock lock(mutex_);
-    stats_ = scheduler_.stats();
-    stats_.waiting += static_cast<int>(arrivals_.size());
-  }
   for (auto& [id, event] : events) {
     const bool is_last = event.finish.has_value();
-    const bool received = try_sink(sinks_.at(id), id, std::move(event));
+    const Receiver& receiver = receivers_.at(id);
+    event.scheduled = receiver.scheduled;
+    const bool received = try_sink(receiver.sink, id, std::move(event));
     if (is_last) {
-      sinks_.erase(id);
+      receivers_.erase(id);
     } else if (!received) {
       cancel(id);
     }
@@ -138,16 +186,21 @@ void Loop::deliver(std::span<RequestEvent> events) {
 }
 
 // Nothing can arrive any more: stopping_ or failure_ is set.
-void Loop::finish_all(const Event& last) {
+void Loop::finish_all(Event last) {
   std::vector<Arrival> arrivals;
   {
     const std::scoped_lock lock(mutex_);
     arrivals.swap(arrivals_);
     stats_.waiting = stats_.running = stats_.pages_in_use = 0;
+    busy_since_.reset();
   }
-  for (Arrival& arrival : arrivals) sinks_.emplace(arrival.id, std::move(arrival.submission.sink));
-  for (const auto& [id, sink] : sinks_) try_sink(sink, id, last);
-  sinks_.clear();
+  for (Arrival& arrival : arrivals)
+    receivers_[arrival.id].sink = std::move(arrival.submission.sink);
+  for (const auto& [id, receiver] : receivers_) {
+    last.scheduled = receiver.scheduled;
+    try_sink(receiver.sink, id, last);
+  }
+  receivers_.clear();
 }
 
 }  // namespace warploom

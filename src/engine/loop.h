@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <functional>
 #include <mutex>
@@ -11,14 +12,16 @@
 #include <vector>
 
 #include "engine/engine.h"
+#include "engine/mask_threads.h"
 #include "scheduler/scheduler.h"
 
 namespace warploom {
 
 // What runs steps: a back end with its model. The members are as in Backend.
 struct Worker {
-  int steps_in_flight = 1;
+  int steps_in_flight = 1;  // Or 2.
   std::function<void(const Step&)> submit;
+  std::function<void(std::span<const MaskWord>)> sample_masked;
   std::function<std::span<const SampleResult>()> wait;
 };
 
@@ -35,10 +38,18 @@ class Loop {
   void cancel(RequestId id);
   EngineStats stats() const;
   std::optional<std::string> failure() const;
+  std::chrono::steady_clock::duration stalled_for() const;
 
   void stop();  // Cancels what is unfinished, and waits for the worker and the thread.
 
  private:
+  using Clock = std::chrono::steady_clock;
+
+  struct Receiver {
+    EventSink sink;
+    std::optional<Clock::time_point> scheduled;
+  };
+
   struct Arrival {
     RequestId id = 0;
     Engine::Submission submission;
@@ -47,13 +58,19 @@ class Loop {
   void run();
   bool take_mail();
   void advance();
+  void start_masks(int count);
+  void finish_masks();
+  void publish_stats();
   void deliver(std::span<RequestEvent> events);
-  void finish_all(const Event& last);
+  void finish_all(Event last);
 
   // The thread's own.
+  size_t mask_words_;
   Scheduler scheduler_;
   Worker worker_;
-  std::unordered_map<RequestId, EventSink> sinks_;
+  std::unordered_map<RequestId, Receiver> receivers_;
+  std::vector<MaskWord> masks_;
+  MaskThreads mask_threads_;  // They use the scheduler and masks_ from start_masks to finish_masks.
 
   // Shared. No sink is called or destroyed under the mutex.
   mutable std::mutex mutex_;
@@ -64,6 +81,7 @@ class Loop {
   bool stopping_ = false;
   std::optional<std::string> failure_;
   EngineStats stats_;
+  std::optional<Clock::time_point> busy_since_;  // When work came, or the last step ended.
 
   std::thread thread_;  // Last, so that it starts with everything else in place.
 };

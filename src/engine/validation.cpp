@@ -88,6 +88,24 @@ void check_biases(std::span<LogitBias> biases, int vocabulary) {
   }
 }
 
+void check_filters(Request& request, int vocabulary, int context_tokens) {
+  const int room = context_tokens - static_cast<int>(request.prompt.size());
+  require_between("min_tokens", request.min_tokens, 0, request.max_tokens.value_or(room));
+  for (const TokenId token : request.allowed_tokens)
+    check_token("allowed_token_ids", token, vocabulary);
+
+  std::erase_if(request.banned_sequences, [](const auto& banned) { return banned.empty(); });
+  size_t banned_tokens = 0;
+  for (const std::vector<TokenId>& banned : request.banned_sequences) {
+    for (const TokenId token : banned) check_token("bad_words", token, vocabulary);
+    banned_tokens += banned.size();
+  }
+  if (banned_tokens > kMaxBannedTokens) {
+    throw FieldError("bad_words", "bad_words comes to {} tokens; give at most {}", banned_tokens,
+                     kMaxBannedTokens);
+  }
+}
+
 }  // namespace
 
 void validate(Request& request, int vocabulary, int context_tokens) {
@@ -96,6 +114,11 @@ void validate(Request& request, int vocabulary, int context_tokens) {
   for (const TokenId token : request.stop_tokens) check_token("stop_token_ids", token, vocabulary);
   check_sampling(request.sampling, vocabulary);
   check_biases(request.logit_bias, vocabulary);
+  check_filters(request, vocabulary, context_tokens);
+  if (request.cache_salt.size() > kMaxCacheSaltBytes) {
+    throw FieldError("cache_salt", "cache_salt has {} bytes; shorten it to {}",
+                     request.cache_salt.size(), kMaxCacheSaltBytes);
+  }
 }
 
 }  // namespace warploom

@@ -1,1 +1,1 @@
-warploom_library(scheduler SOURCES scheduler.cpp sequence.cpp USES cache)
+warploom_library(scheduler SOURCES scheduler.cpp sequence.cpp token_filter.cpp USES cache)

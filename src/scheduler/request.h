@@ -1,16 +1,22 @@
 // The one request type that every front end fills in, and the events that answer it.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "backend/sampling.h"
+#include "scheduler/constraint.h"
 
 namespace warploom {
 
 using RequestId = uint64_t;
+
+inline constexpr int kMaxBannedTokens = 16384;  // In all of a request's banned sequences.
+inline constexpr int kMaxCacheSaltBytes = 4096;
 
 struct Request {
   std::vector<TokenId> prompt;
@@ -21,14 +27,26 @@ struct Request {
   bool ignore_eos = false;       // Of the model's end tokens; stop_tokens still stop.
   std::vector<TokenId> stop_tokens;
   std::vector<std::string> stop_strings;  // Matched where the reply becomes text.
+
+  // Under a constraint the model's end tokens always stop, whatever ignore_eos says.
+  std::shared_ptr<const TokenConstraint> constraint;
+  // So many tokens come before any that stops, unless the constraint is complete sooner.
+  int min_tokens = 0;
+  std::vector<TokenId> allowed_tokens;  // Empty allows all.
+  // No run of generated tokens equals one of these. A word needs two: with and without a space.
+  std::vector<std::vector<TokenId>> banned_sequences;
+
+  std::string cache_salt;  // Any bytes. Requests share cached prefixes only if theirs are equal.
+  int64_t priority = 0;    // Lower starts first. It never displaces a request that has started.
 };
 
 enum class FinishReason { kStop, kLength, kCancelled, kError };
 
 struct ScoredToken {
   TokenId token = 0;
-  float logprob = 0;  // Only if the request asked for logprobs.
-  std::vector<TokenLogprob> top;
+  float logprob = 0;              // Only if the request asked for logprobs.
+  std::vector<TokenLogprob> top;  // The rank of top[i] is i + 1.
+  int rank = 0;                   // With `logprob`: 1 for the model's likeliest token.
 };
 
 // News of one request. Its last event, and only that, has `finish`.
@@ -36,10 +54,16 @@ struct Event {
   // With prompt_logprobs: the prompt's tokens from the second on, in order, over one or more
   // events, and all of them no later than the first generated token.
   std::vector<ScoredToken> prompt;
-  std::vector<ScoredToken> generated;  // With FinishReason::kStop, the last is the stop token.
-  int cached_tokens = 0;               // Of the prompt, found in the prefix cache.
+  // With FinishReason::kStop, the last is the stop token. Only a constraint that completes in a
+  // model without end tokens stops with none.
+  std::vector<ScoredToken> generated;
+  int cached_tokens = 0;  // Of the prompt, found in the prefix cache.
   std::optional<FinishReason> finish;
   std::string error;  // With FinishReason::kError.
+  // The error is this request's own, as when its constraint allows no token. The engine goes on.
+  bool request_at_fault = false;
+  // When its first step was planned. Absent if it ends while it is still queued.
+  std::optional<std::chrono::steady_clock::time_point> scheduled;
 };
 
 }  // namespace warploom

@@ -23,6 +23,7 @@ void clear(Step& step) {
   step.biases.clear();
   step.resets.clear();
   step.history.clear();
+  step.masks = 0;
 }
 
 // Prompt logprobs are reported even if the request wants none for what it generates.
@@ -34,7 +35,8 @@ ScoredToken scored_token(const SampleResult& result, int top_logprobs) {
   if (top_logprobs == kNoLogprobs) return {.token = result.token};
   return {.token = result.token,
           .logprob = result.logprob,
-          .top = {result.top, result.top + top_logprobs}};
+          .top = {result.top, result.top + top_logprobs},
+          .rank = result.rank};
 }
 
 }  // namespace
@@ -53,9 +55,12 @@ Scheduler::Scheduler(SchedulerOptions options)
 }
 
 void Scheduler::add(RequestId id, Request request) {
-  waiting_.emplace_back(id, std::move(request), options_.limits.sequence_tokens,
-                        options_.end_tokens);
-  sequences_.emplace(id, std::prev(waiting_.end()));
+  const auto ahead = std::find_if(waiting_.rbegin(), waiting_.rend(), [&](const Sequence& other) {
+    return other.was_preempted || other.priority <= request.priority;
+  });
+  sequences_.emplace(
+      id, waiting_.emplace(ahead.base(), id, std::move(request), options_.limits.sequence_tokens,
+                           options_.end_tokens, options_.vocabulary));
 }
 
 std::optional<Event> Scheduler::cancel(RequestId id) {
@@ -71,16 +76,19 @@ SchedulerStats Scheduler::stats() const {
   stats.waiting = count(waiting_);
   stats.running = count(running_);
   stats.pages_in_use = pool_.in_use();
+  stats.total_pages = options_.pages;
   return stats;
 }
 
 const Step* Scheduler::plan() {
   clear(step_);
-  chunks_.clear();
+  planned_.chunks.clear();
+  planned_.masked.clear();
+  started_.clear();
   if (plan_running()) plan_waiting();
   release_duplicates();
-  if (chunks_.empty()) return nullptr;
-  in_flight_.push_back(std::exchange(chunks_, {}));
+  if (planned_.chunks.empty()) return nullptr;
+  in_flight_.push_back(std::exchange(planned_, {}));
   ++totals_.steps;
   return &step_;
 }
@@ -130,7 +138,7 @@ bool Scheduler::admit(Sequence& sequence, int spare_pages) {
   // Rows that want logits cannot come from the cache: the last, and those still to be scored.
   const int reusable_rows =
       sequence.score_from < sequence.score_end ? sequence.score_from : sequence.known_tokens() - 1;
-  pool_.match(std::span(sequence.tokens).first(reusable_rows), matched_);
+  pool_.match(std::span(sequence.tokens).first(reusable_rows), matched_, sequence.cache_salt);
 
   const int pages = pages_for(sequence.known_tokens());
   if (pages < pages_for(sequence.total_rows())) ++spare_pages;
@@ -147,6 +155,9 @@ bool Scheduler::admit(Sequence& sequence, int spare_pages) {
   sequence.planned_rows = count(matched_) * kPageTokens;
   if (!sequence.was_preempted) {
     sequence.cached_tokens = sequence.planned_rows;
+    started_.push_back(sequence.id);
+    totals_.prompt_tokens += sequence.prompt_tokens;
+    if (options_.prefix_caching) totals_.queried_tokens += sequence.prompt_tokens;
     totals_.cached_tokens += sequence.planned_rows;
   }
   return true;
@@ -194,7 +205,7 @@ void Scheduler::plan_rows(Sequence& sequence, int rows) {
                     .samples = end >= sequence.known_tokens() && sequence.max_tokens > 0,
                     .is_last = end == sequence.total_rows()};
   if (chunk.samples) plan_sample(sequence);
-  chunks_.push_back(chunk);
+  planned_.chunks.push_back(chunk);
   ++sequence.steps_in_flight;
   publish_pages(sequence);
 }
@@ -232,14 +243,26 @@ void Scheduler::plan_sample(Sequence& sequence) {
                            .biases = count(sequence.logit_bias),
                            .params = sequence.sampling});
   step_.biases.insert(step_.biases.end(), sequence.logit_bias.begin(), sequence.logit_bias.end());
+  if (sequence.filter.applies_after(sequence.planned_rows - sequence.prompt_tokens)) {
+    step_.outputs.back().mask = step_.masks++;
+    planned_.masked.push_back(sequence.id);
+  }
+}
+
+void Scheduler::fill_mask(int index, std::span<MaskWord> mask) {
+  const auto found = sequences_.find(in_flight_.front().masked[index]);
+  if (found == sequences_.end()) return allow_all(mask, options_.vocabulary);
+  Sequence& sequence = *found->second;
+  sequence.filter.fill(std::span(sequence.tokens).subspan(sequence.prompt_tokens),
+                       sequence.stop_tokens, mask);
 }
 
 std::span<RequestEvent> Scheduler::retire(std::span<const SampleResult> results) {
   if (in_flight_.empty()) throw Error("a step was retired that had not been planned");
-  chunks_ = std::move(in_flight_.front());
+  planned_ = std::move(in_flight_.front());
   in_flight_.pop_front();
   events_.clear();
-  for (const Chunk& chunk : chunks_) {
+  for (const Chunk& chunk : planned_.chunks) {
     const size_t outputs = chunk.scores + (chunk.samples ? 1 : 0);
     if (outputs > results.size()) throw Error("a step returned fewer results than it had outputs");
     const auto own_results = results.first(outputs);
@@ -264,7 +287,12 @@ Event Scheduler::retire_chunk(Sequence& sequence, const Chunk& chunk,
     event.prompt.push_back(scored_token(result, top_logprobs_of_prompt(sequence)));
   }
   if (chunk.is_last) event.finish = FinishReason::kLength;
-  if (chunk.samples) {
+  if (const auto& ending = sequence.filter.ending()) {  // What was sampled is then dropped.
+    event.finish = ending->reason;
+    event.error = ending->error;
+    event.request_at_fault = ending->reason == FinishReason::kError;
+  } else if (chunk.samples) {
+    ++totals_.generated_tokens;
     const SampleResult& sample = results.back();
     event.generated.push_back(scored_token(sample, sequence.sampling.top_logprobs));
     if (sequence.stops_at(sample.token)) event.finish = FinishReason::kStop;
@@ -282,9 +310,9 @@ void Scheduler::publish_pages(Sequence& sequence) {
   for (; sequence.published_pages < full_pages; ++sequence.published_pages) {
     const size_t index = sequence.published_pages;
     PageId& page = sequence.pages[index];
-    const PageId published =
-        pool_.publish(index == 0 ? kRootPage : sequence.pages[index - 1],
-                      PageTokens(&sequence.tokens[index * kPageTokens], kPageTokens), page);
+    const PageId published = pool_.publish(
+        index == 0 ? kRootPage : sequence.pages[index - 1],
+        PageTokens(&sequence.tokens[index * kPageTokens], kPageTokens), page, sequence.cache_salt);
     if (published == page) continue;
     pool_.retain(published);
     duplicates_.push_back(std::exchange(page, published));

@@ -1,6 +1,10 @@
 // Decides what each step computes. A state machine without threads, clocks, back end or model.
 //
-// Order:      first come, first served. Every running sequence is older than every waiting one.
+// Order:      requests start by priority, and then as they came. From its start a sequence ages,
+// and
+//             priority no longer counts: every running sequence is older than every preempted one,
+//             and those resume before any other starts. So only a request that has not started can
+//             be overtaken, and for as long as more urgent ones keep coming.
 //             Each step gives every decoding sequence a row, and what is left to prompts, in order;
 //             so only the youngest running sequence can be in the middle of its prompt.
 // Admission:  takes the pages of the whole prompt, and only if one more stays available for each
@@ -10,6 +14,7 @@
 // In flight:  steps run in the order planned, and every planned step runs. So slots and pages are
 //             reused at once, and a page is published as soon as its last row is planned and its
 //             tokens are known: even the same step may read it.
+// Masks:      depend on the token before, so a step's are filled once it is the oldest in flight.
 #pragma once
 
 #include <deque>
@@ -33,6 +38,7 @@ struct SchedulerOptions {
   int idle_budget = kUnlimitedPages;  // See PagePool.
   bool prefix_caching = true;
   std::vector<TokenId> end_tokens;
+  int vocabulary = 0;  // Of the model. Only masks need it.
 };
 
 struct RequestEvent {
@@ -43,6 +49,8 @@ struct RequestEvent {
 class Scheduler {
  public:
   explicit Scheduler(SchedulerOptions options);
+  Scheduler(const Scheduler&) = delete;
+  Scheduler& operator=(const Scheduler&) = delete;
 
   // The request has been validated, and its id is never used again.
   void add(RequestId id, Request request);
@@ -51,6 +59,12 @@ class Scheduler {
 
   // The next step, valid until the next plan; null if nothing can run before a retire or an add.
   const Step* plan();
+  // The requests whose first step that was.
+  std::span<const RequestId> started() const { return started_; }
+  // Fills a mask of the oldest step in flight; each needs that once before the step retires. Calls
+  // for different masks may run at once, while no other method does. A failure of the request's
+  // constraint is not thrown, but becomes its final event.
+  void fill_mask(int index, std::span<MaskWord> mask);
   // Takes the results of the oldest step in flight. The events are valid until the next retire,
   // and the caller may move from them.
   std::span<RequestEvent> retire(std::span<const SampleResult> results);
@@ -60,7 +74,7 @@ class Scheduler {
   SchedulerStats stats() const;
 
  private:
-  using Queue = std::list<Sequence>;  // Oldest first.
+  using Queue = std::list<Sequence>;  // In the order above.
 
   // One sequence's part of a step. Its results are the prompt's scores, then the sample.
   struct Chunk {
@@ -68,6 +82,11 @@ class Scheduler {
     int scores = 0;
     bool samples = false;
     bool is_last = false;  // Of the request, unless a stop token ends it earlier.
+  };
+
+  struct PlannedStep {
+    std::vector<Chunk> chunks;
+    std::vector<RequestId> masked;  // By the index of the mask.
   };
 
   bool plan_running();
@@ -92,12 +111,13 @@ class Scheduler {
   Queue running_;
   Queue waiting_;
   std::unordered_map<RequestId, Queue::iterator> sequences_;
-  std::deque<std::vector<Chunk>> in_flight_;
+  std::deque<PlannedStep> in_flight_;
   SchedulerStats totals_;
 
   // Kept between calls for their capacity.
   Step step_;
-  std::vector<Chunk> chunks_;  // Of step_, while it is planned.
+  PlannedStep planned_;  // Of step_, while it is planned.
+  std::vector<RequestId> started_;
   std::vector<RequestEvent> events_;
   std::vector<PageId> matched_;
   std::vector<PageId> duplicates_;

@@ -7,7 +7,7 @@
 namespace warploom {
 
 Sequence::Sequence(RequestId request_id, Request request, int context_tokens,
-                   std::span<const TokenId> end_tokens)
+                   std::span<const TokenId> end_tokens, int vocabulary)
     : id(request_id),
       tokens(std::move(request.prompt)),
       prompt_tokens(known_tokens()),
@@ -16,12 +16,15 @@ Sequence::Sequence(RequestId request_id, Request request, int context_tokens,
       sampling(request.sampling),
       logit_bias(std::move(request.logit_bias)),
       stop_tokens(std::move(request.stop_tokens)),
+      cache_salt(std::move(request.cache_salt)),
+      priority(request.priority),
+      filter(request, end_tokens, vocabulary),
       score_end(request.prompt_logprobs ? prompt_tokens - 1 : 0) {
   if (prompt_tokens == 0 || max_tokens < (request.max_tokens == 0 ? 0 : 1)) {
     throw Error("a prompt of {} tokens cannot be scheduled in a context of {}", prompt_tokens,
                 context_tokens);
   }
-  if (!request.ignore_eos) {
+  if (!request.ignore_eos || filter.has_constraint()) {
     stop_tokens.insert(stop_tokens.end(), end_tokens.begin(), end_tokens.end());
   }
   std::ranges::sort(stop_tokens);

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "backend/step.h"
 #include "base/math.h"
 #include "scheduler/request.h"
+#include "scheduler/token_filter.h"
 
 namespace warploom {
 
@@ -18,7 +20,7 @@ struct Sequence {
 
   // Throws Error unless the prompt, and a token after it if one is wanted, fits `context_tokens`.
   Sequence(RequestId request_id, Request request, int context_tokens,
-           std::span<const TokenId> end_tokens);
+           std::span<const TokenId> end_tokens, int vocabulary);
 
   int known_tokens() const { return static_cast<int>(tokens.size()); }
   // The last token generated is never read, so it has no row.
@@ -33,6 +35,9 @@ struct Sequence {
   SamplingParams sampling;
   std::vector<LogitBias> logit_bias;
   std::vector<TokenId> stop_tokens;  // Sorted.
+  std::string cache_salt;
+  int64_t priority;
+  TokenFilter filter;
 
   // The rows whose prompt logprobs no step was planned for yet. Results in flight are kept across a
   // preemption, so `score_from` only rises.

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <numeric>
@@ -78,13 +79,15 @@ class SampleTest : public BackendTest {
   }
 
   // Gives every output the same logits.
-  std::vector<SampleResult> sample(const Step& step, const std::vector<float>& logits) {
+  std::vector<SampleResult> sample(const Step& step, const std::vector<float>& logits,
+                                   const std::vector<MaskWord>& masks = {}) {
     std::vector<float> all;
     for (size_t i = 0; i < step.outputs.size(); ++i) {
       all.insert(all.end(), logits.begin(), logits.end());
     }
     backend_->write(logits_, all);
     backend_->submit(step);
+    if (step.masks > 0) backend_->sample_masked(masks);
     const std::span<const SampleResult> results = backend_->wait();
     return {results.begin(), results.end()};
   }
@@ -122,6 +125,7 @@ TEST_P(SampleTest, ReportsLogprobsOfTheRawLogits) {
   EXPECT_EQ(results[2].token, 77);
   for (size_t i = 0; i < results.size(); ++i) {
     EXPECT_NEAR(results[i].logprob, logits[results[i].token] - std::log(total), 1e-5);
+    EXPECT_EQ(results[i].rank, std::ranges::find(order, results[i].token) - order.begin() + 1);
     for (int rank = 0; rank < step.outputs[i].params.top_logprobs; ++rank) {
       EXPECT_EQ(results[i].top[rank].token, order[rank]);
       EXPECT_NEAR(results[i].top[rank].logprob, logits[order[rank]] - std::log(total), 1e-5);
@@ -224,6 +228,78 @@ TEST_P(SampleTest, StaysInsideTheVocabularyWhateverTheLogits) {
   for (const float value : {nan, infinity, -infinity}) {
     for (const SampleResult& result : sample(step, {value, value, value})) {
       EXPECT_TRUE(result.token >= 0 && result.token < 3) << result.token;
+    }
+  }
+}
+
+TEST_P(SampleTest, MasksBeforeCuttingAndKeepsTheRawLogprobs) {
+  constexpr int kVocabulary = 9001;
+  constexpr int kWords = mask_words(kVocabulary);
+  start(kVocabulary);
+  const std::vector<float> logits = noise(kVocabulary, 3, 2);
+  const std::vector<SamplingParams> settings{
+      {.temperature = 0}, {.temperature = 1}, {.temperature = 5, .top_k = 3},
+      {.top_k = 2000},    {.top_p = 0.3F},    {.temperature = 1.5F, .min_p = 0.2F}};
+  // Each setting with one token in so many allowed; the first has no mask.
+  std::vector<SamplingParams> params;
+  std::vector<int> sparseness;
+  for (const int one_in : {1, 2, 37, 3000, kVocabulary}) {
+    for (SamplingParams setting : settings) {
+      setting.seed = params.size();
+      setting.top_logprobs = 2;
+      params.push_back(setting);
+      sparseness.push_back(one_in);
+    }
+  }
+  Step step = step_of(params, 5);
+  std::vector<MaskWord> masks;
+  std::vector<TokenId> expected;
+  for (size_t i = 0; i < params.size(); ++i) {
+    std::vector<float> masked = logits;
+    if (sparseness[i] > 1) {
+      step.outputs[i].mask = step.masks++;
+      masks.resize(masks.size() + kWords);
+      const std::span<MaskWord> mask = std::span(masks).last(kWords);
+      for (TokenId token = 0; token < kVocabulary; ++token) {
+        if ((token + i + 1) % sparseness[i] == 0) {
+          mask[token / kMaskWordBits] |= mask_bit(token);
+        } else {
+          masked[token] = -std::numeric_limits<float>::infinity();
+        }
+      }
+    }
+    const std::vector<TokenId> order = ranking(masked);
+    expected.push_back(params[i].temperature == 0 ? order[0]
+                                                  : reference_sample(masked, order, params[i], 5));
+  }
+  const std::vector<SampleResult> results = sample(step, logits, masks);
+
+  Step scoring = step_of(params, 5);
+  for (size_t i = 0; i < params.size(); ++i) scoring.outputs[i].given = expected[i];
+  const std::vector<SampleResult> unmasked = sample(scoring, logits);
+  const std::vector<TokenId> order = ranking(logits);
+  for (size_t i = 0; i < params.size(); ++i) {
+    SCOPED_TRACE(testing::Message() << "output " << i);
+    EXPECT_EQ(results[i].token, expected[i]);
+    EXPECT_EQ(std::bit_cast<uint32_t>(results[i].logprob),
+              std::bit_cast<uint32_t>(unmasked[i].logprob));
+    EXPECT_EQ(results[i].rank, std::ranges::find(order, expected[i]) - order.begin() + 1);
+    EXPECT_EQ(results[i].top[1].token, order[1]);
+  }
+}
+
+TEST_P(SampleTest, StaysInsideTheMaskWhateverTheLogitsAndBiases) {
+  start(5);
+  Step step = step_of({{.temperature = 0}, {.top_k = 2, .top_p = 0.5F}, {.temperature = 3e38F}});
+  for (StepOutput& output : step.outputs) {
+    output.mask = step.masks++;
+    output.biases = 1;
+  }
+  step.biases = {{0, 100}};
+  const float infinity = std::numeric_limits<float>::infinity();
+  for (const float value : {-1e30F, std::nanf(""), infinity, -infinity}) {
+    for (const SampleResult& result : sample(step, {1, infinity, 1, value, 1}, {8, 8, 8})) {
+      EXPECT_EQ(result.token, 3) << value;
     }
   }
 }

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "engine/rig.h"
+#include "scheduler/fake_constraint.h"
 #include "scheduler/fake_device.h"
 
 namespace warploom {
@@ -18,7 +19,9 @@ class LoopTest : public testing::Test {
   static constexpr int kPages = 8;
 
   static Request request(uint64_t seed) {
-    return {.prompt = random_tokens(60, seed, kFakeVocabulary), .max_tokens = 150};
+    return {.prompt = random_tokens(60, seed, kFakeVocabulary),
+            .max_tokens = 150,
+            .constraint = seed % 3 == 2 ? fake_constraint(in_chain) : nullptr};
   }
 
   static Reply expected(uint64_t seed) {
@@ -27,6 +30,7 @@ class LoopTest : public testing::Test {
 
   void submit(const Step& step) {
     if (++submitted == failing_step) throw Error("the device fell off the bus");
+    if (during_forward) during_forward();
     device.submit(step);
     most_in_flight = std::max(most_in_flight, submitted - awaited);
   }
@@ -37,14 +41,16 @@ class LoopTest : public testing::Test {
   }
 
   FakeDevice device{kLimits, kPages};
+  std::function<void()> during_forward;
   int failing_step = 0;
   int submitted = 0;
   int awaited = 0;
   int most_in_flight = 0;
   Replies replies;
-  Loop loop{{.limits = kLimits, .pages = kPages},
+  Loop loop{{.limits = kLimits, .pages = kPages, .vocabulary = kFakeVocabulary},
             {.steps_in_flight = 2,
              .submit = [this](const Step& step) { submit(step); },
+             .sample_masked = [this](auto masks) { device.sample_masked(masks); },
              .wait = [this] { return wait(); }}};
 };
 
@@ -104,6 +110,33 @@ TEST_F(LoopTest, StoppingCancelsWhatIsUnfinishedAndWaitsForTheDevice) {
     EXPECT_EQ(reply.finish, FinishReason::kCancelled);
   }
   EXPECT_EQ(awaited, submitted);
+}
+
+TEST_F(LoopTest, FillsMasksWhileTheForwardPassRuns) {
+  std::promise<void> matching;
+  const std::future<void> is_matching = matching.get_future();
+  during_forward = [&] { EXPECT_EQ(is_matching.wait_for(kDeadline), std::future_status::ready); };
+  const auto rule = [&](const std::vector<TokenId>&, TokenId token) {
+    if (token == 0) matching.set_value();
+    return token == 7;
+  };
+  loop.submit(
+      {{{.prompt = {1}, .max_tokens = 1, .constraint = fake_constraint(rule)}, replies.sink()}});
+  EXPECT_EQ(replies.wait_for_all()[0].tokens(), std::vector{7});
+}
+
+TEST_F(LoopTest, IsStalledOnlyWhileItHasWork) {
+  const auto before = std::chrono::steady_clock::now();
+  EXPECT_EQ(loop.stalled_for().count(), 0);
+  EXPECT_EQ(loop.stats().total_pages, kPages);
+  during_forward = [&] {
+    const auto first = loop.stalled_for();
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    EXPECT_GT(loop.stalled_for(), first);
+  };
+  loop.submit({{{.prompt = {1}, .max_tokens = 3}, replies.sink()}});
+  EXPECT_GE(replies.wait_for_all()[0].scheduled, before);
+  EXPECT_EQ(loop.stalled_for().count(), 0);
 }
 
 }  // namespace

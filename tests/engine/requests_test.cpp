@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "cuda/cuda_backend.h"
 #include "engine/rig.h"
+#include "scheduler/fake_constraint.h"
 
 namespace warploom {
 namespace {
@@ -49,7 +50,8 @@ TEST(Memory, NothingIsAllocatedAfterStartUpOn_cuda) {
     requests.push_back({.prompt = random_tokens(length, length, Shape().vocabulary),
                         .max_tokens = 5,
                         .sampling = {.top_p = 0.9F, .presence_penalty = 1, .top_logprobs = 3},
-                        .prompt_logprobs = length % 2 == 0});
+                        .prompt_logprobs = length % 2 == 0,
+                        .min_tokens = length % 3});
     run_alone(engine, requests.back());
   }
   run_together(engine, requests);
@@ -138,6 +140,64 @@ TEST_P(Requests, ThatAreBadQueueNothingAndLeaveOthersAlone) {
                FieldError);
   EXPECT_THROW(engine.submit(seeded(1000), never), FieldError);
   expect_same_bits(replies.wait_for_all()[0], alone);
+}
+
+TEST_P(Requests, FollowAConstraintAndEndWhenItIsComplete) {
+  Engine engine(options());
+  Request request = seeded(50);  // With ignore_eos.
+  request.constraint = fake_constraint(
+      [](const auto& reply, TokenId next) { return reply.size() < 20 && in_chain(reply, next); },
+      20);
+  const Reply reply = run_alone(engine, request);
+  EXPECT_EQ(reply.finish, FinishReason::kStop);
+  const std::vector<TokenId> tokens = reply.tokens();
+  ASSERT_EQ(tokens.size(), 21);
+  EXPECT_EQ(tokens.back(), kConfigEos);
+  for (int i = 0; i < 20; ++i)
+    EXPECT_TRUE(in_chain({tokens.begin(), tokens.begin() + i}, tokens[i]));
+
+  // Logprobs and ranks are those of the same tokens in a prompt, where nothing is masked.
+  Request scoring = seeded(0);
+  scoring.prompt_logprobs = true;
+  scoring.prompt.insert(scoring.prompt.end(), tokens.begin(), tokens.end());
+  const std::vector<ScoredToken> scores = run_alone(engine, scoring).prompt;
+  EXPECT_EQ(std::vector(scores.end() - 21, scores.end()), reply.generated);
+  for (const ScoredToken& scored : scores) {
+    EXPECT_GE(scored.rank, 1);
+    EXPECT_EQ(scored.rank == 1, scored.token == scored.top.at(0).token);
+  }
+}
+
+TEST_P(Requests, ObeyMinTokensAndListsOfTokens) {
+  Engine engine(options());
+  Request request = forced_to(kConfigEos);
+  request.max_tokens = 9;
+  request.min_tokens = 3;
+  request.logit_bias.insert(request.logit_bias.end(), {{40, 60}, {41, 30}, {42, 90}});
+  request.allowed_tokens = {kConfigEos, 40, 41};
+  request.banned_sequences = {{40, 40}};
+  EXPECT_EQ(run_alone(engine, request).tokens(), (std::vector{40, 41, 40, kConfigEos}));
+}
+
+TEST_P(Requests, AConstraintThatFailsEndsOnlyItsOwn) {
+  Engine engine(options());
+  std::vector<Request> requests(3, seeded(30));
+  requests[0].constraint =
+      fake_constraint([](const auto& reply, TokenId) { return reply.size() < 5; });
+  requests[1].constraint = fake_constraint([](const auto& reply, TokenId) {
+    if (reply.size() == 5) throw Error("too complex");
+    return true;
+  });
+  const std::vector<Reply> replies = run_together(engine, requests);
+  for (int i = 0; i < 2; ++i) {
+    EXPECT_EQ(replies[i].finish, FinishReason::kError);
+    EXPECT_TRUE(replies[i].request_at_fault);
+    EXPECT_EQ(replies[i].generated.size(), 5);
+  }
+  EXPECT_TRUE(replies[0].error.ends_with("allow no token")) << replies[0].error;
+  EXPECT_TRUE(replies[1].error.ends_with("too complex")) << replies[1].error;
+  expect_same_bits(replies[2], run_alone(engine, seeded(30)));
+  EXPECT_EQ(engine.stats().pages_in_use, 0);
 }
 
 INSTANTIATE_TEST_SUITE_P(On, Requests, testing::Values(Device::kCpu, Device::kCuda),

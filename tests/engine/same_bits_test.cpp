@@ -4,6 +4,7 @@
 #include <set>
 
 #include "engine/rig.h"
+#include "scheduler/fake_constraint.h"
 #include "scheduler/sequence.h"
 
 namespace warploom {
@@ -63,9 +64,11 @@ class SameBits : public testing::TestWithParam<Case> {
                       .presence_penalty = 0.5F,
                       .frequency_penalty = 0.3F,
                       .top_logprobs = kMaxTopLogprobs},
-         .logit_bias = {{5, 3}, {17, -100}}},
+         .logit_bias = {{5, 3}, {17, -100}},
+         .banned_sequences = {{6}, {5, 5}}},
         {.sampling = {.temperature = 0, .frequency_penalty = 1, .top_logprobs = 1},
-         .logit_bias = {{9, 4}}},
+         .logit_bias = {{9, 4}},
+         .constraint = fake_constraint(in_chain)},
         {.sampling = {.seed = 3, .top_p = 0.7F, .top_logprobs = 2}, .prompt_logprobs = true}};
     for (int i = 0; i < std::ssize(requests); ++i) {
       requests[i].prompt = tokens(GetParam().prompt_tokens + 7 * i, i);
@@ -144,7 +147,8 @@ TEST_P(SameBits, AmongOthers) {
                                      .top_k = i % 5,
                                      .presence_penalty = static_cast<float>(i % 2)},
                         .prompt_logprobs = i % 20 == 1,
-                        .ignore_eos = true});
+                        .ignore_eos = true,
+                        .min_tokens = i % 7 == 0 ? 20 : 0});
   }
   const std::vector<Request> probed = probes();
   requests.insert(requests.begin() + kNeighbours / 2, probed.begin(), probed.end());

@@ -49,6 +49,8 @@ TEST(Validation, TokenIdsMustBeInTheVocabulary) {
     EXPECT_EQ(fault_in({.prompt = {1, token}}), "prompt");
     EXPECT_EQ(fault_in({.prompt = {1}, .logit_bias = {{token, 1}}}), "logit_bias");
     EXPECT_EQ(fault_in({.prompt = {1}, .stop_tokens = {token}}), "stop_token_ids");
+    EXPECT_EQ(fault_in({.prompt = {1}, .allowed_tokens = {token}}), "allowed_token_ids");
+    EXPECT_EQ(fault_in({.prompt = {1}, .banned_sequences = {{1, token}}}), "bad_words");
   }
 }
 
@@ -87,6 +89,17 @@ TEST(Validation, RewritesWhatBackEndsDoNotAccept) {
   request.sampling.temperature = 0;
   validate(request, kVocabulary, kContext);
   EXPECT_EQ(request.sampling.temperature, 0);
+}
+
+TEST(Validation, MinTokensBansAndSaltsHaveLimits) {
+  EXPECT_EQ(fault_in({.prompt = {1}, .min_tokens = 9}), "");
+  EXPECT_EQ(fault_in({.prompt = {1}, .min_tokens = 10}), "min_tokens");
+  EXPECT_EQ(fault_in({.prompt = {1}, .min_tokens = -1}), "min_tokens");
+  EXPECT_EQ(fault_in({.prompt = {1}, .max_tokens = 2, .min_tokens = 3}), "min_tokens");
+  EXPECT_EQ(fault_in({.prompt = {1}, .banned_sequences = {std::vector(kMaxBannedTokens + 1, 0)}}),
+            "bad_words");
+  EXPECT_EQ(fault_in({.prompt = {1}, .cache_salt = std::string(kMaxCacheSaltBytes + 1, 'a')}),
+            "cache_salt");
 }
 
 }  // namespace

@@ -12,11 +12,13 @@ uint64_t fold(uint64_t state, uint64_t value) { return mix_bits(mix_bits(state) 
 uint64_t count_of(TokenId token, bool generated) { return fold(generated ? 1 : 2, token); }
 
 TokenId choose(uint64_t logits, const SamplingParams& params, std::span<const LogitBias> biases,
-               uint64_t counts) {
+               uint64_t counts, const MaskWord* mask) {
   uint64_t state = fold(logits, params.seed);
   for (const LogitBias& bias : biases) state = fold(state, bias.token);
   if (params.has_penalties()) state = fold(state, counts);
-  return static_cast<TokenId>(state % kFakeVocabulary);
+  auto token = static_cast<TokenId>(state % kFakeVocabulary);
+  while (mask != nullptr && !allows(mask, token)) token = (token + 1) % kFakeVocabulary;
+  return token;
 }
 
 float logprob_of(uint64_t logits, TokenId token) {
@@ -90,21 +92,36 @@ std::vector<uint64_t> FakeDevice::forward(const Step& step) {
 
 void FakeDevice::submit(const Step& step) {
   check(step);
-  const std::vector<uint64_t> logits = forward(step);
+  ASSERT_FALSE(deferred_) << "a step overtook one that waits for its masks";
+  logits_ = forward(step);
   for (const SlotReset& reset : step.resets) {
     uint64_t& counts = slots_.at(reset.slot).counts = 0;
     for (int i = 0; i < reset.prompt_tokens + reset.generated_tokens; ++i) {
       counts += count_of(step.history.at(reset.first_token + i), i >= reset.prompt_tokens);
     }
   }
+  if (step.masks == 0) return sample(step, {});
+  deferred_ = step;
+}
+
+void FakeDevice::sample_masked(std::span<const MaskWord> masks) {
+  ASSERT_TRUE(deferred_ && unread_.empty()) << "masks came for a step that is not the oldest";
+  ASSERT_EQ(std::ssize(masks), deferred_->masks * mask_words(kFakeVocabulary));
+  sample(*deferred_, masks);
+  deferred_.reset();
+}
+
+void FakeDevice::sample(const Step& step, std::span<const MaskWord> masks) {
   std::vector<SampleResult>& results = unread_.emplace_back();
   for (const StepOutput& output : step.outputs) {
-    const uint64_t row = fold(logits.at(output.row), output.position);
+    const uint64_t row = fold(logits_.at(output.row), output.position);
     TokenId token = output.given;
     if (token == kSampleToken) {
       Slot& slot = slots_.at(output.slot);
       const auto biases = std::span(step.biases).subspan(output.first_bias, output.biases);
-      token = slot.token = choose(row, output.params, biases, slot.counts);
+      const size_t words = mask_words(kFakeVocabulary);
+      const MaskWord* mask = output.mask == kNoMask ? nullptr : &masks[output.mask * words];
+      token = slot.token = choose(row, output.params, biases, slot.counts, mask);
       slot.counts += count_of(token, true);
     }
     const ScoredToken scored = score(row, token, output.params.top_logprobs);
@@ -140,8 +157,12 @@ Reply fake_reply(const Request& request, int context_tokens) {
     }
     read(token, false);
   }
+  const auto matcher = request.constraint ? request.constraint->start() : nullptr;
   while (length < context_tokens && std::ssize(reply.generated) != request.max_tokens) {
-    const TokenId token = choose(logits, request.sampling, request.logit_bias, counts);
+    std::vector<MaskWord> mask(mask_words(kFakeVocabulary), ~MaskWord{0});
+    if (matcher) matcher->narrow(mask);
+    const TokenId token = choose(logits, request.sampling, request.logit_bias, counts, mask.data());
+    if (matcher) matcher->accept(token);
     reply.generated.push_back(score(logits, token, top_logprobs));
     if (std::ranges::count(request.stop_tokens, token) > 0) {
       reply.finish = FinishReason::kStop;

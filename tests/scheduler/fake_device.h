@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -21,6 +22,7 @@ class FakeDevice {
   FakeDevice(StepLimits limits, int pages);
 
   void submit(const Step& step);
+  void sample_masked(std::span<const MaskWord> masks);
   std::span<const SampleResult> wait();
 
  private:
@@ -37,16 +39,20 @@ class FakeDevice {
   void check(const Step& step) const;
   Cell& cell(const Step& step, const StepSequence& sequence, int position);
   std::vector<uint64_t> forward(const Step& step);
+  void sample(const Step& step, std::span<const MaskWord> masks);
 
   StepLimits limits_;
   std::vector<Cell> cells_;
   std::vector<Slot> slots_;
   int steps_ = 0;
+  std::vector<uint64_t> logits_;
+  std::optional<Step> deferred_;  // Until it has its masks.
   std::deque<std::vector<SampleResult>> unread_;
   std::vector<SampleResult> results_;
 };
 
-// What the same model answers, worked out without a scheduler, pages or slots.
+// What the same model answers, worked out without a scheduler, pages or slots. Of all that
+// masks, it knows only a constraint that never ends.
 Reply fake_reply(const Request& request, int context_tokens);
 
 }  // namespace warploom

@@ -20,7 +20,8 @@ inline bool operator==(const TokenLogprob& a, const TokenLogprob& b) {
 }
 
 inline bool operator==(const ScoredToken& a, const ScoredToken& b) {
-  return TokenLogprob{a.token, a.logprob} == TokenLogprob{b.token, b.logprob} && a.top == b.top;
+  return TokenLogprob{a.token, a.logprob} == TokenLogprob{b.token, b.logprob} && a.top == b.top &&
+         a.rank == b.rank;
 }
 
 inline void PrintTo(const ScoredToken& scored, std::ostream* out) {
@@ -37,6 +38,8 @@ struct Reply {
     cached_tokens = event.cached_tokens;
     finish = event.finish;
     error = event.error;
+    request_at_fault = event.request_at_fault;
+    scheduled = event.scheduled;
   }
 
   std::vector<TokenId> tokens() const {
@@ -51,6 +54,8 @@ struct Reply {
   int cached_tokens = 0;
   std::optional<FinishReason> finish;
   std::string error;
+  bool request_at_fault = false;
+  std::optional<std::chrono::steady_clock::time_point> scheduled;
 };
 
 inline void expect_same_bits(const Reply& actual, const Reply& expected) {

@@ -287,5 +287,51 @@ TEST(Scheduler, ScoresAPromptWithinTheOutputLimitAndWithoutThePrefixCache) {
   EXPECT_EQ(reply.finish, FinishReason::kLength);
 }
 
+TEST(Scheduler, StartsByPriorityAndThenByArrivalAndDisplacesNoOne) {
+  Script script({.slots = 1});
+  script.add({.prompt = {10}, .max_tokens = 2, .priority = 9});
+  script.step();
+  for (const auto& [token, priority] : Ranges{{11, 0}, {12, -1}, {13, 5}, {14, 0}, {15, -1}}) {
+    script.add({.prompt = {token}, .max_tokens = 1, .priority = priority});
+  }
+  for (const TokenId token : {kWord, 12, 15, 11, 14, 13}) {
+    EXPECT_EQ(script.step().tokens, Tokens{token});
+  }
+}
+
+TEST(Scheduler, ResumesThePreemptedBeforeAnyPriority) {
+  Script script({.pages = 4, .prefix_caching = false});
+  script.add({.prompt = count_from(100, kPageTokens), .max_tokens = 70});
+  script.add({.prompt = count_from(200, kPageTokens), .max_tokens = 70});
+  script.run_until_preemption();
+  const RequestId urgent = script.add({.prompt = {10}, .max_tokens = 1, .priority = -1});
+  while (script.stats().waiting == 2) {
+    script.retire();
+    script.plan();
+  }
+  EXPECT_EQ(script.stats().waiting, 0);
+  EXPECT_TRUE(script.reply(urgent).generated.empty());
+}
+
+TEST(Scheduler, SharesPrefixesOnlyUnderEqualSalts) {
+  Script script({.pages = 32});
+  const auto cached_under = [&](const std::string& salt) {
+    const RequestId id =
+        script.add({.prompt = count_from(10, 130), .max_tokens = 1, .cache_salt = salt});
+    script.run();
+    return script.reply(id).cached_tokens;
+  };
+  const std::vector<std::string> salts{"", "a", "b", std::string("a\0", 2)};
+  for (const std::string& salt : salts) EXPECT_EQ(cached_under(salt), 0);
+  for (const std::string& salt : salts) EXPECT_EQ(cached_under(salt), 128);
+
+  const SchedulerStats stats = script.stats();
+  EXPECT_EQ(stats.total_pages, 32);
+  EXPECT_EQ(stats.prompt_tokens, 8 * 130);
+  EXPECT_EQ(stats.queried_tokens, 8 * 130);
+  EXPECT_EQ(stats.cached_tokens, 4 * 128);
+  EXPECT_EQ(stats.generated_tokens, 8);
+}
+
 }  // namespace
 }  // namespace warploom

@@ -3,6 +3,7 @@
 
 #include <random>
 
+#include "scheduler/fake_constraint.h"
 #include "scheduler/fake_device.h"
 #include "scheduler/scheduler.h"
 
@@ -23,15 +24,20 @@ class Simulation {
   SchedulerStats run() {
     while (requests_.size() < kRequests || !scheduler_.idle()) {
       while (requests_.size() < kRequests && one_in(scheduler_.idle() ? 1 : 3)) add();
-      while (scheduler_.steps_in_flight() < steps_in_flight_) {
+      while (scheduler_.steps_in_flight() < steps_in_flight_ && missing_masks_ == 0) {
         if (one_in(150)) cancel_one();
         const Step* step = scheduler_.plan();
         if (step == nullptr) break;
+        for (const RequestId id : scheduler_.started()) started_.push_back(id);
         device_.submit(*step);
+        missing_masks_ = step->masks;
+        give_masks_if_due();
       }
       if (scheduler_.idle()) continue;
       // This throws if requests wait and nothing was planned.
       for (const auto& [id, event] : scheduler_.retire(device_.wait())) note(id, event);
+      if (one_in(300)) cancel_one();
+      give_masks_if_due();
       EXPECT_LE(++steps_since_oldest_advanced_, options_.limits.sequence_tokens + steps_in_flight_)
           << "the oldest request starves";
       if (testing::Test::HasFailure()) return {};
@@ -56,7 +62,8 @@ class Simulation {
                        .sequence_tokens = context},
             .pages = pages_for(context) + between(0, one_in(4) ? 60 : 12),
             .idle_budget = one_in(3) ? between(0, 4) : kUnlimitedPages,
-            .prefix_caching = !one_in(5)};
+            .prefix_caching = !one_in(5),
+            .vocabulary = kFakeVocabulary};
   }
 
   // Often an earlier request's prompt and reply, cut anywhere or at a page's end, and continued.
@@ -87,9 +94,22 @@ class Simulation {
     if (one_in(5)) request.logit_bias = {{between(0, 9), 1}, {between(10, 19), 1}};
     if (one_in(3)) request.stop_tokens = {between(100, 199), between(0, 99)};
     request.prompt_logprobs = one_in(4);
+    if (one_in(10)) request.constraint = fake_constraint(in_chain);
+    if (one_in(4)) request.priority = between(-2, 2);
+    if (one_in(6)) request.cache_salt = "salt";
     scheduler_.add(requests_.size(), request);
     requests_.push_back(request);
     replies_.emplace_back();
+  }
+
+  void give_masks_if_due() {
+    if (missing_masks_ == 0 || scheduler_.steps_in_flight() > 1) return;
+    const size_t words = mask_words(kFakeVocabulary);
+    std::vector<MaskWord> masks(missing_masks_ * words);
+    for (int i = 0; i < missing_masks_; ++i)
+      scheduler_.fill_mask(i, std::span(masks).subspan(i * words, words));
+    device_.sample_masked(masks);
+    missing_masks_ = 0;
   }
 
   void cancel_one() {
@@ -101,8 +121,8 @@ class Simulation {
 
   void note(RequestId id, const Event& event) {
     replies_[id].append(event);
-    if (id == oldest_) steps_since_oldest_advanced_ = 0;
-    while (oldest_ < replies_.size() && replies_[oldest_].finish) ++oldest_;
+    if (!started_.empty() && id == started_.front()) steps_since_oldest_advanced_ = 0;
+    while (!started_.empty() && replies_[started_.front()].finish) started_.pop_front();
   }
 
   void check_reply(RequestId id) {
@@ -124,7 +144,8 @@ class Simulation {
   int steps_in_flight_;
   std::vector<Request> requests_;  // By id, as are the replies.
   std::vector<Reply> replies_;
-  RequestId oldest_ = 0;
+  std::deque<RequestId> started_;  // From the oldest that is unfinished.
+  int missing_masks_ = 0;          // Of the last step.
   int steps_since_oldest_advanced_ = 0;
 };
 

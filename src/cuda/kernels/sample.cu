@@ -34,6 +34,8 @@ struct Logits {
   int count;
   const SamplingParams& params;
   const TokenCount* counts;  // Null: without penalties.
+  const MaskWord* masks;
+  int mask_start;  // In words, which takes one register less than a pointer. Negative: no mask.
 
   // Calls visit(logit, token) for this thread's share, always in the same order.
   template <int kInFlight = 2, typename Visit>
@@ -58,6 +60,14 @@ struct Logits {
   }
 
   __device__ float4 load(int token) const {
+    const float4 all = load_penalized(token);
+    if (mask_start < 0) return all;
+    const MaskWord bits = masks[mask_start + token / kMaskWordBits] >> token % kMaskWordBits;
+    return {(bits & 1) != 0 ? all.x : -INFINITY, (bits & 2) != 0 ? all.y : -INFINITY,
+            (bits & 4) != 0 ? all.z : -INFINITY, (bits & 8) != 0 ? all.w : -INFINITY};
+  }
+
+  __device__ float4 load_penalized(int token) const {
     const float4 raw = *reinterpret_cast<const float4*>(values + token);
     if (counts == nullptr) return raw;
     const ushort4 seen = *reinterpret_cast<const ushort4*>(counts + token);
@@ -69,7 +79,7 @@ struct Logits {
   // This thread's best candidate under `limit`.
   __device__ Wide best_below(Wide limit) const {
     Wide best = 0;
-    for_each<4>([&](float logit, TokenId token) {
+    for_each<3>([&](float logit, TokenId token) {
       const Wide next = candidate(logit, token);
       if (next < limit) best = max(best, next);
     });
@@ -140,6 +150,8 @@ __device__ TokenId choose(const Logits& logits, int position) {
   const SamplingParams& params = logits.params;
   const Wide largest = reduce_block(logits.best_below(~Wide{0}), Max{});
   const float peak = value_of(largest);
+  if (peak == -INFINITY && logits.mask_start >= 0)
+    return first_allowed(logits.masks + logits.mask_start, logits.count);
   if (params.temperature == 0 || !isfinite(peak)) return token_of(largest);
 
   const float coldness = 1 / params.temperature;
@@ -172,16 +184,25 @@ __device__ TokenId choose(const Logits& logits, int position) {
   return token_of(reduce_block(best, Max{}));
 }
 
-// Fills in the chosen token's logprob and the alternatives.
+// Fills in the chosen token's logprob and rank, and the alternatives.
 __device__ void report_logprobs(const Logits& logits, TokenId chosen, SampleResult& result) {
   Wide own = logits.best_below(~Wide{0});
   Wide next = reduce_block(own, Max{});
   const float peak = value_of(next);
   float sum = 0;
-  logits.for_each([&](float logit, TokenId) { sum += __expf(logit - peak); });
+  int ahead = 0;
+  const Wide own_choice = candidate(canonical(logits.values[chosen]), chosen);
+  logits.for_each([&](float logit, TokenId token) {
+    sum += __expf(logit - peak);
+    ahead += candidate(logit, token) > own_choice ? 1 : 0;
+  });
   const float log_sum = logf(reduce_block(sum, Sum{}));
+  ahead = reduce_block(ahead, Sum{});
 
-  if (threadIdx.x == 0) result.logprob = canonical(logits.values[chosen]) - peak - log_sum;
+  if (threadIdx.x == 0) {
+    result.logprob = value_of(own_choice) - peak - log_sum;
+    result.rank = ahead + 1;
+  }
   for (int rank = 0; rank < min(logits.params.top_logprobs, logits.count); ++rank) {
     if (own == next) {
       result.top[rank] = {token_of(next), value_of(next) - peak - log_sum};
@@ -195,10 +216,6 @@ __device__ void report_logprobs(const Logits& logits, TokenId chosen, SampleResu
 
 extern "C" __global__ __launch_bounds__(kSampleThreads,
                                         1) void sample(const __grid_constant__ SampleParams p) {
-  if (blockIdx.x >= p.step->output_count) {
-    if (blockIdx.x == 0) wait_for_previous_kernel();
-    return;
-  }
   const StepOutput& output = p.step->outputs[blockIdx.x];
   float* row = p.logits + int64_t{blockIdx.x} * p.logits_stride;
   SampleResult& result = p.step->results[blockIdx.x];
@@ -218,7 +235,9 @@ extern "C" __global__ __launch_bounds__(kSampleThreads,
     TokenCount* counts = output.params.has_penalties()
                              ? p.slots.counts + int64_t{output.slot} * p.slots.counts_stride
                              : nullptr;
-    token = choose({row, p.vocabulary, output.params, counts}, output.position);
+    const int mask_start = output.mask * mask_words(p.vocabulary);
+    token =
+        choose({row, p.vocabulary, output.params, counts, p.masks, mask_start}, output.position);
     if (threadIdx.x < output.biases) row[own_bias().token] = unbiased[threadIdx.x];
     if (threadIdx.x == 0) {
       p.slots.tokens[output.slot] = token;
@@ -228,7 +247,7 @@ extern "C" __global__ __launch_bounds__(kSampleThreads,
   }
   if (threadIdx.x == 0) result.token = token;
   if (output.params.top_logprobs != kNoLogprobs) {
-    report_logprobs({row, p.vocabulary, output.params, nullptr}, token, result);
+    report_logprobs({row, p.vocabulary, output.params, nullptr, nullptr, kNoMask}, token, result);
   }
 }
 
