@@ -1,5 +1,5 @@
 warploom_library(text
   SOURCES call_pattern.cpp chat_dialect.cpp chat_grammar.cpp chat_prompt.cpp chat_template.cpp
-          gbnf.cpp grammar.cpp hub.cpp json_text.cpp reply_formats.cpp reply_parser.cpp
+          gbnf.cpp grammar.cpp hub.cpp json_text.cpp lark_size.cpp reply_formats.cpp reply_parser.cpp
           reply_text.cpp template_functions.cpp tokenizer.cpp tokenizer_config.cpp tool_schema.cpp
   USES checkpoint bridge)

@@ -37,6 +37,8 @@ using HostFunction = bool (*)(Bytes name, Bytes arguments, Output out) noexcept;
 struct Tokenizer;
 struct Template;
 struct Hub;
+struct Vocabulary;
+struct Matcher;
 
 extern "C" {
 
@@ -47,6 +49,9 @@ bool wl_tokenizer_new(Bytes json, Tokenizer** handle, Output out);
 void wl_tokenizer_free(Tokenizer* tokenizer);
 // The result is an array of 32-bit ids.
 bool wl_tokenizer_encode(const Tokenizer* tokenizer, Bytes text, bool add_special, Output out);
+// The result has three 32-bit numbers a token: its id, and where its bytes begin and end.
+bool wl_tokenizer_offsets(const Tokenizer* tokenizer, Bytes text, bool add_special, Output out);
+uint32_t wl_tokenizer_size(const Tokenizer* tokenizer);  // Slow: it copies the vocabulary.
 bool wl_tokenizer_decode(const Tokenizer* tokenizer, Slice<int32_t> ids, bool skip_special,
                          Output out);
 // A piece is a token as the vocabulary spells it. An unknown id gives "", an unknown piece -1.
@@ -56,6 +61,22 @@ int64_t wl_tokenizer_id(const Tokenizer* tokenizer, Bytes piece);
 bool wl_template_new(Bytes source, HostFunction host, Template** handle, Output out);
 void wl_template_free(Template* compiled);
 bool wl_template_render(const Template* compiled, Bytes variables_json, Output out);
+
+// If `json` is an object, `overlay` is merged into it. Fails on nesting deeper than 128.
+bool wl_json_merge(Bytes json, Bytes overlay, Output out);
+
+// `tokens` has each id's bytes: none if it is never allowed, 0xFF and a name if it is special.
+bool wl_vocabulary_new(Slice<Bytes> tokens, int32_t end_token, Vocabulary** handle, Output out);
+void wl_vocabulary_free(Vocabulary* vocabulary);
+// `kind` is "json_schema", "regex" or "lark". Compiles on a new thread with that much stack. The
+// matcher may outlive the vocabulary.
+bool wl_matcher_new(const Vocabulary* vocabulary, Bytes kind, Bytes grammar, size_t stack_bytes,
+                    Matcher** handle, Output out);
+bool wl_matcher_clone(const Matcher* matcher, Matcher** handle, Output out);  // Shares no state.
+void wl_matcher_free(Matcher* matcher);
+// The result is an array of 32-bit words, with a bit for each of the vocabulary's tokens.
+bool wl_matcher_mask(Matcher* matcher, Output out);
+bool wl_matcher_accept(Matcher* matcher, int32_t token, Output out);
 
 bool wl_hub_cache(Output out);  // The cache's folder.
 bool wl_hub_new(Hub** handle, Output out);
@@ -71,6 +92,8 @@ struct Free {
   void operator()(Tokenizer* tokenizer) const { wl_tokenizer_free(tokenizer); }
   void operator()(Template* compiled) const { wl_template_free(compiled); }
   void operator()(Hub* hub) const { wl_hub_free(hub); }
+  void operator()(Vocabulary* vocabulary) const { wl_vocabulary_free(vocabulary); }
+  void operator()(Matcher* matcher) const { wl_matcher_free(matcher); }
 };
 template <typename T>
 using Owned = std::unique_ptr<T, Free>;

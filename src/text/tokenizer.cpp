@@ -3,6 +3,7 @@
 #include <array>
 #include <charconv>
 #include <cstring>
+#include <mutex>
 #include <optional>
 
 #include "base/error.h"
@@ -49,6 +50,15 @@ std::optional<char> fallback_byte(std::string_view piece) {
   return static_cast<char>(byte);
 }
 
+template <typename T>
+std::vector<T> encoded(const bridge::Result& result) {
+  if (!result.ok) throw InputError("the text cannot be tokenized: {}", result.text);
+  std::vector<T> tokens(result.text.size() / sizeof(T));
+  if (!tokens.empty())
+    std::memcpy(static_cast<void*>(tokens.data()), result.text.data(), result.text.size());
+  return tokens;
+}
+
 }  // namespace
 
 struct Tokenizer::State {
@@ -56,6 +66,8 @@ struct Tokenizer::State {
   bool byte_level = false;
   bool byte_fallback = false;
   std::vector<TokenId> end_tokens;
+  std::once_flag sized;
+  int size = 0;
 
   struct Piece {
     std::string spelling;
@@ -95,20 +107,22 @@ Tokenizer::Tokenizer(const std::filesystem::path& folder) : state_(std::make_uni
   const TokenizerConfig config = read_tokenizer_config(folder);
   if (const auto eos = config.special_tokens.find("eos_token");
       eos != config.special_tokens.end()) {
-    const int64_t id = bridge::wl_tokenizer_id(handle, bridge::borrow(eos->second));
-    if (id >= 0) state_->end_tokens.push_back(static_cast<TokenId>(id));
+    if (const auto token = find_piece(eos->second)) state_->end_tokens.push_back(*token);
   }
 }
 
 Tokenizer::~Tokenizer() = default;
 
 std::vector<TokenId> Tokenizer::encode(std::string_view text, SpecialTokens special) const {
-  const bridge::Result ids = bridge::call(bridge::wl_tokenizer_encode, state_->handle.get(),
-                                          bridge::borrow(text), special == SpecialTokens::kWith);
-  if (!ids.ok) throw InputError("the text cannot be tokenized: {}", ids.text);
-  std::vector<TokenId> tokens(ids.text.size() / sizeof(TokenId));
-  if (!tokens.empty()) std::memcpy(tokens.data(), ids.text.data(), ids.text.size());
-  return tokens;
+  return encoded<TokenId>(bridge::call(bridge::wl_tokenizer_encode, state_->handle.get(),
+                                       bridge::borrow(text), special == SpecialTokens::kWith));
+}
+
+std::vector<TokenSpan> Tokenizer::encode_with_offsets(std::string_view text,
+                                                      SpecialTokens special) const {
+  static_assert(sizeof(TokenSpan) == 3 * sizeof(uint32_t));
+  return encoded<TokenSpan>(bridge::call(bridge::wl_tokenizer_offsets, state_->handle.get(),
+                                         bridge::borrow(text), special == SpecialTokens::kWith));
 }
 
 std::string Tokenizer::decode(std::span<const TokenId> tokens, SpecialTokens special) const {
@@ -131,6 +145,20 @@ std::string Tokenizer::token_bytes(TokenId token) const {
 
 std::string Tokenizer::token_text(TokenId token) const {
   return bridge::valid_utf8(token_bytes(token));
+}
+
+std::string Tokenizer::piece(TokenId token) const { return state_->piece(token).spelling; }
+
+std::optional<TokenId> Tokenizer::find_piece(std::string_view piece) const {
+  const int64_t id = bridge::wl_tokenizer_id(state_->handle.get(), bridge::borrow(piece));
+  return id >= 0 ? std::optional(static_cast<TokenId>(id)) : std::nullopt;
+}
+
+int Tokenizer::size() const {
+  std::call_once(state_->sized, [&] {
+    state_->size = static_cast<int>(bridge::wl_tokenizer_size(state_->handle.get()));
+  });
+  return state_->size;
 }
 
 bool Tokenizer::is_text(TokenId token) const {

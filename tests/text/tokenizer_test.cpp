@@ -60,6 +60,22 @@ TEST_P(Text, AddsAndDropsSpecialTokensOnRequest) {
   EXPECT_EQ(whole(tokens), "Hello");
 }
 
+TEST_P(Text, GivesOffsetsInBytesAndPieces) {
+  const std::string text = "Hello é world😀";
+  std::vector<TokenId> tokens;
+  Strings covered;
+  for (const auto& [token, begin, end] : tokenizer.encode_with_offsets(text, kWith)) {
+    tokens.push_back(token);
+    covered.push_back(text.substr(begin, end - begin));
+    EXPECT_EQ(tokenizer.find_piece(tokenizer.piece(token)), token);
+  }
+  EXPECT_EQ(tokens, tokenizer.encode(text, kWith));
+  EXPECT_THAT(covered, ElementsAre("", "Hello", " é", " world", "😀", "😀", "😀", "😀"));
+  EXPECT_THAT(tokenizer.piece(tokenizer.size() - 1), testing::EndsWith("tag>"));
+  EXPECT_EQ(tokenizer.piece(tokenizer.size()), "");
+  EXPECT_FALSE(tokenizer.find_piece("no such piece"));
+}
+
 TEST_P(Text, GivesEachTokenItsOwnBytes) {
   const std::vector<TokenId> tokens = encode("Hello world😀\n");
   Strings bytes;

@@ -1,6 +1,7 @@
 //! The crates that Warploom uses, as C functions. `../bridge.h` declares and documents them, and
 //! states the one rule that makes them safe: every pointer is valid for the call.
 
+mod grammar;
 mod hub;
 mod template;
 mod tokenizer;

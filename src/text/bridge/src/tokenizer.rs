@@ -30,6 +30,27 @@ extern "C" fn wl_tokenizer_encode(
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn wl_tokenizer_offsets(
+    tokenizer: &Tokenizer,
+    text: Bytes,
+    add_special: bool,
+    out: Output,
+) -> bool {
+    guard(out, || {
+        let encoding = tokenizer.encode(text.text()?, add_special)?;
+        let tokens = encoding.get_ids().iter().zip(encoding.get_offsets());
+        let numbers = tokens.flat_map(|(&id, &(begin, end))| [id, begin as u32, end as u32]);
+        Ok(numbers.flat_map(u32::to_ne_bytes).collect::<Vec<u8>>())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn wl_tokenizer_size(tokenizer: &Tokenizer) -> u32 {
+    let largest = tokenizer.get_vocab(true).into_values().max();
+    largest.map_or(0, |id| id.saturating_add(1))
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn wl_tokenizer_decode(
     tokenizer: &Tokenizer,
     ids: Slice<u32>,
