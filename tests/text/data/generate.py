@@ -17,7 +17,7 @@ MARKERS = [
     *(
         f"<｜tool▁{name}｜>"
         for name in ["calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end"]
-    ),  # noqa: RUF001
+    ),
 ]
 
 
