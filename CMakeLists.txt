@@ -5,6 +5,9 @@ option(WARPLOOM_CUDA "Compile the GPU kernels" OFF)
 option(WARPLOOM_TESTS "Build the tests and the kernel benchmarks" ON)
 set(WARPLOOM_CUDA_ROOT "" CACHE PATH "The folder that holds bin/nvcc and include/cuda.h")
 
+# Sanitizers compile three times faster without optimization, which only kernels cannot do without.
+set(WARPLOOM_HOT_OPTIONS "" CACHE STRING "Compiler options for the CPU's kernels and their tests")
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)

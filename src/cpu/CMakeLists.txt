@@ -1,3 +1,4 @@
+add_compile_options(${WARPLOOM_HOT_OPTIONS})
 warploom_library(cpu
   SOURCES cpu_backend.cpp instruction_sets.cpp sampler.cpp weights.cpp
   USES backend)
