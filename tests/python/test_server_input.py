@@ -2,6 +2,7 @@
 
 import json
 import threading
+import urllib.parse
 
 import httpx
 import pytest
@@ -11,10 +12,21 @@ pytestmark = pytest.mark.sanitize
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
+RESPONSES = "/v1/responses"
 GOOD = {
     COMPLETIONS: {"prompt": "Hi", "max_tokens": 1},
     CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
+    RESPONSES: {"input": "Hi"},
 }
+BOTH = (COMPLETIONS, CHAT)
+TOOL = {"type": "function", "function": {"name": "f"}}
+BROKEN_SCHEMAS = [
+    {"type": "no such type"},
+    {"$ref": "#/nowhere"},
+    {"type": "integer", "minimum": 2, "maximum": 1},
+    {"enum": ["x" * 2**20]},
+    "{",
+]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
 
 # For each field, values that both routes refuse.
@@ -36,11 +48,24 @@ BAD_ON_BOTH = {
     "logit_bias": [[], {"x": 1}, {"49152": 1}, {"4294967297": 1}, {"1": 101}],
     "ignore_eos": [1],
     "stream_options": [True],
-    "tools": [[{"type": "function", "function": {"name": "f"}}]],
-    "tool_choice": ["required"],
-    "response_format": [{"type": "json_object"}],
+    "response_format": [
+        "json",
+        {"type": "structural_tag"},
+        *({"type": "json_schema", "json_schema": {"schema": bad}} for bad in BROKEN_SCHEMAS),
+    ],
+    "guided_json": BROKEN_SCHEMAS,
+    "guided_regex": ["(", 5],
+    "guided_choice": [[], "a"],
+    "guided_grammar": ["root ::= missing", ""],
     "best_of": [2],
-    "min_tokens": [1],
+    "min_tokens": [-1, 2],
+    "prompt_logprobs": [-1, 21],
+    "truncate_prompt_tokens": [0, -2],
+    "allowed_token_ids": [[], [49152], [1] * 49153],
+    "bad_words": ["x", ["x"] * 1025],
+    "priority": [0.5],
+    "cache_salt": [5, "x" * 1025],
+    "use_beam_search": [True],
 }
 BAD_PROMPTS = [None, "", [], [[]], 5, [49152], [-1], [2**32 + 1], [1.5], [1, "x"], [1] * 256]
 BAD_PROMPTS += ["word " * 300, "x" * 10**6, ["fine", [49152]], ["x"] * 2049]
@@ -49,15 +74,15 @@ BAD_MESSAGES = [
     ([], "messages"),
     (["Hi"], "messages[0]"),
     ([{"content": "Hi"}], "messages[0].role"),
-    ([{"role": "tool", "content": "Hi"}], "messages[0].role"),
+    ([{"role": "robot", "content": "Hi"}], "messages[0].role"),
     ([{"role": "user"}], "messages[0].content"),
     ([{"role": "user", "content": [IMAGE]}], "messages[0].content[0].type"),
-    ([{"role": "assistant", "tool_calls": [{}]}], "messages[0].tool_calls"),
+    ([{"role": "assistant", "tool_calls": [{}]}], "messages[0].tool_calls[0].name"),
     ([{"role": "user", "content": "word " * 300}], "messages"),
     ([{"role": "user", "content": "x" * 10**6}], "messages"),
 ]
 BAD = [
-    *((path, {k: v}, k) for path in GOOD for k, values in BAD_ON_BOTH.items() for v in values),
+    *((path, {k: v}, k) for path in BOTH for k, values in BAD_ON_BOTH.items() for v in values),
     *((COMPLETIONS, {"prompt": prompt}, "prompt") for prompt in BAD_PROMPTS),
     *((CHAT, {"messages": messages}, param) for messages, param in BAD_MESSAGES),
     (COMPLETIONS, {"prompt": ["x", None]}, "prompt[1]"),
@@ -66,7 +91,40 @@ BAD = [
     (COMPLETIONS, {"suffix": "x"}, "suffix"),
     (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs"),
-    (CHAT, {"echo": True}, "echo"),
+    (COMPLETIONS, {"allowed_token_ids": list(range(9000)), "n": 2048}, "n"),
+    (COMPLETIONS, {"bad_words": [" "]}, "bad_words[0]"),
+    (COMPLETIONS, {"structured_outputs": {"regex": "("}}, "structured_outputs.regex"),
+    (COMPLETIONS, {"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice"),
+    (CHAT, {"response_format": {"type": "xml"}}, "response_format.type"),
+    (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema"),
+    (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template"),
+    (CHAT, {"chat_template_kwargs": []}, "chat_template_kwargs"),
+    (
+        CHAT,
+        {"continue_final_message": True, "add_generation_prompt": True},
+        "continue_final_message",
+    ),
+    (CHAT, {"tools": [{"type": "custom"}]}, "tools[0].type"),
+    (
+        CHAT,
+        {"tools": [{"function": {"name": "f", "parameters": 5}}]},
+        "tools[0].function.parameters",
+    ),
+    (CHAT, {"tools": [TOOL, TOOL]}, "tools"),
+    (CHAT, {"functions": [{"name": ""}]}, "functions"),
+    (CHAT, {"tool_choice": "required"}, "tool_choice"),
+    (CHAT, {"tools": [TOOL], "tool_choice": "sometimes"}, "tool_choice"),
+    (CHAT, {"tools": [TOOL], "tool_choice": {"function": {"name": "g"}}}, "tool_choice"),
+    *((RESPONSES, {"input": bad}, "input") for bad in (None, [], 5, "word " * 300, "x" * 10**6)),
+    (RESPONSES, {"input": [{"type": "item_reference", "id": "x"}]}, "input[0].type"),
+    (RESPONSES, {"input": [{"role": "user", "content": [IMAGE]}]}, "input[0].content[0].type"),
+    (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
+    (RESPONSES, {"max_output_tokens": 256}, "max_output_tokens"),
+    (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type"),
+    (RESPONSES, {"text": {"format": {"type": "json_schema", "schema": "{"}}}, "text.format"),
+    ("/tokenize", {}, "prompt"),
+    ("/tokenize", {"messages": []}, "messages"),
+    *(("/detokenize", {"tokens": bad}, "tokens") for bad in (None, [49152], [-1], [1] * 16385)),
 ]
 
 
@@ -94,7 +152,7 @@ def test_bad_fields_are_named_and_leave_neighbours_unchanged(client):
     try:
         for path, fields, param in BAD:
             for stream in (False, True):
-                response = client.post(path, json=GOOD[path] | fields | {"stream": stream})
+                response = client.post(path, json=GOOD.get(path, {}) | fields | {"stream": stream})
                 case = f"{path} {str(fields)[:80]}: {response.text[:300]}"
                 assert response.status_code == 400, case
                 error = response.json()["error"]
@@ -130,7 +188,7 @@ def test_unreadable_bodies(client, body, message):
     assert message in response.json()["error"]["message"]
 
 
-@pytest.mark.parametrize("path", GOOD)
+@pytest.mark.parametrize("path", BOTH)
 def test_nulls_unknown_fields_and_harmless_values_change_nothing(client, path):
     body = GOOD[path] | {"seed": -1, "max_tokens": 4}
     harmless = {"tools": [], "response_format": {"type": "text"}, "stop": [""], "max_tokens": 4.0}
@@ -147,9 +205,55 @@ def test_nulls_unknown_fields_and_harmless_values_change_nothing(client, path):
         {"repetition_penalty": 1e-38, "top_p": 1e-30},
         {"repetition_penalty": 1e38, "top_k": -1},
         {"prompt": "\0"},
+        {"priority": -(2**63), "cache_salt": "\0" * 1024, "min_tokens": 3},
+        {"allowed_token_ids": list(range(49152)), "bad_words": [str(n) for n in range(1024)]},
+        {"prompt": [1] * 1000, "truncate_prompt_tokens": -1, "stop": ["x" * 1024] * 64},
     ],
 )
 def test_extreme_legal_values(client, fields):
     body = {"prompt": "Hi", "max_tokens": 3, "ignore_eos": True, "logprobs": 20} | fields
     [choice] = client.post(COMPLETIONS, json=body).json()["choices"]
     assert [-9999 < value <= 0 for value in choice["logprobs"]["token_logprobs"]] == [True] * 3
+
+
+def test_default_length_is_16_or_what_the_context_leaves(client):
+    assert client.get("/v1/models").json()["data"][0]["max_model_len"] == 256
+    for length, generated in ((5, 16), (250, 6)):
+        reply = client.post(COMPLETIONS, json={"prompt": [100] * length, "ignore_eos": True}).json()
+        assert reply["usage"]["completion_tokens"] == generated
+        assert reply["choices"][0]["finish_reason"] == "length"
+    refusal = client.post(COMPLETIONS, json={"prompt": [100] * 256}).json()["error"]
+    assert refusal["code"] == "context_length_exceeded"
+
+
+def test_usage_in_a_stream_needs_a_stream(client):
+    response = client.post(CHAT, json=GOOD[CHAT] | {"stream_options": {"include_usage": True}})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "stream_options")
+
+
+def test_a_model_is_found_by_a_name_with_slashes(client):
+    [card] = client.get("/v1/models").json()["data"]
+    assert client.get("/v1/models/" + urllib.parse.quote(card["id"], safe="")).json() == card
+    assert client.get("/v1/models/other%").status_code == 404
+
+
+@pytest.mark.parametrize("path", BOTH)
+def test_random_bytes_are_the_same_text_streamed_or_not(client, path, tiny_chat):
+    """The ids below 245 are special tokens and single bytes, which form characters only by luck."""
+    tokenizer = pytest.importorskip("tokenizers").Tokenizer.from_file(
+        str(tiny_chat / "tokenizer.json")
+    )
+    body = GOOD[path] | {"max_tokens": 60, "n": 8, "seed": 0, "ignore_eos": True}
+    body |= {"allowed_token_ids": list(range(245)), "return_token_ids": True}
+
+    def text_of(choice):
+        return choice.get("text", choice.get("message", choice.get("delta", {})).get("content"))
+
+    whole = client.post(path, json=body).json()["choices"]
+    assert [text_of(c) for c in whole] == [tokenizer.decode(c["token_ids"]) for c in whole]
+    streamed = [""] * 8
+    *events, done, _ = client.post(path, json=body | {"stream": True}).content.split(b"\n\n")
+    for event in events:
+        [choice] = json.loads(event.decode().removeprefix("data: "))["choices"]
+        streamed[choice["index"]] += text_of(choice)
+    assert (streamed, done) == ([text_of(choice) for choice in whole], b"data: [DONE]")

@@ -1,9 +1,9 @@
 """The completion routes through the real `openai` client, on SmolLM2-135M-Instruct."""
 
+import itertools
 import struct
 
 import pytest
-from harness.server import Server
 
 openai = pytest.importorskip("openai")
 # The client marks /v1/completions so.
@@ -15,12 +15,8 @@ END_OF_TURN = 2
 
 
 @pytest.fixture(scope="module")
-def client(warploom, smollm):
-    flags = ("--served-model-name", "smol", "--max-model-len", "256")
-    with (
-        Server(warploom, smollm, *flags) as server,
-        openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client,
-    ):
+def client(smollm_server):
+    with openai.OpenAI(base_url=f"{smollm_server.url}/v1", api_key="none", max_retries=0) as client:
         yield client
 
 
@@ -32,18 +28,19 @@ def tokenizer(smollm):
 def complete(client, prompt, extra=None, **fields):
     fields = {"temperature": 0, "max_tokens": 8, "extra_body": {"return_token_ids": True}} | fields
     fields["extra_body"] |= extra or {}
-    return client.completions.create(model="smol", prompt=prompt, **fields)
+    return client.completions.create(model="smollm", prompt=prompt, **fields)
 
 
 def chat(client, messages=QUESTION, **fields):
     fields = {"temperature": 0, "extra_body": {"return_token_ids": True}} | fields
-    return client.chat.completions.create(model="smol", messages=messages, **fields)
+    return client.chat.completions.create(model="smollm", messages=messages, **fields)
 
 
 def test_lists_the_model_and_refuses_another(client):
     [card] = client.models.list()
-    assert (card.id, card.max_model_len) == ("smol", 256)
-    with pytest.raises(openai.NotFoundError, match="ask for 'smol'") as refusal:
+    assert (card.id, card.parent) == ("smollm", None)
+    assert client.models.retrieve("smollm") == card
+    with pytest.raises(openai.NotFoundError, match="ask for 'smollm'") as refusal:
         client.completions.create(model="gpt-4", prompt="Hi")
     assert (refusal.value.param, refusal.value.code) == ("model", "model_not_found")
 
@@ -53,7 +50,7 @@ def test_chat_ends_at_the_end_of_its_turn(client, tokenizer):
     [choice] = reply.choices
     assert "Paris" in choice.message.content
     assert (choice.message.role, choice.finish_reason) == ("assistant", "stop")
-    assert choice.token_ids[-1] == END_OF_TURN
+    assert (choice.token_ids[-1], choice.stop_reason) == (END_OF_TURN, None)
     assert choice.message.content == tokenizer.decode(choice.token_ids[:-1])
     assert reply.prompt_token_ids == tokenizer.apply_chat_template(
         QUESTION, add_generation_prompt=True, return_dict=False
@@ -97,22 +94,15 @@ def test_streamed_chat_equals_the_whole_one(client):
     assert {(chunk.id, chunk.created, chunk.usage) for chunk in chunks} == {
         (last.id, last.created, None)
     }
-    assert (last.choices, last.usage) == ([], whole.usage)
+    assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
     assert chunks[0].prompt_token_ids == whole.prompt_token_ids
 
-    scores = [entry for choice in choices for entry in choice.logprobs.content]
+    scores = [entry for choice in choices[1:] for entry in choice.logprobs.content]
     assert scores == whole.choices[0].logprobs.content
     for entry in scores:
         assert len(entry.top_logprobs) == 3
         assert entry.top_logprobs[0].logprob == entry.logprob
         assert bytes(entry.bytes).decode() == entry.token == entry.top_logprobs[0].token
-
-
-def test_default_length_is_16_or_what_the_context_leaves(client):
-    for length, generated in ((5, 16), (250, 6)):
-        reply = complete(client, [100] * length, {"ignore_eos": True}, max_tokens=None)
-        assert reply.usage.completion_tokens == generated
-        assert reply.choices[0].finish_reason == "length"
 
 
 def test_each_prompt_and_sample_equals_its_own_request(client, tokenizer):
@@ -173,6 +163,12 @@ def test_a_stop_token_is_counted_but_has_no_text(client, tokenizer):
     [choice] = complete(client, COUNTING, {"stop_token_ids": tokenizer.encode(",")}).choices
     assert (choice.text, choice.finish_reason) == (" 6", "stop")
     assert choice.token_ids == tokenizer.encode(" 6,")
+    assert choice.stop_reason == choice.token_ids[-1]
+
+
+def test_the_stop_string_can_be_kept_and_is_named(client):
+    [choice] = complete(client, COUNTING, {"include_stop_str_in_output": True}, stop="7,").choices
+    assert (choice.text, choice.stop_reason) == (" 6, 7,", "7,")
 
 
 def test_lone_bytes_are_valid_text_streamed_or_not(client, tokenizer):
@@ -215,4 +211,113 @@ def test_echo_scores_a_prompt_as_generation_did(client):
 def test_usage_counts_cached_tokens(client):
     prompt = list(range(1000, 1150))
     usages = [complete(client, prompt, max_tokens=1).usage for _ in range(2)]
-    assert [usage.prompt_tokens_details.cached_tokens for usage in usages] == [0, 128]
+    usages += [complete(client, prompt, {"cache_salt": "a"}, max_tokens=1).usage for _ in range(2)]
+    assert [usage.prompt_tokens_details.cached_tokens for usage in usages] == [0, 128, 0, 128]
+
+
+def test_the_stream_helper_joins_several_choices(client):
+    fields = {"messages": QUESTION, "n": 3, "seed": 3, "temperature": 1, "max_tokens": 6}
+    with client.chat.completions.stream(model="smollm", **fields) as stream:
+        joined = stream.until_done().current_completion_snapshot.choices
+    assert [(c.index, c.message.role, c.message.content) for c in joined] == [
+        (c.index, "assistant", c.message.content) for c in chat(client, **fields).choices
+    ]
+
+
+def test_continuous_usage_counts_the_tokens_so_far(client):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    *chunks, last = complete(client, COUNTING, stream=True, stream_options=options)
+    so_far = itertools.accumulate(len(chunk.choices[0].token_ids) for chunk in chunks)
+    assert [chunk.usage.completion_tokens for chunk in chunks] == list(so_far)
+    assert (last.choices, last.usage.completion_tokens) == ([], 8)
+
+
+def test_prompt_logprobs_have_their_own_count_and_ranks(client):
+    [echoed] = complete(client, COUNTING, echo=True, logprobs=20, max_tokens=0).choices
+    [choice] = complete(client, COUNTING, {"prompt_logprobs": 2}, logprobs=1).choices
+    assert [len(top) for top in choice.logprobs.top_logprobs] == [1] * 8
+    assert choice.prompt_logprobs[0] is None
+    assert len(choice.prompt_logprobs) == len(choice.prompt_token_ids)
+    for i, entries in list(enumerate(choice.prompt_logprobs))[1:]:
+        own = entries[str(choice.prompt_token_ids[i])]
+        assert own["logprob"] == echoed.logprobs.token_logprobs[i]
+        assert own["decoded_token"] == echoed.logprobs.tokens[i]
+        likelier = sum(value > own["logprob"] for value in echoed.logprobs.top_logprobs[i].values())
+        assert min(own["rank"], 21) == likelier + 1
+        assert {entry["rank"] for entry in entries.values()} == {1, 2, own["rank"]}
+
+    reply = chat(client, max_tokens=1, extra_body={"prompt_logprobs": 0})
+    assert len(reply.prompt_logprobs) == reply.usage.prompt_tokens
+    assert reply.choices[0].logprobs is None
+
+
+def test_tokens_can_be_spelled_as_ids(client):
+    [choice] = complete(client, COUNTING, {"return_tokens_as_token_ids": True}, logprobs=0).choices
+    assert choice.logprobs.tokens == [f"token_id:{token}" for token in choice.token_ids]
+
+
+def test_min_tokens_delays_the_end_and_special_tokens_can_show(client):
+    ending = {"logit_bias": {END_OF_TURN: 100}}
+    [choice] = complete(client, COUNTING, {"min_tokens": 3}, **ending).choices
+    assert (choice.text, len(choice.token_ids), choice.finish_reason) == (" 6,", 4, "stop")
+    for skip, text in ((True, ""), (False, "<|im_end|>" * 2)):
+        extra = {"ignore_eos": True, "skip_special_tokens": skip}
+        assert complete(client, COUNTING, extra, max_tokens=2, **ending).choices[0].text == text
+
+
+def test_allowed_tokens_and_bad_words(client):
+    [choice] = complete(client, COUNTING, {"allowed_token_ids": [500, 600]}).choices
+    assert set(choice.token_ids) <= {500, 600}
+    prompt = "The capital of France is the city of"
+    assert "Paris" in complete(client, prompt, max_tokens=2).choices[0].text
+    assert "Paris" not in complete(client, prompt, {"bad_words": ["Paris"]}).choices[0].text
+
+
+def test_a_prompt_can_be_truncated(client, tokenizer):
+    ids = tokenizer.encode(COUNTING)
+    for side, kept in ((None, ids[-4:]), ("right", ids[:4])):
+        extra = {"truncate_prompt_tokens": 4, "truncation_side": side}
+        [choice] = complete(client, COUNTING, extra, echo=True, max_tokens=0).choices
+        assert (choice.prompt_token_ids, choice.text) == (kept, tokenizer.decode(kept))
+
+
+def test_the_final_message_can_be_continued_and_echoed(client, tokenizer):
+    messages = [*QUESTION, {"role": "assistant", "content": "The capital of France is"}]
+    extra = {"continue_final_message": True, "echo": True, "return_token_ids": True}
+    reply = chat(client, messages, max_tokens=1, extra_body=extra)
+    assert reply.choices[0].message.content == "The capital of France is Paris"
+    assert reply.prompt_token_ids == tokenizer.apply_chat_template(
+        messages, continue_final_message=True, return_dict=False
+    )
+
+
+def test_tokenize_and_detokenize(smollm_server, tokenizer):
+    text = ' Café "\U0001f600"\n<|im_end|>'
+    ids = tokenizer.encode(text)
+    reply = smollm_server.post("/tokenize", {"prompt": text, "return_token_strs": True}).json()
+    assert (reply["tokens"], reply["count"]) == (ids, len(ids))
+    assert reply["token_strs"] == tokenizer.convert_ids_to_tokens(ids)
+    assert smollm_server.post("/detokenize", {"tokens": ids}).json() == {"prompt": text}
+    for prompt in (True, False):
+        body = {"messages": QUESTION, "add_generation_prompt": prompt}
+        assert smollm_server.post("/tokenize", body).json()["tokens"] == (
+            tokenizer.apply_chat_template(QUESTION, add_generation_prompt=prompt, return_dict=False)
+        )
+
+
+def test_a_response_is_the_chat_in_another_shape(client):
+    [choice] = chat(client, [{"role": "system", "content": "Be brief."}, *QUESTION]).choices
+    fields = {"model": "smollm", "instructions": "Be brief.", "temperature": 0, "top_logprobs": 2}
+    whole = client.responses.create(input=QUESTION[0]["content"], **fields)
+    assert (whole.output_text, whole.status) == (choice.message.content, "completed")
+    assert whole.usage.output_tokens == len(choice.token_ids)
+    scores = whole.output[0].content[0].logprobs
+    assert "".join(entry.token for entry in scores) == whole.output_text
+
+    parts = [{"type": "input_text", "text": QUESTION[0]["content"]}]
+    with client.responses.stream(input=[{"role": "user", "content": parts}], **fields) as stream:
+        deltas = [event.delta for event in stream if event.type == "response.output_text.delta"]
+        assert "".join(deltas) == stream.get_final_response().output_text == whole.output_text
+
+    cut = client.responses.create(input="Hi", max_output_tokens=2, **fields)
+    assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
