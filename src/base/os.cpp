@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <sched.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -184,6 +185,13 @@ HostMemory::HostMemory(HostMemory&& other) noexcept : bytes_(std::exchange(other
 HostMemory& HostMemory::operator=(HostMemory&& other) noexcept {
   std::swap(bytes_, other.bytes_);
   return *this;
+}
+
+void raise_open_file_limit() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 void* find_library_symbol(const std::string& library, const std::string& symbol) {

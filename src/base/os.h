@@ -14,6 +14,9 @@ int usable_cores();
 // Bytes that this process could still make resident, within its cgroup's limit.
 size_t available_memory_bytes();
 
+// As far as the process may. Many systems start it with 1,024, too few for a server's sockets.
+void raise_open_file_limit();
+
 // A whole file, mapped read-only. Throws InputError when it cannot be opened.
 class MappedFile {
  public:

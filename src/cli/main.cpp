@@ -2,6 +2,7 @@
 #include <exception>
 #include <iostream>
 
+#include "cli/batch.h"
 #include "cli/bench.h"
 #include "cli/run.h"
 #include "cli/serve.h"
@@ -17,6 +18,7 @@ int parse_and_run(int argc, char** argv) {
   app.require_subcommand(0, 1);
   warploom::add_run_command(app);
   warploom::add_serve_command(app);
+  warploom::add_batch_command(app);
   warploom::add_bench_command(app);
   try {
     app.parse(argc, argv);

@@ -7,6 +7,8 @@
 #include <utility>
 
 #include "base/error.h"
+#include "engine/validation.h"
+#include "text/grammar_copies.h"
 #include "text/reply_formats.h"
 #include "text/reply_parser.h"
 #include "text/reply_text.h"
@@ -45,6 +47,22 @@ ReplyTextOptions text_options(const Request& request, const ReplyOptions& option
   return text;
 }
 
+std::vector<TokenId> end_tokens_of(const TextEngine& model) {
+  std::vector<TokenId> tokens = model.info().model.end_tokens;
+  if (const Tokenizer* tokenizer = model.tokenizer()) {
+    std::ranges::copy(tokenizer->end_tokens(), std::back_inserter(tokens));
+  }
+  return tokens;
+}
+
+// The requests of a call differ only in their prompts and lengths, so the first speaks for all.
+void check_shared_filters(const TextEngine& model, Request first, size_t replies) {
+  const int vocabulary = model.info().model.vocabulary;
+  validate(first, vocabulary, model.info().max_model_len);
+  check_grammar_copies(first.constraint.get(), replies);
+  check_first_token(std::move(first), end_tokens_of(model), vocabulary);
+}
+
 }  // namespace
 
 void check_stop_strings(const std::vector<std::string>& strings, const Tokenizer* tokenizer) {
@@ -81,22 +99,19 @@ void ReplyPiece::append(ReplyPiece next) {
 // One reply's way from tokens through text to pieces.
 class Replies::Reply {
  public:
-  Reply(const TextEngine& model, const Request& request, const ReplyOptions& options)
+  Reply(const TextEngine& model, const Request& request, const StopStrings& stop_strings,
+        const ReplyOptions& options)
       : tokenizer_(model.tokenizer()),
         parser_(options.syntax),
         format_(options.syntax.calls),
         keep_stop_(options.keep_stop),
         stop_tokens_(request.stop_tokens),
         usage_{.prompt_tokens = std::ssize(request.prompt)} {
-    const auto add_stop_tokens = [this](const std::vector<TokenId>& tokens) {
-      stop_tokens_.insert(stop_tokens_.end(), tokens.begin(), tokens.end());
-    };
-    add_stop_tokens(model.info().model.end_tokens);
+    std::ranges::copy(end_tokens_of(model), std::back_inserter(stop_tokens_));
     if (tokenizer_ == nullptr) return;
-    add_stop_tokens(tokenizer_->end_tokens());
     std::span<const TokenId> context;
     if (options.continues_prompt) context = request.prompt;
-    text_.emplace(*tokenizer_, request.stop_strings, context, text_options(request, options));
+    text_.emplace(*tokenizer_, stop_strings, context, text_options(request, options));
   }
 
   const Usage& usage() const { return usage_; }
@@ -196,8 +211,12 @@ std::shared_ptr<Replies> Replies::start(TextEngine& model, const std::vector<Req
                                         const ReplyOptions& options, const Post& post,
                                         Listener listener) {
   auto self = std::make_shared<Replies>(model.engine(), options.samples, std::move(listener));
+  const Request& first = requests.at(0);
+  check_shared_filters(model, first, requests.size() * options.samples);
+  const StopStrings stop_strings(first.stop_strings);  // For all the requests.
   std::vector<Engine::Submission> submissions;
-  for (const Request& request : requests) {
+  for (Request request : requests) {
+    request.stop_strings.clear();  // The engine never reads them.
     for (int sample = 0; sample < options.samples; ++sample) {
       EventSink sink = [self, post, index = self->replies_.size()](Event event) {
         post([self, index, event = std::move(event)]() mutable {
@@ -206,7 +225,7 @@ std::shared_ptr<Replies> Replies::start(TextEngine& model, const std::vector<Req
       };
       submissions.push_back({request, std::move(sink)});
       submissions.back().request.sampling.seed += sample;
-      self->replies_.emplace_back(model, request, options);
+      self->replies_.emplace_back(model, request, stop_strings, options);
     }
   }
   self->ids_ = model.engine().submit(std::move(submissions));

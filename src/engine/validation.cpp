@@ -4,8 +4,10 @@
 #include <cmath>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "base/error.h"
+#include "scheduler/token_filter.h"
 
 namespace warploom {
 namespace {
@@ -118,6 +120,25 @@ void validate(Request& request, int vocabulary, int context_tokens) {
   if (request.cache_salt.size() > kMaxCacheSaltBytes) {
     throw FieldError("cache_salt", "cache_salt has {} bytes; shorten it to {}",
                      request.cache_salt.size(), kMaxCacheSaltBytes);
+  }
+}
+
+void check_first_token(Request request, std::span<const TokenId> end_tokens, int vocabulary) {
+  const char* field = nullptr;  // A grammar that cannot begin by itself does not compile.
+  if (request.min_tokens > 0) field = "min_tokens";
+  if (!request.banned_sequences.empty()) field = "bad_words";
+  if (!request.allowed_tokens.empty()) field = "allowed_token_ids";
+  if (field == nullptr || request.max_tokens == 0) return;
+
+  std::vector<TokenId>& stop_tokens = request.stop_tokens;
+  if (!request.ignore_eos || request.constraint) {
+    stop_tokens.insert(stop_tokens.end(), end_tokens.begin(), end_tokens.end());
+  }
+  TokenFilter filter(request, end_tokens, vocabulary);
+  std::vector<MaskWord> mask(mask_words(vocabulary));
+  filter.fill({}, stop_tokens, mask);
+  if (const auto& ending = filter.ending(); ending && ending->reason == FinishReason::kError) {
+    throw FieldError(field, "{}; change {}", ending->error, field);
   }
 }
 

@@ -1,15 +1,43 @@
 find_package(Boost 1.74 CONFIG REQUIRED)
 
+include(web/embed.cmake)
+
 warploom_library(server
   SOURCES
+    access.cpp
+    all_routes.cpp
+    generation.cpp
+  http_exchange.cpp
     http_server.cpp
+    http_syntax.cpp
     json.cpp
+    metrics.cpp
+    route.cpp
     router.cpp
+  waiting_room.cpp
+    service.cpp
+    anthropic/answer.cpp
+    anthropic/call.cpp
+    anthropic/routes.cpp
+    nitro/routes.cpp
     openai/answer.cpp
     openai/chat.cpp
+    openai/chat_body.cpp
     openai/completions.cpp
+    openai/json_text.cpp
     openai/logprobs.cpp
+    openai/output_format.cpp
+    openai/response_writer.cpp
+    openai/responses.cpp
     openai/routes.cpp
     openai/shared_fields.cpp
+    openai/tokenize.cpp
+    tgi/answer.cpp
+    tgi/call.cpp
+    tgi/routes.cpp
+    web/routes.cpp
+    "${CMAKE_CURRENT_BINARY_DIR}/web_files.cpp"
   USES engine)
 target_link_libraries(warploom_server PRIVATE Boost::headers)
+set_source_files_properties(tgi/routes.cpp PROPERTIES
+  COMPILE_DEFINITIONS WARPLOOM_VERSION="${PROJECT_VERSION}")

@@ -65,10 +65,11 @@ class LimitCheck final : public nlohmann::json_sax<Json> {
 };
 
 // 5.0 is as good as 5: some clients have only one kind of number.
-bool is_integer_in(const Json& value, int least, int most) {
+bool is_integer_in(const Json& value, int64_t least, int64_t most) {
   if (!value.is_number()) return false;
   const double number = value.get<double>();
-  return number == std::floor(number) && number >= least && number <= most;
+  return number == std::floor(number) && number >= static_cast<double>(least) &&
+         number <= static_cast<double>(most);
 }
 
 }  // namespace
@@ -82,6 +83,13 @@ Json parse_body(std::string_view text) {
   }
   return body;
 }
+
+bool body_has(std::string_view text, const std::string& key) {
+  const Json body = parse_body(text);
+  return static_cast<bool>(Field(body)[key]);
+}
+
+std::string to_json_string(std::string_view text) { return to_text(text); }
 
 std::string to_text(const Json& value) {
   return value.dump(-1, ' ', false, Json::error_handler_t::replace);
@@ -146,6 +154,11 @@ int Field::integer(int least, int most) const {
 }
 
 uint64_t Field::bits() const {
+  // Past 2^53, a float may be another integer than the one that the client wrote.
+  constexpr int64_t kExact = (int64_t{1} << 53) - 1;
+  if (*this && value_->is_number_float() && is_integer_in(*value_, -kExact, kExact)) {
+    return static_cast<uint64_t>(value_->get<int64_t>());
+  }
   if (!*this || !value_->is_number_integer()) refuse("a 64-bit integer");
   return value_->get<uint64_t>();
 }

@@ -25,9 +25,11 @@ inline constexpr size_t kMaxJsonKeys = 200'000;
 
 // Throws InputError unless `text` is a JSON object within the limits above.
 Json parse_body(std::string_view text);
+bool body_has(std::string_view text, const std::string& key);  // Throws the same.
 
 // One line. Bytes that are not UTF-8 become U+FFFD.
 std::string to_text(const Json& value);
+std::string to_json_string(std::string_view text);
 
 // A value in a request's body, which outlives it. Null counts as absent. Reading a value as what it
 // is not, or one that is absent without a fallback, throws a FieldError that names it.

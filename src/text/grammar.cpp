@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "text/bridge.h"
 #include "text/gbnf.h"
+#include "text/grammar_copies.h"
 #include "text/lark_size.h"
 
 namespace warploom {
@@ -100,14 +101,25 @@ class GrammarMatcher final : public TokenMatcher {
 // Matchers share nothing, so whether one reaches a limit of llguidance never depends on another.
 class CompiledGrammar final : public TokenConstraint {
  public:
-  CompiledGrammar(bridge::Matcher* handle, TokenId end) : first_(handle, end) {
+  CompiledGrammar(bridge::Matcher* handle, TokenId end, std::string field, size_t bytes)
+      : first_(handle, end), field_(std::move(field)), bytes_(bytes) {
     first_.narrow({});  // Finds a grammar that cannot begin, and warms what every clone copies.
   }
 
   std::unique_ptr<TokenMatcher> start() const override { return first_.clone(); }
 
+  void check_copies(size_t replies) const {
+    if (bytes_ * replies <= kMaxGrammarBytesInAll) return;
+    throw FieldError(field_,
+                     "{} comes to {} bytes for each of {} choices, more than {} in all; ask for "
+                     "fewer choices at a time",
+                     field_, bytes_, replies, kMaxGrammarBytesInAll);
+  }
+
  private:
   GrammarMatcher first_;
+  std::string field_;
+  size_t bytes_;  // Of the grammar's text.
 };
 
 std::string grammar_bytes(const Tokenizer& tokenizer, TokenId token) {
@@ -120,6 +132,12 @@ std::string grammar_bytes(const Tokenizer& tokenizer, TokenId token) {
 }
 
 }  // namespace
+
+void check_grammar_copies(const TokenConstraint* constraint, size_t replies) {
+  if (const auto* grammar = dynamic_cast<const CompiledGrammar*>(constraint)) {
+    grammar->check_copies(replies);
+  }
+}
 
 Grammar Grammar::json_object() { return {Kind::kJsonSchema, R"({"type": "object"})"}; }
 
@@ -191,7 +209,7 @@ std::shared_ptr<const TokenConstraint> GrammarCompiler::compile(const Grammar& g
     checked(bridge::wl_matcher_new, state_->vocabulary.get(),
             bridge::borrow(is_schema ? "json_schema" : "lark"), bridge::borrow(text),
             kCompilerStackBytes, &handle);
-    return std::make_shared<CompiledGrammar>(handle, state_->end);
+    return std::make_shared<CompiledGrammar>(handle, state_->end, field, text.size());
   } catch (const InputError& error) {
     throw FieldError(field, "{} cannot be enforced: {}", field, error.what());
   }

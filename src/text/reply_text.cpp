@@ -18,35 +18,38 @@ size_t unfinished_bytes(std::string_view bytes) {
   return 0;
 }
 
+}  // namespace
+
 // Knuth, Morris and Pratt's search for one string in a stream of bytes.
-class StopMatcher {
- public:
-  explicit StopMatcher(std::string stop) : stop_(std::move(stop)), border_(stop_.size()) {
-    for (size_t i = 1; i < stop_.size(); ++i) border_[i] = extend(border_[i - 1], stop_[i]);
+struct StopStrings::Table {
+  explicit Table(std::string text) : stop(std::move(text)), border(stop.size()) {
+    for (size_t i = 1; i < stop.size(); ++i) border[i] = extend(border[i - 1], stop[i]);
   }
 
-  void add(char byte) { matched_ = extend(complete() ? border_.back() : matched_, byte); }
-  const std::string& stop() const { return stop_; }
-  size_t matched() const { return matched_; }
-  bool complete() const { return matched_ == stop_.size(); }
-
- private:
+  // From the length of the longest prefix that ends the stream, to that after one more byte.
   size_t extend(size_t length, char byte) const {
-    while (length > 0 && stop_[length] != byte) length = border_[length - 1];
-    return stop_[length] == byte ? length + 1 : 0;
+    while (length > 0 && (length == stop.size() || stop[length] != byte))
+      length = border[length - 1];
+    return stop[length] == byte ? length + 1 : 0;
   }
 
-  std::string stop_;
-  std::vector<size_t> border_;  // [i]: the longest proper prefix that also ends stop_[0..i].
-  size_t matched_ = 0;          // The longest prefix that ends the stream.
+  std::string stop;
+  std::vector<size_t> border;  // [i]: the longest proper prefix that also ends stop[0..i].
 };
 
-}  // namespace
+StopStrings::StopStrings(const std::vector<std::string>& strings) {
+  std::vector<Table> tables;
+  for (const std::string& stop : strings) {
+    if (!stop.empty()) tables.emplace_back(bridge::valid_utf8(stop));
+  }
+  tables_ = std::make_shared<const std::vector<Table>>(std::move(tables));
+}
 
 struct ReplyText::State {
   const Tokenizer* tokenizer = nullptr;
   ReplyTextOptions options;
-  std::vector<StopMatcher> stops;
+  std::shared_ptr<const std::vector<StopStrings::Table>> stops;
+  std::vector<size_t> matched;  // For each of `stops`.
   int64_t tokens = 0;
   std::string bytes;  // The start of a character.
   std::string last;   // last_characters().
@@ -59,17 +62,17 @@ struct ReplyText::State {
   std::string pass(std::string_view text) {
     for (const char byte : text) {
       held += byte;
-      for (StopMatcher& stop : stops) {
-        stop.add(byte);
-        if (!stop.complete() || tokens <= options.min_tokens) continue;
-        if (!stop_string || stop.matched() > stop_string->size()) stop_string = stop.stop();
+      for (size_t i = 0; i < matched.size(); ++i) {
+        const StopStrings::Table& table = (*stops)[i];
+        matched[i] = table.extend(matched[i], byte);
+        if (matched[i] < table.stop.size() || tokens <= options.min_tokens) continue;
+        if (!stop_string || matched[i] > stop_string->size()) stop_string = table.stop;
       }
       if (stop_string) {
         return held.substr(0, held.size() - (options.keep_stop_string ? 0 : stop_string->size()));
       }
     }
-    size_t keep = 0;
-    for (const StopMatcher& stop : stops) keep = std::max(keep, stop.matched());
+    const size_t keep = matched.empty() ? 0 : std::ranges::max(matched);
     std::string certain = held.substr(0, held.size() - (options.keep_stop_string ? 0 : keep));
     held.erase(0, certain.size());
     return certain;
@@ -82,14 +85,13 @@ struct ReplyText::State {
   }
 };
 
-ReplyText::ReplyText(const Tokenizer& tokenizer, const std::vector<std::string>& stop_strings,
+ReplyText::ReplyText(const Tokenizer& tokenizer, StopStrings stop_strings,
                      std::span<const TokenId> context, ReplyTextOptions options)
     : state_(std::make_unique<State>()) {
   state_->tokenizer = &tokenizer;
   state_->options = std::move(options);
-  for (const std::string& stop : stop_strings) {
-    if (!stop.empty()) state_->stops.emplace_back(bridge::valid_utf8(stop));
-  }
+  state_->stops = std::move(stop_strings.tables_);
+  if (state_->stops) state_->matched.resize(state_->stops->size());
   state_->started = std::ranges::any_of(context, [&](TokenId id) { return tokenizer.is_text(id); });
 }
 
@@ -127,7 +129,7 @@ std::string ReplyText::finish() {
   if (!stopped()) text += state.held;
   state.bytes.clear();
   state.held.clear();
-  state.stops.clear();
+  state.matched.clear();
   return text;
 }
 

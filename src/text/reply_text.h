@@ -18,15 +18,28 @@ struct ReplyTextOptions {
   std::vector<std::string_view> markers;  // Special tokens to keep in any case. Not owned.
 };
 
+// Stop strings made ready for matching. Copies share the tables, which never change.
+class StopStrings {
+ public:
+  struct Table;
+
+  StopStrings() = default;
+  explicit StopStrings(const std::vector<std::string>& strings);  // Empty ones are ignored.
+
+ private:
+  friend class ReplyText;
+  std::shared_ptr<const std::vector<Table>> tables_;
+};
+
 // Turns one reply's tokens into text as they arrive, and ends it at the first stop string.
 // Every piece is valid UTF-8 and final, so the pieces add up to the whole reply, streamed or not.
 // The work per token does not grow with the reply.
 class ReplyText {
  public:
-  // `tokenizer` outlives this. Empty stop strings are ignored. A reply that continues a text, as a
+  // `tokenizer` outlives this. A reply that continues a text, as a
   // completion does, names that text's tokens in `context`, and so keeps the leading space that a
   // SentencePiece tokenizer drops at the start of a text.
-  ReplyText(const Tokenizer& tokenizer, const std::vector<std::string>& stop_strings,
+  ReplyText(const Tokenizer& tokenizer, StopStrings stop_strings,
             std::span<const TokenId> context = {}, ReplyTextOptions options = {});
   ~ReplyText();
   ReplyText(ReplyText&& other) noexcept;

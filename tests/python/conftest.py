@@ -57,6 +57,13 @@ def smollm():
 
 
 @pytest.fixture(scope="session")
+def smollm_server(warploom, smollm):
+    """The real model, called "smollm", for every test that needs no flags of its own."""
+    with Server(warploom, smollm, "--device", "cpu", "--served-model-name", "smollm") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
 def gpt2():
     return fetch("openai-community/gpt2")
 

@@ -7,10 +7,9 @@ from pathlib import Path
 from subprocess import PIPE
 
 import pytest
-from harness.server import Server
 
 TIMEOUT = 60
-GREEDY = ("--temperature", "0", "--max-tokens", "20")
+GREEDY = ("--temperature", "0", "--max-tokens", "20", "--device", "cpu")
 
 
 def call(warploom, *arguments, **options):
@@ -25,7 +24,8 @@ def test_version_and_help(warploom):
 
 @pytest.mark.parametrize("command", ["run", "serve"])
 def test_the_manual_names_every_flag(warploom, command):
-    manual = (Path(__file__).parents[2] / "docs/usage.md").read_text()
+    docs = Path(__file__).parents[2] / "docs"
+    manual = (docs / "usage.md").read_text() + (docs / "server.md").read_text()
     flags = set(re.findall(r"--[a-z-]+", call(warploom, command, "--help").stdout))
     assert flags - set(re.findall(r"--[a-z-]+", manual)) == {"--help", "--enable-prefix-caching"}
 
@@ -40,6 +40,13 @@ def test_the_manual_names_every_flag(warploom, command):
         ("run MODEL Hi --threads many", 2, "--threads"),
         ("run MODEL Hi --max-tokens 0", 2, "--max-tokens"),
         ("serve MODEL --port 70000", 2, "--port"),
+        ("serve MODEL --max-queued-requests -1", 2, "--max-queued-requests"),
+        ("serve MODEL --allowed-origins example.com", 1, "https://example.com"),
+        ("serve MODEL --quantize awq", 1, "--quantize"),
+        ("serve MODEL --num-shard 2", 1, "--num-shard"),
+        ("serve MODEL --ngrok", 1, "--ngrok"),
+        ("serve MODEL --max-total-tokens many", 1, "--max-total-tokens"),
+        ("serve MODEL --model-id other", 1, "--model-id"),
         ("run MODEL Hi --max-num-seqs 0", 1, "--max-num-seqs"),
         ("run MODEL Hi --max-model-len 8", 1, "shorten the prompt"),
         ("run MODEL Hi --temperature -1", 1, "temperature"),
@@ -54,17 +61,15 @@ def test_an_error_is_one_line_that_names_its_cause(warploom, tiny_chat, argument
     assert re.fullmatch(rf"error: .*{re.escape(cause)}.*\n", result.stderr)
 
 
-def test_a_chat_says_what_the_server_says(warploom, smollm):
+def test_a_chat_says_what_the_server_says(warploom, smollm, smollm_server):
     turns = ["My name is Ada. Say hello.", "What is my name?"]
     messages, replies = [], []
-    with Server(warploom, smollm) as server:
-        for turn in turns:
-            messages.append({"role": "user", "content": turn})
-            body = {"messages": messages, "temperature": 0, "max_tokens": 20}
-            messages.append(
-                server.post("/v1/chat/completions", body).json()["choices"][0]["message"]
-            )
-            replies.append(messages[-1]["content"] + "\n")
+    for turn in turns:
+        messages.append({"role": "user", "content": turn})
+        body = {"messages": messages, "temperature": 0, "max_tokens": 20}
+        [choice] = smollm_server.post("/v1/chat/completions", body).json()["choices"]
+        messages.append(choice["message"])
+        replies.append(choice["message"]["content"] + "\n")
 
     once = call(warploom, "run", smollm, turns[0], *GREEDY)
     assert (once.returncode, once.stdout) == (0, replies[0])

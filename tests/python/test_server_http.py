@@ -1,25 +1,22 @@
 """Connections and the life of the process, on a tiny model that has only a config."""
 
 import contextlib
-import http.client
 import json
 import re
-import select
+import resource
 import signal
-import socket
 import subprocess
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-from harness.server import Server
-from harness.tiny import CONTEXT
+from harness.server import Server, wait_until
+from harness.tiny import write_config
+from harness.wire import ENDLESS, SHORT, TIMEOUT, ask, begin_stream, connect, head, receive, request
 
 pytestmark = pytest.mark.sanitize
 
-SHORT = {"prompt": [1, 2, 3], "max_tokens": 4, "ignore_eos": True, "temperature": 0}
-ENDLESS = SHORT | {"n": 2048, "max_tokens": CONTEXT - 3}  # Far more work than TIMEOUT allows.
-TIMEOUT = 60
+LONG_CONTEXT = 2**19  # To fill it takes far longer than TIMEOUT.
 
 
 @pytest.fixture(scope="module")
@@ -29,29 +26,12 @@ def server(warploom, tiny):
         yield server
 
 
-def connect(server):
-    return socket.create_connection(("127.0.0.1", urlsplit(server.url).port), TIMEOUT)
-
-
-def head(*fields, line="POST /v1/completions HTTP/1.1"):
-    return "\r\n".join([line, "Host: localhost", *fields, "", ""]).encode()
-
-
-def request(body, **line):
-    data = json.dumps(body).encode()
-    return head(f"Content-Length: {len(data)}", **line) + data
-
-
-def receive(connection, method="POST"):
-    with http.client.HTTPResponse(connection, method=method) as response:
-        response.begin()
-        return response.status, response.read()
-
-
-def ask(server, data):
-    with connect(server) as connection:
-        connection.sendall(data)
-        return receive(connection)
+@pytest.fixture(scope="module")
+def long_server(warploom, tmp_path_factory):
+    model = write_config(tmp_path_factory.mktemp("long"), max_position_embeddings=LONG_CONTEXT)
+    flags = ("--max-num-seqs", 1, "--max-num-batched-tokens", 16, "--device", "cpu")
+    with Server(warploom, model, "--random-weights", *flags) as server:
+        yield server
 
 
 def test_without_a_tokenizer_only_token_ids_are_served(server):
@@ -80,6 +60,26 @@ def test_one_connection_serves_every_kind_of_answer(server):
             got, body = receive(connection, data.split()[0].decode())
             assert got == status
             assert body.endswith(ending)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        [],
+        ["Content-Type: application/x-www-form-urlencoded"],
+        ["content-type: text/plain;charset=UTF-8", "Accept-Encoding: gzip, br"],
+        ["Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c", "HTTP2-Settings: AAEAAEAAAAIAAAAB"],
+        ["Expect: 100-continue"],
+        ["Authorization: Bearer no-key-is-asked-for"],
+    ],
+    ids=["bare", "curl", "fetch", "java", "impatient", "sdk"],
+)
+def test_the_habits_of_real_clients(server, fields):
+    with connect(server) as connection:
+        for data in (request(SHORT, *fields) + b"\r\n", request(SHORT, *fields)):
+            connection.sendall(data)
+            status, body = receive(connection)
+            assert (status, json.loads(body)["usage"]["completion_tokens"]) == (200, 4)
 
 
 def test_pipelined_requests_are_answered_in_order(server):
@@ -122,27 +122,43 @@ def test_unreadable_requests_are_refused(server, data, status):
     assert (got, json.loads(body)["error"]["type"]) == (status, "invalid_request_error")
 
 
+def test_the_body_limit_is_exact_and_can_be_set(warploom, tiny):
+    data = json.dumps(SHORT).encode()
+    with Server(warploom, tiny, "--random-weights", "--payload-limit", len(data)) as server:
+        answers = [
+            server.request("POST", "/v1/completions", content=data + extra) for extra in (b"", b" ")
+        ]
+    assert [answer.status_code for answer in answers] == [200, 413]
+
+
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_cancels_its_work(server, stream):
-    with connect(server) as leaver, connect(server) as waiter:
-        leaver.sendall(request(ENDLESS | {"stream": stream}))
-        assert not stream or leaver.recv(1)
-        # Ask until a request is stuck, which shows that the endless one is running.
-        for _ in range(1000):
-            waiter.sendall(request(SHORT))
-            if not select.select([waiter], [], [], 0.5)[0]:
-                break
-            receive(waiter)
-        else:
-            pytest.fail("the endless request never ran")
-        leaver.close()
-        assert receive(waiter)[0] == 200
+@pytest.mark.parametrize("phase", ["queued", "prefilling", "decoding"])
+def test_a_client_that_leaves_stops_its_work_and_frees_its_pages(long_server, phase, stream):
+    def change(name):
+        return long_server.metrics()[f"vllm:{name}"] - before[f"vllm:{name}"]
+
+    before = long_server.metrics()
+    endless = SHORT | {"max_tokens": LONG_CONTEXT - 3, "stream": stream}
+    long_prompt = endless | {"prompt": [7] * (LONG_CONTEXT - 1), "max_tokens": 1}
+    with connect(long_server) as first, connect(long_server) as second:
+        first.sendall(request(long_prompt if phase == "prefilling" else endless))
+        wait_until(lambda: change("kv_cache_usage_perc") > 0)
+        if phase == "queued":
+            second.sendall(request(endless))
+            wait_until(lambda: change("num_requests_waiting") == 1)
+            second.close()
+            wait_until(lambda: change("num_requests_waiting") == 0)
+            assert change("num_requests_running") == 1
+        if phase == "decoding":
+            wait_until(lambda: change("generation_tokens_total") > 0)
+    leavers = 2 if phase == "queued" else 1
+    wait_until(lambda: change('request_success_total{finished_reason="abort"}') == leavers)
+    assert (change("num_requests_running"), change("kv_cache_usage_perc")) == (0, 0)
+    assert phase != "prefilling" or change("generation_tokens_total") == 0
 
 
 def test_a_slow_reader_holds_up_no_one_and_loses_nothing(server):
-    with connect(server) as slow:
-        slow.sendall(request(SHORT | {"stream": True, "logprobs": 20, "max_tokens": 500, "n": 20}))
-        assert slow.recv(1, socket.MSG_PEEK)
+    with begin_stream(server, SHORT | {"logprobs": 20, "max_tokens": 500, "n": 20}) as slow:
         assert ask(server, request(SHORT))[0] == 200
         _, body = receive(slow)
     assert len(body) > 8 * 2**20, "the sockets' buffers could hold the stream"
@@ -151,23 +167,63 @@ def test_a_slow_reader_holds_up_no_one_and_loses_nothing(server):
     assert (sum(len(score["tokens"]) for score in scores), done) == (10_000, b"data: [DONE]")
 
 
-def test_many_streams_take_no_more_threads(server):
-    tasks = Path(f"/proc/{server.process.pid}/task")
-    threads = len(list(tasks.iterdir()))
+def test_1000_open_streams_take_no_more_threads(warploom, tiny):
     with contextlib.ExitStack() as stack:
-        connections = [stack.enter_context(connect(server)) for _ in range(200)]
-        for connection in connections:
-            connection.sendall(request(SHORT | {"stream": True}))
-        assert all(receive(connection)[1].endswith(b"[DONE]\n\n") for connection in connections)
-        assert len(list(tasks.iterdir())) == threads
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (512, limits[1]))  # The server must raise it.
+        flags = ("--random-weights", "--max-num-seqs", 1)
+        server = stack.enter_context(Server(warploom, tiny, *flags))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))
+
+        tasks = Path(f"/proc/{server.process.pid}/task")
+        server.complete(**SHORT)
+        threads = len(list(tasks.iterdir()))
+        with connect(server) as blocker:
+            blocker.sendall(request(ENDLESS))
+            wait_until(lambda: server.metrics()["vllm:num_requests_running"])
+            streams = [stack.enter_context(begin_stream(server, SHORT)) for _ in range(1000)]
+            assert len(list(tasks.iterdir())) == threads
+            assert server.get("/health").status_code == 200
+        assert all(receive(stream)[1].endswith(b"[DONE]\n\n") for stream in streams)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_ends_a_busy_server_with_status_0(warploom, tiny, number):
-    with Server(warploom, tiny, "--random-weights") as server, connect(server) as connection:
-        connection.sendall(request(ENDLESS | {"stream": True}))
-        assert connection.recv(1)
-        server.process.send_signal(number)
+def test_sigterm_refuses_new_requests_and_finishes_the_others(warploom, tiny):
+    flags = ("--random-weights", "--max-num-seqs", 1, "--shutdown-timeout", 600)
+    with Server(warploom, tiny, *flags) as server, contextlib.ExitStack() as stack:
+        idle, kept, blocker = (stack.enter_context(connect(server)) for _ in range(3))
+        blocker.sendall(request(ENDLESS))
+        wait_until(lambda: server.metrics()["vllm:num_requests_running"])
+        stream = stack.enter_context(begin_stream(server, SHORT))
+        server.process.terminate()
+        wait_until(lambda: "stopping" in server.log)
+        with pytest.raises(ConnectionRefusedError):
+            connect(server)
+        kept.sendall(request(SHORT))
+        assert receive(kept)[0] == 503
+        blocker.close()
+        assert receive(stream)[1].endswith(b"[DONE]\n\n")
+        assert server.process.wait(TIMEOUT) == 0
+        assert idle.recv(1) == b""
+
+
+@pytest.mark.parametrize(
+    ("grace", "signals"),
+    [(0.1, [signal.SIGTERM]), (600, [signal.SIGINT]), (600, [signal.SIGTERM] * 2)],
+    ids=["grace-ends", "sigint", "second-signal"],
+)
+def test_requests_that_cannot_finish_are_told_so(warploom, tiny, grace, signals):
+    flags = ("--random-weights", "--max-num-seqs", 1, "--shutdown-timeout", grace)
+    with Server(warploom, tiny, *flags) as server, connect(server) as whole:
+        whole.sendall(request(ENDLESS))
+        wait_until(lambda: server.metrics()["vllm:num_requests_running"])
+        with begin_stream(server, SHORT) as stream:
+            for number in signals:
+                server.process.send_signal(number)
+                wait_until(lambda: "stopping" in server.log)
+            last_event = receive(stream)[1].split(b"data: ")[-1]
+        assert "shutting down" in json.loads(last_event)["error"]["message"]
+        assert receive(whole)[0] == 503
         assert server.process.wait(TIMEOUT) == 0
 
 

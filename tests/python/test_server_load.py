@@ -61,17 +61,17 @@ def test_prefix_caching_can_be_switched_off(warploom, tiny, flags, cached):
         assert [cached_tokens(server, list(range(150))) for _ in range(2)] == [0, cached]
 
 
-def test_health_does_not_queue_behind_long_prompts(warploom, smollm):
+@pytest.mark.parametrize("path", ["/health", "/metrics"])
+def test_probes_do_not_queue_behind_long_prompts(smollm_server, path):
     body = json.dumps({"prompt": "a b " * 100_000})
-    with Server(warploom, smollm) as server:
-        *asking, health = (HTTPConnection(urlsplit(server.url).netloc) for _ in range(33))
-        for connection in asking:
-            connection.request("POST", "/v1/completions", body)
-        sockets = [connection.sock for connection in asking]
-        select.select(sockets, [], [], 60)  # By the first answer, all have been read.
-        health.request("GET", "/health")
-        assert health.getresponse().status == 200
-        # In the same queue, it would have waited for all but the 8 that may run at once.
-        assert len(select.select(sockets, [], [], 0)[0]) < len(asking) - 8
-        for connection in [*asking, health]:
-            connection.close()
+    *asking, probe = (HTTPConnection(urlsplit(smollm_server.url).netloc) for _ in range(33))
+    for connection in asking:
+        connection.request("POST", "/v1/completions", body)
+    sockets = [connection.sock for connection in asking]
+    select.select(sockets, [], [], 60)  # By the first answer, all have been read.
+    probe.request("GET", path)
+    assert probe.getresponse().status == 200
+    # In the same queue, it would have waited for all but the 8 that may run at once.
+    assert len(select.select(sockets, [], [], 0)[0]) < len(asking) - 8
+    for connection in [*asking, probe]:
+        connection.close()

@@ -187,6 +187,9 @@ def test_inference_client_chats(hub):
     assert "Paris" in text
     chunks = hub.chat_completion(QUESTION, stream=True, **settings)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text
+    schema = {"type": "json_schema", "json_schema": {"name": "sky", "schema": SCHEMA}}
+    reply = hub.chat_completion(QUESTION, response_format=schema, temperature=0, max_tokens=60)
+    jsonschema.validate(json.loads(reply.choices[0].message.content), SCHEMA)
 
 
 def test_info_and_health(server, smollm):

@@ -8,7 +8,7 @@ namespace {
 class KeptText : public testing::Test {
  protected:
   std::string read(std::string_view text, const ReplyTextOptions& options) {
-    ReplyText reply(tokenizer, {"o w", "ab"}, {}, options);
+    ReplyText reply(tokenizer, StopStrings({"o w", "ab"}), {}, options);
     std::string whole;
     for (const TokenId token : tokenizer.encode(text, SpecialTokens::kWithout)) {
       whole += reply.add(token);

@@ -24,7 +24,7 @@ class Text : public testing::TestWithParam<std::string> {
 
   Strings pieces(std::span<const TokenId> tokens, const Strings& stops = {},
                  std::span<const TokenId> context = {}) {
-    ReplyText reply(tokenizer, stops, context);
+    ReplyText reply(tokenizer, StopStrings(stops), context);
     Strings result;
     for (const TokenId token : tokens) result.push_back(reply.add(token));
     result.push_back(reply.finish());

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "server/generation.h"
+
 namespace warploom::anthropic {
 namespace {
 
@@ -215,8 +217,7 @@ Call read_call(const Field& body, const TextEngine& model) {
   request.stop_strings = read_stop_sequences(body["stop_sequences"], model.tokenizer());
 
   const Chat chat = read_chat(body);
-  call.options.syntax = model.prepare_chat(chat, request);
-  call.options.continues_prompt = chat.end == PromptEnd::kOpenMessage;
+  apply_chat(model, chat, request, call.options);
 
   // The field is required, so clients send a large number to mean no limit.
   const auto room = model.info().max_model_len - std::ssize(request.prompt);

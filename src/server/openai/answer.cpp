@@ -4,6 +4,8 @@
 #include <ctime>
 #include <random>
 
+#include "server/generation.h"
+
 namespace warploom::openai {
 namespace {
 
@@ -155,6 +157,7 @@ std::string new_id(std::string_view prefix) {
 }
 
 void answer(const Call& call, Generation generation, const Logprobs& logprobs, AnswerShape shape) {
+  if (!call.body["stream"].boolean(false)) check_answer_size(generation);
   const auto writer = std::make_shared<Answer>(call, generation, logprobs, std::move(shape));
   generation.on_start = [writer] { writer->start(); };
   generation.on_piece = [writer](const Replies& replies, size_t index, ReplyPiece piece) {

@@ -79,6 +79,7 @@ void handle_completion(const Call& call) {
   size_t prompt_tokens = 0;
   for (const Field& prompt : split_prompts(body["prompt"], samples)) {
     Request& request = generation.requests.emplace_back(settings);
+    settings.stop_strings.clear();  // The first request's hold for all.
     const std::string* text = prompt.is_list() ? nullptr : &prompt.string();
     request.prompt = text != nullptr ? model.encode(*text, special) : prompt.tokens();
     if (truncate_prompt(call, request)) text = nullptr;

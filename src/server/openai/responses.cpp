@@ -1,6 +1,7 @@
 // /v1/responses. Nothing is stored, so each call brings its whole conversation.
 #include <ctime>
 
+#include "server/generation.h"
 #include "server/openai/chat_body.h"
 #include "server/openai/response_writer.h"
 #include "server/openai/shared_fields.h"
@@ -119,6 +120,7 @@ void handle_response(const Call& call) {
   if (logprobs.of_prompt()) body["prompt_logprobs"].refuse("left out of a response");
   Chat chat = read_conversation(body);
   prepare_chat(call, chat, body["text"]["format"], generation);
+  if (!body["stream"].boolean(false)) check_answer_size(generation);
 
   const auto writer =
       std::make_shared<ResponseWriter>(call.exchange, body["stream"].boolean(false),

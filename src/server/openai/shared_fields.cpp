@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 
+#include "server/generation.h"
 #include "server/openai/output_format.h"
 
 namespace warploom::openai {
@@ -164,7 +165,7 @@ void prepare_chat(const Call& call, Chat& chat, const Field& format, Generation&
   }
   Request& request = generation.requests.front();
   try {
-    generation.options.syntax = call.model->text.prepare_chat(chat, request);
+    apply_chat(call.model->text, chat, request, generation.options);
   } catch (const FieldError& error) {
     const auto name = generation.field_names.find(error.field());
     if (name == generation.field_names.end()) throw;

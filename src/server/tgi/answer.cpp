@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "server/generation.h"
 #include "server/tgi/call.h"
 
 namespace warploom::tgi {
@@ -213,14 +214,15 @@ void answer(Call call, Service& service, std::shared_ptr<ServedModel> model,
                        std::to_string(std::ranges::count_if(call.inputs, starts_character)));
 
   Generation generation{
+      .model = std::move(model),
       .requests = {call.request},
       .options = {.samples = call.best_of, .continues_prompt = true, .keep_stop = true},
       .field_names = {{"prompt", "inputs"},
                       {"max_tokens", "parameters.max_new_tokens"},
                       {"top_logprobs", "parameters.top_n_tokens"}}};
+  if (!call.stream) check_answer_size(generation);
   if (call.stream) generation.on_start = [exchange] { exchange->begin_events(); };
-  generation.on_piece = Answer(std::move(call), model->text, exchange);
-  generation.model = std::move(model);
+  generation.on_piece = Answer(std::move(call), generation.model->text, exchange);
   service.start(exchange, std::move(generation));
 }
 

@@ -1,8 +1,11 @@
 """`warploom serve` as a child process."""
 
+import os
 import re
+import signal
 import subprocess
 import threading
+import time
 
 import httpx
 
@@ -14,11 +17,23 @@ class StartError(Exception):
     """The program did not come to listen. The message holds what it printed."""
 
 
-class Server:
-    """Serves `model` on a free port for the length of a `with` block."""
+def wait_until(condition):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + 60
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return value
 
-    def __init__(self, warploom, model, *flags):
-        self._command = [str(part) for part in (warploom, "serve", model, "--port", 0, *flags)]
+
+class Server:
+    """Serves `model`, or none, on a free port for the length of a `with` block."""
+
+    def __init__(self, warploom, model, *flags, env=None):
+        parts = (warploom, "serve", model, "--port", 0, *flags)
+        self._command = [str(part) for part in parts if part is not None]
+        ambient = ("MODEL_ID", "VLLM_API_KEY", "WARPLOOM_API_KEY")
+        self._env = os.environ | dict.fromkeys(ambient, "") | (env or {})
         self._lines = []
         self._settled = threading.Event()
         self.url = None
@@ -26,6 +41,7 @@ class Server:
     def __enter__(self):
         self.process = subprocess.Popen(
             self._command,
+            env=self._env,
             stdin=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             encoding="utf-8",
@@ -56,8 +72,26 @@ class Server:
         """What the program has written to stderr so far."""
         return "".join(self._lines)
 
-    def post(self, path, json):
-        return self._client.post(path, json=json)
+    def request(self, method, path, **options):
+        return self._client.request(method, path, **options)
+
+    def get(self, path, **options):
+        return self.request("GET", path, **options)
+
+    def post(self, path, json, **options):
+        return self.request("POST", path, json=json, **options)
+
+    def metrics(self):
+        """Values by 'name' or 'name{label="x"}', without the labels of the model and engine."""
+        from prometheus_client.parser import text_string_to_metric_families
+
+        values = {}
+        for family in text_string_to_metric_families(self.get("/metrics").text):
+            for sample in family.samples:
+                own = (key for key in sample.labels if key not in ("engine", "model_name"))
+                labels = ",".join(f'{key}="{sample.labels[key]}"' for key in own)
+                values[sample.name + (labels and f"{{{labels}}}")] = sample.value
+        return values
 
     def complete(self, **body):
         response = self.post("/v1/completions", body)
@@ -74,7 +108,7 @@ class Server:
         self._settled.set()
 
     def _stop(self):
-        self.process.terminate()
+        self.process.send_signal(signal.SIGINT)
         try:
             self.process.wait(timeout=30)
         except subprocess.TimeoutExpired:
