@@ -7,15 +7,15 @@ warploom_library(server
     access.cpp
     all_routes.cpp
     generation.cpp
-  http_exchange.cpp
+    http_exchange.cpp
     http_server.cpp
     http_syntax.cpp
     json.cpp
     metrics.cpp
     route.cpp
     router.cpp
-  waiting_room.cpp
     service.cpp
+    waiting_room.cpp
     anthropic/answer.cpp
     anthropic/call.cpp
     anthropic/routes.cpp
