@@ -182,7 +182,7 @@ def test_the_charts_show_changes_and_not_totals(page, smollm_server):
             f"vllm:time_to_first_token_seconds_count{labels} {10 + 4 * n}",
             f"vllm:generation_tokens_total{labels} 5000",
             f"vllm:num_requests_waiting{labels} 3",
-            f"vllm:kv_cache_usage_perc{labels} 1.25e-1",
+            f"vllm:kv_cache_usage_perc{labels} 1.5e-3",
         ]
         route.fulfill(body="\n".join(lines))
 
@@ -191,7 +191,7 @@ def test_the_charts_show_changes_and_not_totals(page, smollm_server):
     expect(reading(page, "Time to first token", "mean")).to_have_text("250 ms")
     expect(reading(page, "Output", "tokens a second")).to_have_text("0")
     expect(reading(page, "Requests", "queued")).to_have_text("3")
-    expect(reading(page, "KV cache", "in use")).to_have_text("12.5%")
+    expect(reading(page, "KV cache", "in use")).to_have_text("0.15%")
     expect(reading(page, "KV cache", "prefix hits")).to_have_text("–")
 
 

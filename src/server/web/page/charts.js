@@ -84,12 +84,12 @@ function runsOf(series) {
 /** Adds the elements of one series to `figure`, and returns the function that draws it. */
 function addSeries(figure, label, index, format) {
   const svg = figure.querySelector("svg");
-  const [area, line] = ["area", "line"].map((kind) => {
+  const [area, line, dots] = ["area", "line", "dots"].map((kind) => {
     const path = document.createElementNS(svg.namespaceURI, "path");
     path.classList.add(kind, `series-${index}`);
     return path;
   });
-  svg.firstElementChild.after(area, line); // The first series lies on top.
+  svg.firstElementChild.after(area, line, dots); // The first series lies on top.
 
   const [entry, name, latest] = ["div", "dt", "dd"].map((tag) => document.createElement(tag));
   name.textContent = label;
@@ -99,8 +99,9 @@ function addSeries(figure, label, index, format) {
 
   return (runs, top) => {
     const points = (run) => run.map(([x, value]) => `${x},${100 * (1 - value / top)}`).join(" ");
-    // The stroke of no length makes a lone point show as a dot.
-    line.setAttribute("d", runs.map((run) => `M${points(run)}h0`).join(""));
+    const lone = runs.filter((run) => run.length === 1);
+    dots.setAttribute("d", lone.map((run) => `M${points(run)}h0`).join(""));
+    line.setAttribute("d", runs.map((run) => `M${points(run)}`).join(""));
     area.setAttribute("d", runs.map((run) => `M${points(run)}V100H${run[0][0]}z`).join(""));
     latest.textContent = runs.length > 0 ? format(runs.at(-1).at(-1)[1]) : "–";
   };

@@ -4,7 +4,7 @@ const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignif
 
 export const count = (value) => compact.format(value);
 
-export const percent = (share) => `${count(share * 100)}%`;
+export const percent = (share) => `${Number((share * 100).toPrecision(2))}%`;
 
 export const duration = (seconds) =>
   seconds < 0.9995 ? `${count(seconds * 1000)} ms` : `${count(seconds)} s`;
