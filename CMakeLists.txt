@@ -2,8 +2,11 @@ cmake_minimum_required(VERSION 3.22)
 project(warploom VERSION 0.1.0 LANGUAGES CXX)
 
 option(WARPLOOM_CUDA "Compile the GPU kernels" OFF)
+option(WARPLOOM_FAST "Compile fewer variants of the GPU kernels" OFF)
+option(WARPLOOM_NVTX "Mark the GPU's steps for profilers" OFF)
 option(WARPLOOM_TESTS "Build the tests and the kernel benchmarks" ON)
 set(WARPLOOM_CUDA_ROOT "" CACHE PATH "The folder that holds bin/nvcc and include/cuda.h")
+set(WARPLOOM_NVTX_ROOT "" CACHE PATH "The folder that holds include/nvtx3, if not the one above")
 
 # Sanitizers compile three times faster without optimization, which only kernels cannot do without.
 set(WARPLOOM_HOT_OPTIONS "" CACHE STRING "Compiler options for the CPU's kernels and their tests")
@@ -27,7 +30,7 @@ include(cmake/targets.cmake)
 include(cmake/bridge.cmake)
 
 # A folder includes only those before it.
-foreach(folder base backend cpu cuda checkpoint layers models cache scheduler text engine server cli)
+foreach(folder base backend cpu cuda checkpoint layers models cache scheduler text engine server cli capi)
   add_subdirectory(src/${folder})
 endforeach()
 

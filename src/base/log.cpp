@@ -3,10 +3,15 @@
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_sinks.h>
 
+#include <atomic>
 #include <memory>
+
+#include "base/log_sink.h"
 
 namespace warploom {
 namespace {
+
+std::atomic<LogSink> redirection = nullptr;
 
 spdlog::level::level_enum to_spdlog(LogLevel level) {
   if (level == LogLevel::kInfo) return spdlog::level::info;
@@ -28,6 +33,14 @@ spdlog::logger& logger() {
 
 void set_log_level(LogLevel level) { logger().set_level(to_spdlog(level)); }
 
-void write_log(LogLevel level, std::string_view line) { logger().log(to_spdlog(level), line); }
+void redirect_log(LogSink sink) { redirection = sink; }
+
+void write_log(LogLevel level, std::string_view line) {
+  if (const LogSink sink = redirection) {
+    sink(level, line);
+  } else {
+    logger().log(to_spdlog(level), line);
+  }
+}
 
 }  // namespace warploom

@@ -1,0 +1,15 @@
+# Script: fails unless LIBRARY exports exactly the functions that HEADER declares.
+cmake_minimum_required(VERSION 3.22)
+
+file(READ "${HEADER}" header)
+string(REGEX MATCHALL "\nWARPLOOM_API [^(]+" declared "${header}")
+list(TRANSFORM declared REPLACE "^.*[ *\n]" "")
+execute_process(COMMAND "${NM}" --dynamic --defined-only "${LIBRARY}"
+                OUTPUT_VARIABLE symbols COMMAND_ERROR_IS_FATAL ANY)
+string(REGEX MATCHALL "[^\n]+" exported "${symbols}")
+list(TRANSFORM exported REPLACE "^.* " "")
+list(SORT declared)
+list(SORT exported)
+if(NOT declared OR NOT declared STREQUAL exported)
+  message(FATAL_ERROR "Declared: ${declared}\nExported: ${exported}")
+endif()
