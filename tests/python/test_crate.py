@@ -4,12 +4,13 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 
 import pytest
 
 from tools.driver import crate, rust
 from tools.driver.paths import ROOT
+
+PROMPT = "The capital of France is"
 
 
 @pytest.fixture(scope="module")
@@ -21,6 +22,14 @@ def archive(tmp_path_factory):
 @pytest.fixture(scope="module")
 def unpacked(archive, tmp_path_factory):
     return crate.unpack(archive, tmp_path_factory.mktemp("unpacked") / "with space")
+
+
+@pytest.fixture(scope="module")
+def expected(smollm_server):
+    """The server's reply, as the example prints it."""
+    body = {"prompt": PROMPT, "max_tokens": 16, "temperature": 0, "return_token_ids": True}
+    [choice] = smollm_server.complete(**body)["choices"]
+    return f"{choice['text']}\n{' '.join(map(str, choice['token_ids']))}\n"
 
 
 def cargo(folder, *arguments, **env):
@@ -43,16 +52,9 @@ def files_in(folder):
     }
 
 
-def test_an_outside_project_generates_the_servers_tokens(
-    archive, sdk, smollm, smollm_server, tmp_path
-):
-    prompt = "The capital of France is"
-    program = crate.build_example(archive, sdk, tmp_path)
-    output = subprocess.check_output([program, smollm, prompt], env={}, text=True, timeout=300)
-    text, ids = output.removesuffix("\n").rsplit("\n", 1)
-    body = {"prompt": prompt, "max_tokens": 16, "temperature": 0, "return_token_ids": True}
-    [choice] = smollm_server.complete(**body)["choices"]
-    assert (text, list(map(int, ids.split()))) == (choice["text"], choice["token_ids"])
+def test_an_outside_project_generates_the_servers_tokens(archive, sdk, smollm, expected, tmp_path):
+    command = [crate.build_example(archive, sdk, tmp_path), smollm, PROMPT]
+    assert subprocess.check_output(command, env={}, text=True, timeout=300) == expected
 
 
 def test_the_crates_own_tests_pass_with_the_sdk_that_pkg_config_finds(unpacked, sdk, tiny_chat):
@@ -70,24 +72,11 @@ def test_a_missing_sdk_is_named(unpacked, tmp_path):
     assert f"cannot find {tmp_path}/lib/libwarploom.so.0" in result.stderr
 
 
-def test_without_an_sdk_the_packaged_sources_are_whole_and_configure(unpacked, tmp_path):
-    """Compiling takes minutes, so this CMake has Ninja only plan the build, and then stops it."""
-    wrapper = tmp_path / "cmake"
-    wrapper.write_text(f"""#!{sys.executable}
-import pathlib, subprocess, sys
-command = [{shutil.which("cmake")!r}, *sys.argv[1:]]
-if "--build" not in command:
-    sys.exit(subprocess.call(command))
-plan = subprocess.check_output(["ninja", "-C", "build", "-t", "commands", "warploom_shared"])
-pathlib.Path({str(tmp_path / "plan")!r}).write_bytes(plan)
-sys.exit(1)
-""")
-    wrapper.chmod(0o755)
-    rust.ensure()
-    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PKG_CONFIG_PATH": ""}
-    result = cargo(unpacked, "build", "--locked", PKG_CONFIG_LIBDIR=tmp_path, **env)
-    assert (tmp_path / "plan").exists(), result.stderr
-    assert "-o lib/libwarploom.so" in (tmp_path / "plan").read_text()
+@pytest.mark.skipif(not shutil.which("ccache"), reason="it would compile the engine again")
+def test_without_an_sdk_the_packaged_sources_build(unpacked, smollm, expected, tmp_path):
+    env = {"PKG_CONFIG_PATH": "", "PKG_CONFIG_LIBDIR": tmp_path}
+    result = cargo(unpacked, "run", "--locked", "--example", "generate", smollm, PROMPT, **env)
+    assert (result.returncode, result.stdout) == (0, expected), result.stderr
 
     [engine] = unpacked.glob("target/debug/build/warploom-*/out/target/package/engine")
     for name in ("cmake", "include", "src"):
