@@ -39,6 +39,8 @@ if(WARPLOOM_PYTHON)
   add_subdirectory(bindings/python)
 endif()
 
+install(TARGETS warploom RUNTIME DESTINATION bin COMPONENT program)
+
 if(WARPLOOM_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -18,6 +18,8 @@ function(warploom_library name)
   target_link_libraries(warploom_${name} PUBLIC warploom_settings ${arg_USES})
 endfunction()
 
+add_custom_target(warploom_tests)
+
 # warploom_test(NAME SOURCES ... [USES folders]) defines the GoogleTest program NAME_test.
 function(warploom_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES")
@@ -25,5 +27,6 @@ function(warploom_test name)
   add_executable(${name}_test ${arg_SOURCES})
   target_include_directories(${name}_test PRIVATE "${PROJECT_SOURCE_DIR}/tests")
   target_link_libraries(${name}_test PRIVATE ${arg_USES} GTest::gmock GTest::gtest_main)
+  add_dependencies(warploom_tests ${name}_test)
   add_test(NAME ${name} COMMAND ${name}_test)
 endfunction()

@@ -7,6 +7,20 @@ find_program(nvcc nvcc HINTS "${WARPLOOM_CUDA_ROOT}/bin" NO_CACHE REQUIRED)
 file(REAL_PATH "${nvcc}" nvcc)
 cmake_path(SET cuda_include NORMALIZE "${nvcc}/../../include")
 
+# The host plans with the list of tiles that the kernels were compiled from.
+set(variants "")
+if(WARPLOOM_FAST)
+  set(variants -DWARPLOOM_FAST)
+  set_source_files_properties(gemm.cpp PROPERTIES COMPILE_OPTIONS ${variants})
+endif()
+
+if(WARPLOOM_NVTX)
+  find_path(nvtx_include nvtx3/nvToolsExt.h HINTS "${WARPLOOM_NVTX_ROOT}/include" "${cuda_include}"
+            NO_CACHE REQUIRED)
+  set_source_files_properties(cuda_backend.cpp PROPERTIES
+    COMPILE_DEFINITIONS WARPLOOM_NVTX COMPILE_OPTIONS "-isystem${nvtx_include}")
+endif()
+
 # nvcc compiles device code only. A spill, local memory, a serialized wgmma or an ignored setmaxnreg
 # is an error. Multiplies and adds fuse only where the source says so, as on the host; exact
 # division would be a subroutine call, which costs registers.
@@ -18,7 +32,7 @@ foreach(kernel attention gemm rows sample store_kv)
     OUTPUT "${image}"
     COMMAND "${CMAKE_COMMAND}" -P "${CMAKE_CURRENT_SOURCE_DIR}/compile_kernel.cmake" --
             "${nvcc}" -fatbin -std=c++20 -gencode=arch=compute_90a,code=sm_90a -fmad=false
-            -prec-div=false
+            -prec-div=false ${variants}
             --expt-relaxed-constexpr -Xfatbin=-compress-all -Werror=all-warnings
             -Xptxas=-warn-spills,-warn-lmem-usage "-I${PROJECT_SOURCE_DIR}/src"
             -MD -MF "${image}.d" -o "${image}" "${CMAKE_CURRENT_SOURCE_DIR}/kernels/${kernel}.cu"

@@ -14,6 +14,7 @@
 #include "cuda/kernels/attention.h"
 #include "cuda/kernels/rows.h"
 #include "cuda/kernels/sample.h"
+#include "cuda/profiler_range.h"
 #include "cuda/step_queue.h"
 
 namespace warploom {
@@ -99,6 +100,7 @@ class CudaBackend final : public Backend {
   int steps_in_flight() const override { return 2; }
 
   void submit(const Step& step) override {
+    const ProfilerRange range("warploom: submit step");
     Gpu::use();
     const auto graph = graphs_.lower_bound(static_cast<int>(step.tokens.size()));
     if (graph == graphs_.end()) throw Error("a step of {} rows is too large", step.tokens.size());
@@ -114,12 +116,14 @@ class CudaBackend final : public Backend {
   }
 
   void sample_masked(std::span<const MaskWord> masks) override {
+    const ProfilerRange range("warploom: sample masked step");
     Gpu::use();
     steps_.upload_masks(stream_, masks);
     end_step();
   }
 
   std::span<const SampleResult> wait() override {
+    const ProfilerRange range("warploom: wait for step");
     Gpu::use();
     return steps_.wait();
   }

@@ -2,21 +2,17 @@
 
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from harness.models import GPT2, SMOLLM, fetch
 from harness.server import Server, StartError
 from harness.tiny import write_config
 
 ROOT = Path(__file__).resolve().parents[2]
-MODEL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "model.safetensors",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-]
 
 
 def pytest_addoption(parser):
@@ -45,15 +41,9 @@ def warploom(request):
     return path
 
 
-def fetch(model_id):
-    from huggingface_hub import snapshot_download
-
-    return Path(snapshot_download(model_id, allow_patterns=MODEL_FILES))
-
-
 @pytest.fixture(scope="session")
 def smollm():
-    return fetch("HuggingFaceTB/SmolLM2-135M-Instruct")
+    return fetch(SMOLLM)
 
 
 @pytest.fixture(scope="session")
@@ -65,7 +55,27 @@ def smollm_server(warploom, smollm):
 
 @pytest.fixture(scope="session")
 def gpt2():
-    return fetch("openai-community/gpt2")
+    return fetch(GPT2)
+
+
+@pytest.fixture(scope="session")
+def packages(warploom, tmp_path_factory):
+    """Every package, made once from the program's build folder. `bundle` and `sdk` are unpacked."""
+    folder = tmp_path_factory.mktemp("packages")
+    dist = folder / "with space"
+    flags = ["--as-configured", "--build-dir", warploom.parents[1], "--dist-dir", dist.name]
+    command = [sys.executable, ROOT / "dev", "package", "all", *flags]
+    subprocess.run(command, cwd=folder, check=True, timeout=1500)
+    for archive in dist.glob("*.tar.gz"):
+        subprocess.run(["tar", "-xf", archive, "-C", folder], check=True)
+    [bundle], [sdk] = folder.glob("warploom-[0-9]*"), folder.glob("warploom-sdk-*")
+    [wheel], [crate] = dist.glob("*.whl"), dist.glob("*.crate")
+    return SimpleNamespace(dist=dist, bundle=bundle, sdk=sdk, wheel=wheel, crate=crate)
+
+
+@pytest.fixture(scope="session")
+def sdk(packages):
+    return packages.sdk
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tools.driver import apt, cli, cuda, gpu_tests, rust, tally, tidy
+from tools.driver import apt, architectures, build, cli, cuda, gpu_tests, rust, tally, tidy
 from tools.driver.tally import Tally
 
 DEV = Path(__file__).parents[2] / "dev"
@@ -90,7 +90,7 @@ def test_without_root_one_command_installs_everything(tmp_path, monkeypatch, cap
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(apt, "_as_root", lambda: None)
-    monkeypatch.setattr(rust, "_find", lambda: None)
+    monkeypatch.setattr(rust, "find", lambda: None)
     monkeypatch.setitem(sys.modules, "ensurepip", None)
     monkeypatch.setattr(sys, "argv", ["dev", command])
     assert cli.main() == 1
@@ -98,3 +98,46 @@ def test_without_root_one_command_installs_everything(tmp_path, monkeypatch, cap
     words = set(line.replace("'", " ").split())
     assert words >= {"cmake", "rustc-web", "cargo-web", "python3-venv"}
     assert "g++" not in words
+
+
+def dev(*arguments, cwd):
+    return subprocess.run([sys.executable, DEV, *arguments], cwd=cwd, timeout=600).returncode
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [("90-real;100-real", {90, 100}), ("Ada,hopper", {89, 90}), ("90a", {90}), ("none", set())],
+)
+def test_reads_architectures(text, expected):
+    assert architectures.parse(text) == expected
+
+
+@pytest.mark.parametrize(
+    "flag", ["--arch=volta", "--arch=70-real", "--arch=91", "--arch=", "--job=2", "-j0", "-DX"]
+)
+def test_a_bad_option_builds_nothing(tmp_path, flag):
+    assert dev("build", "--build-dir=out", flag, cwd=tmp_path) == 2
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_dry_run_and_a_refused_clean_change_nothing(tmp_path):
+    (tmp_path / "thesis.txt").touch()
+    flags = ["--dry-run", "--build-dir=out", "--dist-dir=dist", "--nvtx"]
+    assert dev("package", "all", *flags, cwd=tmp_path) == 0
+    assert dev("build", "--clean", "--build-dir=.", cwd=tmp_path) == 1
+    assert [file.name for file in tmp_path.iterdir()] == ["thesis.txt"]
+
+
+def test_options_reach_cmake_and_dropped_ones_leave_it(tmp_path):
+    def configure(*flags):
+        arguments = cli._parser().parse_args(["build", f"--build-dir={tmp_path}/a b", *flags])
+        build.configure(options := cli.build_flags.read(arguments))
+        assert (options.folder / "compile_commands.json").exists()
+        return build.cmake_cache(options.folder)
+
+    flags = ["--arch=ampere", "--build-type=Debug", f"--nccl-root={tmp_path}", "-DA=1", "-DA=2"]
+    cache = configure(*flags, "--generator=Ninja")
+    names = ("WARPLOOM_CUDA", "CMAKE_BUILD_TYPE", "NCCL_ROOT", "A")
+    assert [cache.get(name) for name in names] == ["OFF", "Debug", str(tmp_path), "2"]
+    cache = configure("--arch=none")
+    assert [cache.get(name) for name in names] == ["OFF", "Release", None, None]

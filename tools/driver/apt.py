@@ -23,6 +23,7 @@ BUILD_PACKAGES = (
     "libspdlog-dev",
     "ninja-build",
     "nlohmann-json3-dev",
+    "pkg-config",
 )
 
 

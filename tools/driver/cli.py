@@ -1,14 +1,35 @@
 """The command line."""
 
 import argparse
+import dataclasses
 import os
 from pathlib import Path
 
-from . import apt, build, gpu_tests, host_tests, lint, python_env, rust
+from . import (
+    apt,
+    architectures,
+    build,
+    build_flags,
+    doctor,
+    gpu_tests,
+    host_tests,
+    lint,
+    packages,
+    python_env,
+    rust,
+)
+from .build_flags import absolute
 from .commands import DevError, say
+from .paths import ROOT
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _INTERRUPTED = 130
+_COMPONENTS = {
+    "program": "warploom",
+    "library": "warploom_shared",
+    "kernels": "warploom_cuda",
+    "tests": "warploom_tests",
+}
 
 
 def _existing_path(text: str) -> Path:
@@ -20,7 +41,8 @@ def _existing_path(text: str) -> Path:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="./dev",
-        description="Builds, runs, tests and lints Warploom, and installs what that needs.",
+        description="Builds, runs, tests and packages Warploom, and installs what that needs.",
+        allow_abbrev=False,
     )
     commands = parser.add_subparsers(dest="command", required=True)
 
@@ -31,11 +53,31 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("prompt", nargs="?", help="without one, chat")
     command.add_argument("--model", default=DEFAULT_MODEL, help="Hub id or folder (%(default)s)")
 
-    command = add("build", "build build/bin/warploom")
-    command.add_argument("--cuda", action="store_true", help="compile GPU kernels without a GPU")
-    command.add_argument(
-        "--gpu-tests", type=Path, metavar="DIR", help="fill DIR for `test --gpu --prebuilt`"
+    command = add("build", "build build/bin/warploom and the library")
+    what = command.add_mutually_exclusive_group()
+    what.add_argument(
+        "--only", action="append", choices=list(_COMPONENTS), help="this component; may be repeated"
     )
+    what.add_argument(
+        "--gpu-tests", type=absolute, metavar="DIR", help="fill DIR for `test --gpu --prebuilt`"
+    )
+    command.add_argument("--benchmarks", action="store_true", help="also the kernel benchmarks")
+    build_flags.add(command, default_arch="native", sanitizers=True)
+
+    package = add("package", "build, pack, then unpack elsewhere and run")
+    package.add_argument("kinds", nargs="+", choices=[*packages.KINDS, "all"])
+    package.add_argument(
+        "--dist-dir", type=absolute, default=ROOT / "dist", metavar="DIR", help="default dist/"
+    )
+    install = add("install", "build, then install the program and the SDK")
+    install.add_argument("--prefix", type=absolute, required=True, metavar="DIR")
+    for command, default_arch in (package, "all"), (install, "native"):
+        command.add_argument(
+            "--as-configured", action="store_true", help="keep the build folder's options"
+        )
+        build_flags.add(command, default_arch=default_arch)
+
+    add("doctor", "say what is found, what is missing, and how to mend it")
 
     command = add("test", "run every test that this machine can run")
     kind = command.add_mutually_exclusive_group()
@@ -43,6 +85,7 @@ def _parser() -> argparse.ArgumentParser:
         "--sanitize", action="store_true", help="the quick tests under ASan and UBSan"
     )
     kind.add_argument("--gpu", action="store_true", help="only the tests that need a GPU")
+    kind.add_argument("--cuda", action="store_true", help="compile GPU kernels without a GPU")
     command.add_argument(
         "--prebuilt", type=_existing_path, metavar="DIR", help="with --gpu: build nothing, use DIR"
     )
@@ -59,16 +102,43 @@ def _parser() -> argparse.ArgumentParser:
 
 def _install_packages(args: argparse.Namespace) -> None:
     """All at once, so that someone without root has one command to pass on."""
-    packages = [*apt.missing(apt.BUILD_PACKAGES), *rust.missing_packages()]
+    wanted = [*apt.missing(apt.BUILD_PACKAGES), *rust.missing_packages()]
     if args.command == "test" and not (args.gpu or args.sanitize):
-        packages += apt.missing_browser()
-    if packages or args.command not in ("run", "build"):
-        apt.ensure([*packages, *python_env.missing_packages()])
+        wanted += apt.missing_browser()
+    if wanted or args.command not in ("run", "build", "install"):
+        apt.ensure([*wanted, *python_env.missing_packages()])
 
 
 def _run(model: str, prompt: str | None) -> None:
     program = str(build.release("warploom") / "bin/warploom")
     os.execv(program, [program, "run", "--", model, *([] if prompt is None else [prompt])])
+
+
+def _build(args: argparse.Namespace, options: build.Options) -> None:
+    if args.gpu_tests:
+        wanted = options.architectures | architectures.WITH_KERNELS
+        gpu_tests.write_folder(dataclasses.replace(options, architectures=wanted), args.gpu_tests)
+        return
+    targets = [_COMPONENTS[name] for name in args.only or ["program", "library"]]
+    if "kernels" in (args.only or []):
+        build_flags.need_kernels(options, "--only kernels")
+    if args.benchmarks:
+        build_flags.need_kernels(options, "--benchmarks")
+        targets.append("kernel_bench")
+    build.make(options, *targets)
+
+
+def _ship(args: argparse.Namespace, options: build.Options) -> None:
+    if not args.as_configured:
+        build.configure(options)
+    elif build_flags.configuring(args):
+        raise DevError("--as-configured keeps the folder's options; drop it or the other flags")
+    elif not build.cmake_cache(options.folder):
+        raise DevError(f"{options.folder} is not configured; drop --as-configured")
+    if args.command == "install":
+        packages.install(options, args.prefix)
+    else:
+        packages.make(options, packages.KINDS if "all" in args.kinds else args.kinds, args.dist_dir)
 
 
 def _test(args: argparse.Namespace) -> int:
@@ -81,7 +151,8 @@ def _test(args: argparse.Namespace) -> int:
             gpu_tests.run_prebuilt(args.prebuilt) if args.prebuilt else gpu_tests.build_and_run()
         )
     else:
-        cases = host_tests.run([str(file) for file in args.files], sanitize=args.sanitize)
+        files = [str(file) for file in args.files]
+        cases = host_tests.run(files, sanitize=args.sanitize, kernels=args.cuda)
     print(cases)
     return 1 if cases.failed else 0
 
@@ -89,15 +160,17 @@ def _test(args: argparse.Namespace) -> int:
 def main() -> int:
     args = _parser().parse_args()
     try:
-        if not (args.command == "test" and args.prebuilt):
+        if args.command == "doctor":
+            return doctor.report()
+        if not (getattr(args, "prebuilt", None) or getattr(args, "dry_run", False)):
             _install_packages(args)
         match args.command:
             case "run":
                 _run(args.model, args.prompt)
-            case "build" if args.gpu_tests:
-                gpu_tests.write_folder(args.gpu_tests.resolve())
             case "build":
-                build.release("warploom", kernels=args.cuda)
+                _build(args, build_flags.read(args))
+            case "package" | "install":
+                _ship(args, build_flags.read(args))
             case "test":
                 return _test(args)
             case "lint":

@@ -85,3 +85,14 @@ def capture(
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         return subprocess.CompletedProcess(command, 1, "", str(error))
+
+
+def output_of(command: Command, timeout_s: float = MINUTE_S, *, cwd: Path = ROOT) -> str:
+    """The standard output of a command that must succeed."""
+    result = capture(command, timeout_s, cwd=cwd)
+    if result.returncode:
+        raise DevError(
+            f"this failed with status {result.returncode}: {show(command)}\n"
+            f"{result.stdout}{result.stderr}"
+        )
+    return result.stdout

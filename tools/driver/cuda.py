@@ -5,6 +5,7 @@ import functools
 import os
 import shutil
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from . import python_env
@@ -21,17 +22,29 @@ _WHEELS = (
     "nvidia-nvvm==13.0.88",
 )
 _WHEEL_FOLDER = CACHE / "cuda-13.0.88"
+_NVTX_WHEEL = "nvidia-nvtx==13.0.85"
+_NVTX_FOLDER = CACHE / "nvtx-13.0.85"
 
 
 @functools.cache
-def gpu_present() -> bool:
+def capabilities() -> list[int]:
+    """Of each visible GPU, as 10 * major + minor."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return False
-    count = ctypes.c_int(0)
-    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-    return not failed and count.value > 0
+        return []
+    count, major, minor = ctypes.c_int(0), ctypes.c_int(0), ctypes.c_int(0)
+    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return []
+    return [
+        10 * major.value + minor.value
+        for device in range(count.value)
+        if not driver.cuDeviceComputeCapability(ctypes.byref(major), ctypes.byref(minor), device)
+    ]
+
+
+def gpu_present() -> bool:
+    return bool(capabilities())
 
 
 def _installed_toolkit() -> Path | None:
@@ -44,15 +57,25 @@ def _installed_toolkit() -> Path | None:
     return None
 
 
-def ensure_toolkit() -> Path:
-    """Returns the folder that holds bin/nvcc and include/cuda.h."""
-    if root := _installed_toolkit():
-        return root
-    if not _WHEEL_FOLDER.exists():
-        say(f"installing nvcc from NVIDIA's wheels into {_WHEEL_FOLDER}")
+def _from_wheels(folder: Path, wheels: Sequence[str], *, install: bool) -> Path:
+    if install and not folder.exists():
+        say(f"installing NVIDIA's wheels into {folder}")
         CACHE.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-            wheels = Path(scratch, "wheels")
-            python_env.pip_install(Path(scratch, "venv"), "--no-deps", "--target", wheels, *_WHEELS)
-            wheels.rename(_WHEEL_FOLDER)  # Only a whole installation gets the name.
-    return _WHEEL_FOLDER / "nvidia/cu13"
+            target = Path(scratch, "wheels")
+            python_env.pip_install(Path(scratch, "venv"), "--no-deps", "--target", target, *wheels)
+            target.rename(folder)  # Only a whole installation gets the name.
+    return folder / "nvidia/cu13"
+
+
+def toolkit(*, install: bool) -> Path:
+    """The folder that holds bin/nvcc and include/cuda.h, or would once installed."""
+    return _installed_toolkit() or _from_wheels(_WHEEL_FOLDER, _WHEELS, install=install)
+
+
+def nvtx(*, install: bool) -> Path:
+    """The folder that holds include/nvtx3, or would once installed."""
+    root = _installed_toolkit()
+    if root and (root / "include/nvtx3").exists():
+        return root
+    return _from_wheels(_NVTX_FOLDER, [_NVTX_WHEEL], install=install)

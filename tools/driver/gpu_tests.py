@@ -14,9 +14,11 @@ _CASES = "--gtest_filter=*cuda*"
 _TIMEOUT_S = 15 * MINUTE_S
 
 
-def write_folder(destination: Path) -> None:
+def write_folder(options: build.Options, destination: Path) -> None:
     """Stripped copies of the program, the GPU's test programs and the benchmarks."""
-    programs = build.release(*_PROGRAMS, "bench/all", kernels=True) / "bin"
+    programs = build.make(options, *_PROGRAMS, "kernel_bench") / "bin"
+    if options.dry_run:
+        return
     destination.mkdir(parents=True, exist_ok=True)
     for program in programs.iterdir():
         if program.name in _PROGRAMS or not program.name.endswith("_test"):

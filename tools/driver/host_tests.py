@@ -1,10 +1,11 @@
 """Every test that this machine can run."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from . import build, python_env, tally
-from .commands import MINUTE_S
+from .commands import MINUTE_S, capture
 from .tally import Tally
 
 _TIMEOUT_S = 30 * MINUTE_S
@@ -20,13 +21,22 @@ def _pytest(folder: Path, selection: Sequence[str]) -> Tally:
     return tally.pytest(python_env.ensure() / "python", [*selection, program], _TIMEOUT_S)
 
 
-def run(python_files: Sequence[str], *, sanitize: bool) -> Tally:
+def _prepare_python() -> None:
+    """A model that cannot be fetched is left for the tests that need it to report."""
+    capture([python_env.ensure() / "python", "tests/python/harness/models.py"], _TIMEOUT_S)
+
+
+def run(python_files: Sequence[str], *, sanitize: bool, kernels: bool) -> Tally:
     """Runs only `python_files`, if there are any."""
+    with ThreadPoolExecutor(1) as pool:  # The network works while the compiler does.
+        prepared = pool.submit(python_env.ensure if python_files else _prepare_python)
+        if sanitize:
+            folder = build.sanitized("warploom", *([] if python_files else ["tests/all"]))
+        else:
+            targets = ["warploom", "warploom_shared"] if python_files else ["all"]
+            folder = build.release(*targets, kernels=kernels)
+        prepared.result()
     if python_files:
-        folder = build.sanitized("warploom") if sanitize else build.release("warploom")
         return _pytest(folder, python_files)
-    if sanitize:
-        folder = build.sanitized("tests/all", "warploom")
-        return _ctest(folder) + _pytest(folder, ["tests/python", "-m", "sanitize"])
-    folder = build.release("all")
-    return _ctest(folder) + _pytest(folder, ["tests/python"])
+    selection = ["tests/python", *(["-m", "sanitize"] if sanitize else [])]
+    return _ctest(folder) + _pytest(folder, selection)

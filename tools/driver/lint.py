@@ -3,34 +3,39 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from . import build, python_env, rust, tidy
+from . import architectures, build, python_env, rust, tidy
 from .commands import HOUR_S, MINUTE_S, Command, DevError, run, say, status_of
 from .paths import BRIDGE, BUILD, CACHE, ROOT
 
 _TIMEOUT_S = 10 * MINUTE_S
-_CPP = (".cpp", ".h", ".cu", ".cuh")
+_CPP = (".c", ".cpp", ".h", ".hpp", ".cu", ".cuh")
 _PYTHON = (".py", "")  # ./dev has no suffix.
+_CRATE = ROOT / "bindings/rust"
 _WEB = (".css", ".html", ".js")
 
 
 def _sources(within: Sequence[Path], *suffixes: str) -> list[Path]:
     """Our files of these kinds; only those in `within`, unless it is empty."""
-    folders = ("bench", "src", "tests", "tools")
+    folders = ("bench", "bindings", "examples", "include", "src", "tests", "tools")
     files = [ROOT / "dev", *(file for name in folders for file in (ROOT / name).rglob("*.*"))]
     return sorted(
         file
         for file in files
         if file.suffix in suffixes
-        and not file.is_relative_to(BRIDGE / "target")
+        and not {"build", "target"} & set(file.relative_to(ROOT).parts)
         and any(file.is_relative_to(path) for path in within or [ROOT])
     )
+
+
+def _outside(files: Sequence[Path], *folders: str) -> list[Path]:
+    return [file for file in files if file.relative_to(ROOT).parts[0] not in folders]
 
 
 def _passes(command: Command, files: Sequence[Path]) -> bool:
     return not files or status_of([*command, *files], _TIMEOUT_S) == 0
 
 
-def _clippy() -> bool:
+def _clippy_bridge() -> bool:
     """`cargo clippy` would check every dependency anew. This reuses the build's."""
     tools = rust.ensure_linters()
     flags = ["--quiet", "--release", "--locked", "--target-dir", str(CACHE / "cargo")]
@@ -42,10 +47,17 @@ def _clippy() -> bool:
     return status_of(command, HOUR_S, env=env, cwd=BRIDGE) == 0
 
 
+def _clippy_crate() -> bool:
+    """With DOCS_RS set, the crate's build.rs builds and links no engine."""
+    flags = ["--quiet", "--locked", "--all-targets", "--target-dir", str(CACHE / "crate-lint")]
+    command: Command = [rust.ensure_linters() / "cargo", "clippy", *flags, "--", "-Dwarnings"]
+    return status_of(command, HOUR_S, env={"DOCS_RS": "1"}, cwd=_CRATE) == 0
+
+
 def _clang_tidy(program: Path, sources: Sequence[Path]) -> bool:
     """Headers are checked within the sources that include them."""
     folder = BUILD / "lint"
-    build.configure("release", folder, kernels=True)
+    build.configure(build.Options(folder, architectures=architectures.WITH_KERNELS))
     run(["cmake", "--build", folder, "--target", "build.ninja"], _TIMEOUT_S)
     units = tidy.read_units(folder / "compile_commands.json", sources)
     return tidy.check(program, units, ROOT, CACHE / "clang-tidy")
@@ -67,9 +79,10 @@ def check(within: Sequence[Path]) -> None:
     """Runs every linter, even after one has failed."""
     tools = python_env.ensure()
     python = _sources(within, *_PYTHON)
-    typed = [file for file in python if not file.is_relative_to(ROOT / "tests")]
+    # The binding needs its generated stub, so test_library.py runs mypy on the installed wheel.
+    typed = _outside(python, "tests", "bindings", "examples")
     rust_files = _sources(within, ".rs")
-    cpp = _sources(within, ".cpp")
+    cpp = _outside(_sources(within, ".cpp"), "bindings", "examples")  # Projects of their own.
     checks: dict[str, Callable[[], bool]] = {
         "clang-format": lambda: _passes(
             [tools / "clang-format", "--dry-run", "--Werror"], _sources(within, *_CPP)
@@ -82,7 +95,12 @@ def check(within: Sequence[Path]) -> None:
             _deno(tools, "lint", "--rules-include=eqeqeq"), _sources(within, ".js")
         ),
         "rustfmt": lambda: _passes([*_rustfmt(), "--check"], rust_files),
-        "clippy": lambda: not rust_files or _clippy(),
+        "clippy on the bridge": lambda: (
+            not any(file.is_relative_to(BRIDGE) for file in rust_files) or _clippy_bridge()
+        ),
+        "clippy on the crate": lambda: (
+            all(file.is_relative_to(BRIDGE) for file in rust_files) or _clippy_crate()
+        ),
         "clang-tidy": lambda: not cpp or _clang_tidy(tools / "clang-tidy", cpp),
     }
     failed = []

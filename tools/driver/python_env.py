@@ -9,6 +9,7 @@ from .commands import HOUR_S, MINUTE_S, run, say
 from .paths import CACHE, ROOT
 
 _FOLDER = CACHE / "venv"
+_STAMP = _FOLDER / "installed-pins.txt"
 _REQUIREMENTS = ROOT / "tools/requirements.txt"
 _CONSTRAINTS = ROOT / "tools/constraints.txt"
 # TGI's client declares a huggingface_hub too old for transformers, so it goes into a folder of its
@@ -29,15 +30,21 @@ def pip_install(environment: Path, *arguments: str | Path) -> None:
     run([python, "-m", "pip", "install", "--disable-pip-version-check", "-q", *arguments], HOUR_S)
 
 
+def _pins() -> str:
+    return _REQUIREMENTS.read_text() + _CONSTRAINTS.read_text() + _TGI_CLIENT
+
+
+def is_current() -> bool:
+    return (_FOLDER / "bin/python").exists() and _STAMP.exists() and _STAMP.read_text() == _pins()
+
+
 def ensure() -> Path:
     """Returns the folder of its programs."""
-    pins = _REQUIREMENTS.read_text() + _CONSTRAINTS.read_text() + _TGI_CLIENT
-    stamp = _FOLDER / "installed-pins.txt"
-    if not ((_FOLDER / "bin/python").exists() and stamp.exists() and stamp.read_text() == pins):
+    if not is_current():
         say(f"installing the tests' Python packages into {_FOLDER} (PyTorch takes minutes)")
         constraints = [f"-c{_CONSTRAINTS}"] if sys.version_info >= (3, 11) else []
         pip_install(_FOLDER, "-r", _REQUIREMENTS, *constraints)
         target = _FOLDER / "text-generation"
         pip_install(_FOLDER, "--no-deps", "--upgrade", "--target", target, _TGI_CLIENT)
-        stamp.write_text(pins)
+        _STAMP.write_text(_pins())
     return _FOLDER / "bin"

@@ -21,7 +21,7 @@ def _needed() -> Version:
     return _version((BRIDGE / "Cargo.toml").read_text(), 'rust-version = "')
 
 
-def _find() -> Path | None:
+def find() -> Path | None:
     on_path = [Path(cargo).parent] if (cargo := shutil.which("cargo")) else []
     versioned = sorted(Path("/usr/lib").glob("rust-*/bin"))
     for folder in [*on_path, Path.home() / ".cargo/bin", Path("/usr/bin"), *versioned]:
@@ -44,12 +44,12 @@ def _packages() -> list[str]:
 
 
 def missing_packages() -> list[str]:
-    return _packages() if apt.available() and _find() is None else []
+    return _packages() if apt.available() and find() is None else []
 
 
 def ensure() -> Path:
     """Returns the folder of cargo and rustc, which it also makes the ones on PATH."""
-    folder = _find()
+    folder = find()
     if folder is None:
         raise DevError(
             "Rust {}.{} or newer is needed, and no package that apt knows has it. Run "

@@ -23,6 +23,10 @@
 namespace warploom::cuda {
 
 // X(warpgroups, tile columns, chunks of kGemmChunk inputs in a stage)
+#ifdef WARPLOOM_FAST
+// A tile of one chunk leaves room for enough stages at any shape, so either could run them all.
+#define WARPLOOM_GEMM_TILES(X) X(1, 96, 1) X(2, 128, 1)
+#else
 #define WARPLOOM_GEMM_TILES(X) \
   X(1, 16, 4)                  \
   X(1, 32, 4)                  \
@@ -41,6 +45,7 @@ namespace warploom::cuda {
   X(2, 192, 1)                 \
   X(2, 224, 1)                 \
   X(2, 256, 1)
+#endif
 
 inline constexpr int kGemmChunk = 64;  // Inputs in one 128-byte swizzled row.
 inline constexpr int kGemmChunkBytes = 2 * kGemmChunk;

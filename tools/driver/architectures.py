@@ -1,0 +1,45 @@
+"""GPU architectures, as compute capabilities: 90 is Hopper."""
+
+import re
+
+from . import cuda
+
+HOPPER = 90
+WITH_KERNELS = frozenset({HOPPER})
+_FAMILIES = {
+    "turing": {75},
+    "ampere": {80, 86, 87},
+    "ada": {89},
+    "hopper": {HOPPER},
+    "blackwell": {100, 103, 110, 120, 121},
+}
+ALL = frozenset().union(*_FAMILIES.values())
+FORMS = f"native, none, all, {', '.join(_FAMILIES)}, or a list such as '90-real;100-real'"
+
+
+def native() -> frozenset[int]:
+    return frozenset(cuda.capabilities())
+
+
+def _parse_one(word: str) -> frozenset[int]:
+    if word == "native":
+        return native()
+    if (named := {**_FAMILIES, "all": ALL, "none": ()}.get(word)) is not None:
+        return frozenset(named)
+    match = re.fullmatch(r"([0-9]{2,3})[af]?(-real|-virtual)?", word)
+    if word == "volta" or (match and int(match[1]) < min(ALL)):
+        raise ValueError(f"{word} is too old: CUDA 13 cannot compile for Volta or anything earlier")
+    if not match or int(match[1]) not in ALL:
+        raise ValueError(f"'{word}' is no architecture; give {FORMS}")
+    if match[2] == "-virtual" and int(match[1]) in WITH_KERNELS:
+        raise ValueError(f"{word} asks for portable PTX, which these kernels lack; use -real")
+    return frozenset({int(match[1])})
+
+
+def parse(text: str) -> frozenset[int]:
+    """Raises ValueError with the reason."""
+    return frozenset().union(*(_parse_one(word.strip()) for word in re.split("[;,]", text.lower())))
+
+
+def names(capabilities: frozenset[int]) -> list[str]:
+    return [f"sm_{number}" for number in sorted(capabilities)]
