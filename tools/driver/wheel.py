@@ -16,7 +16,7 @@ _DEPENDENCIES = _TOOLS / "dependencies"
 
 
 def _pins(*names: str) -> list[str]:
-    text = (ROOT / "tools/requirements.txt").read_text()
+    text = "".join(file.read_text() for file in sorted(ROOT.glob("tools/*.txt")))
     return re.findall(rf"^(?:{'|'.join(names)})==\S+", text, re.MULTILINE)
 
 
