@@ -35,7 +35,8 @@ foreach(kernel attention gemm rows sample store_kv)
             -prec-div=false ${variants}
             --expt-relaxed-constexpr -Xfatbin=-compress-all -Werror=all-warnings
             -Xptxas=-warn-spills,-warn-lmem-usage "-I${PROJECT_SOURCE_DIR}/src"
-            -MD -MF "${image}.d" -o "${image}" "${CMAKE_CURRENT_SOURCE_DIR}/kernels/${kernel}.cu"
+            -MD -MF "${image}.d" -MT ${kernel}.fatbin  # nvcc escapes no space in the target.
+            -o "${image}" "${CMAKE_CURRENT_SOURCE_DIR}/kernels/${kernel}.cu"
     DEPENDS kernels/${kernel}.cu
     DEPFILE "${image}.d"
     COMMENT "Compiling GPU kernels: ${kernel}.cu"
