@@ -14,7 +14,7 @@ find_program(WARPLOOM_CARGO cargo HINTS "$ENV{HOME}/.cargo/bin" REQUIRED)
 set(crate "${PROJECT_SOURCE_DIR}/src/text/bridge")
 set(library "${PROJECT_BINARY_DIR}/libwarploom_bridge.a")
 set(script "${CMAKE_CURRENT_LIST_DIR}/build_bridge.cmake")
-file(GLOB rust_sources CONFIGURE_DEPENDS "${crate}/src/*.rs")
+file(GLOB rust_sources CONFIGURE_DEPENDS "${crate}/src/*.rs" "${crate}/download/*")
 
 add_custom_command(OUTPUT "${library}"
   COMMAND "${CMAKE_COMMAND}" "-DCARGO=${WARPLOOM_CARGO}" "-DCRATE=${crate}"

@@ -12,7 +12,8 @@ function(hash_inputs result)
   execute_process(COMMAND "${found_rustc}" -vV WORKING_DIRECTORY "${CRATE}"
                   OUTPUT_VARIABLE inputs COMMAND_ERROR_IS_FATAL ANY)
   string(APPEND inputs "$ENV{RUSTFLAGS}\n")
-  file(GLOB sources RELATIVE "${CRATE}" "${CRATE}/Cargo.*" "${CRATE}/src/*.rs")
+  file(GLOB sources RELATIVE "${CRATE}" "${CRATE}/Cargo.*" "${CRATE}/src/*.rs"
+       "${CRATE}/download/*")
   foreach(source IN LISTS sources)
     file(SHA256 "${CRATE}/${source}" hash)
     string(APPEND inputs "${source} ${hash}\n")
@@ -44,7 +45,8 @@ endif()
 if(NOT EXISTS "${kept}")
   set(flags --release --locked --target-dir "${CACHE_DIR}/cargo")
   # Cargo judges by file times, so it could take another checkout's bridge for this one's.
-  execute_process(COMMAND "${CARGO}" clean --quiet --package warploom-bridge ${flags}
+  execute_process(COMMAND "${CARGO}" clean --quiet --package warploom-bridge
+                          --package warploom-download ${flags}
                   WORKING_DIRECTORY "${CRATE}" COMMAND_ERROR_IS_FATAL ANY)
   execute_process(COMMAND "${CARGO}" build ${flags}
                   WORKING_DIRECTORY "${CRATE}" COMMAND_ERROR_IS_FATAL ANY)

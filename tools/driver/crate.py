@@ -47,8 +47,8 @@ def pack(work: Path, dist: Path) -> Path:
     for name in (_SOURCE / "engine-files.txt").read_text().splitlines():
         _copy(ROOT / name, engine / name)
     # Cargo leaves out any folder that has a Cargo.toml. build.rs restores the name.
-    bridge = engine / BRIDGE.relative_to(ROOT)
-    (bridge / "Cargo.toml").rename(bridge / "Cargo.toml.packed")
+    for manifest in list((engine / BRIDGE.relative_to(ROOT)).rglob("Cargo.toml")):
+        manifest.rename(manifest.with_name("Cargo.toml.packed"))
 
     flags = ["--quiet", "--locked", "--no-verify", "--no-metadata", "--allow-dirty"]
     command = [str(rust.ensure() / "cargo"), "package", *flags, "--target-dir", "target"]

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from . import build, python_env, tally
-from .commands import MINUTE_S, capture
+from .commands import MINUTE_S, capture, parallel_jobs
 from .tally import Tally
 
 _TIMEOUT_S = 30 * MINUTE_S
@@ -13,7 +13,7 @@ _TIMEOUT_S = 30 * MINUTE_S
 
 def _ctest(folder: Path) -> Tally:
     command = ["ctest", "--test-dir", str(folder), "--output-on-failure", "--no-tests=error"]
-    return tally.googletest(command, _TIMEOUT_S)
+    return tally.googletest([*command, f"-j{parallel_jobs()}"], _TIMEOUT_S)
 
 
 def _pytest(folder: Path, selection: Sequence[str]) -> Tally:

@@ -92,8 +92,7 @@ extern "C" fn wl_hub_download(
     out: Output,
 ) -> bool {
     guard(out, || {
-        let (owner, name) = hf_hub::split_id(model.text()?);
-        let repository = client.model(owner, name);
+        let (client, model) = (client.clone(), model.text()?.to_owned());
         let (file, revision) = (file.text()?.to_owned(), revision.text()?.to_owned());
         let (sender, news) = mpsc::channel();
         let reporter = Arc::new(Reporter {
@@ -101,12 +100,8 @@ extern "C" fn wl_hub_download(
             announced_bytes: OnceLock::new(),
         });
         thread::Builder::new().spawn(move || {
-            let result = repository
-                .download_file()
-                .filename(file)
-                .revision(revision)
-                .progress(reporter.clone())
-                .send()
+            let handler = reporter.clone().into();
+            let result = warploom_download::download(&client, &model, revision, file, handler)
                 .map_err(Into::into)
                 .and_then(|link| reporter.check_size(link));
             let _ = reporter.news.send(News::End(result));

@@ -7,7 +7,8 @@ mod template;
 mod tokenizer;
 
 use std::ffi::c_void;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, set_hook};
+use std::sync::Once;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -59,6 +60,9 @@ impl Output {
 
 /// Runs `body`, and writes its result, its error or its panic to `out`. True for a result.
 fn guard<T: AsRef<[u8]>>(out: Output, body: impl FnOnce() -> Result<T>) -> bool {
+    // The default hook prints, which a library may not. A Rust host has a `std` of its own.
+    static QUIET: Once = Once::new();
+    QUIET.call_once(|| set_hook(Box::new(|_| {})));
     match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(result)) => {
             out.put(result);
