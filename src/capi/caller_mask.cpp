@@ -6,12 +6,22 @@
 #include "base/error.h"
 
 namespace warploom::capi {
+namespace {
+
+thread_local bool masks_muted = false;
+
+}  // namespace
+
+CallerMask::Muted::Muted() { masks_muted = true; }
+
+CallerMask::Muted::~Muted() { masks_muted = false; }
 
 class CallerMask::Matcher : public TokenMatcher {
  public:
   explicit Matcher(std::shared_ptr<const CallerMask> owner) : owner_(std::move(owner)) {}
 
   bool narrow(std::span<MaskWord> mask) override {
+    if (masks_muted) return true;
     const std::scoped_lock lock(owner_->mutex_);
     if (owner_->callback_ == nullptr) return true;
     if (!owner_->callback_(owner_->user_data_, generated_.data(), generated_.size(), mask.data(),

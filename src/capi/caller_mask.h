@@ -13,6 +13,16 @@ namespace warploom::capi {
 // One request's warploom_mask_fn.
 class CallerMask : public TokenConstraint, public std::enable_shared_from_this<CallerMask> {
  public:
+  // While one lives, every mask allows everything on this thread, without a call. Starting a
+  // request tries its first token, but the callback belongs on the engine's threads.
+  class Muted {
+   public:
+    Muted();
+    ~Muted();
+    Muted(const Muted&) = delete;
+    Muted& operator=(const Muted&) = delete;
+  };
+
   CallerMask(warploom_mask_fn callback, void* user_data, std::vector<TokenId> end_tokens);
 
   std::unique_ptr<TokenMatcher> start() const override;

@@ -32,6 +32,7 @@ uint64_t Dispatcher::submit(std::vector<Order> orders) {
 }
 
 void Dispatcher::start(uint64_t id, Flight& flight) {
+  const CallerMask::Muted muted;  // A callback that cancels would wait for mutex_.
   events_.open(id);
   flight.replies = Replies::start(
       model_, {flight.order.request}, flight.order.reply,

@@ -188,7 +188,11 @@ Order read_order(const TextEngine& model, const warploom_request* request) {
         std::make_shared<CallerMask>(given.mask, given.mask_user_data, usable_end_tokens(model));
     order.request.constraint = order.mask;
   }
-  validate(order.request, model.info().model.vocabulary, model.info().max_model_len);
+  const int vocabulary = model.info().model.vocabulary;
+  validate(order.request, vocabulary, model.info().max_model_len);
+  // Starting checks this too, but by then a batch's earlier requests are running.
+  const CallerMask::Muted muted;
+  check_first_token(order.request, usable_end_tokens(model), vocabulary);
   return order;
 }
 

@@ -172,6 +172,22 @@ TEST(Library, AMaskChoosesTokensAndFailsAlone) {
   EXPECT_STREQ(executor.generate(request)->stop_string, "aaa");
 }
 
+TEST(Library, AMaskSeesEachPositionOnceAndMayCancel) {
+  std::vector<size_t> positions;
+  Executor executor = open();
+  const RequestId other = executor.submit(endless());
+  Request request = greedy(3);
+  request.min_tokens = 1;
+  request.mask = [&](const int32_t* generated, size_t count, uint32_t* mask, size_t words) {
+    positions.push_back(count);
+    executor.cancel(other);
+    only(40)(generated, count, mask, words);
+  };
+  EXPECT_EQ(executor.generate(request).tokens(), (Tokens{40, 40, 40}));
+  EXPECT_EQ(positions, (std::vector<size_t>{0, 1, 2}));
+  EXPECT_EQ(last_event(executor, other).finish_reason(), FinishReason::kCancelled);
+}
+
 TEST(Library, EveryRequestEndsOnceWhenThreadsSubmitAndCancel) {
   std::atomic<size_t> notices = 0;
   Executor executor = open({.notify = [&](RequestId) { ++notices; }});

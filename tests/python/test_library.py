@@ -156,6 +156,12 @@ def test_threads_tasks_and_streams_agree(wl, llm):
         ([1], {"temperature": -1}, ValueError, "temperature"),
         ([1], {"temperature": "hot"}, TypeError, "temperature"),
         ([1], {"max_tokens": -1}, ValueError, "max_tokens"),
+        (
+            [1],
+            {"min_tokens": 1, "allowed_token_ids": [7], "stop_token_ids": [7]},
+            ValueError,
+            r"requests\[1\]: .*allow no token",
+        ),
         ([1], {"n": 0}, ValueError, "n must"),
         ([1], {"stop": "a\0b"}, ValueError, "stop"),
     ],
