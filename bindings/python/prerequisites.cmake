@@ -16,6 +16,14 @@ need_header(nlohmann/json.hpp nlohmann-json3-dev)
 need_header(spdlog/spdlog.h libspdlog-dev)
 unset(found)
 
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c
+          "import sysconfig; print(sysconfig.get_path('include', 'posix_prefix'))"
+  OUTPUT_VARIABLE python_headers OUTPUT_STRIP_TRAILING_WHITESPACE)
+if(NOT EXISTS "${python_headers}/Python.h")
+  list(APPEND missing python3-dev)
+endif()
+
 set(remedies "")
 if(missing)
   list(JOIN missing " " missing)

@@ -3,11 +3,24 @@
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
 
-from tools.driver import apt, architectures, build, cli, cuda, gpu_tests, rust, tally, tidy
+from tools.driver import (
+    apt,
+    architectures,
+    build,
+    cli,
+    cuda,
+    gpu_tests,
+    packages,
+    rust,
+    tally,
+    tidy,
+    tiny_model,
+)
 from tools.driver.tally import Tally
 
 DEV = Path(__file__).parents[2] / "dev"
@@ -92,16 +105,21 @@ def test_without_root_one_command_installs_everything(tmp_path, monkeypatch, cap
     monkeypatch.setattr(apt, "_as_root", lambda: None)
     monkeypatch.setattr(rust, "find", lambda: None)
     monkeypatch.setitem(sys.modules, "ensurepip", None)
+    monkeypatch.setattr(sysconfig, "get_path", lambda *arguments: str(tmp_path))
     monkeypatch.setattr(sys, "argv", ["dev", command])
     assert cli.main() == 1
     [line] = [line for line in capsys.readouterr().err.splitlines() if "sudo" in line]
     words = set(line.replace("'", " ").split())
-    assert words >= {"cmake", "rustc-web", "cargo-web", "python3-venv"}
+    assert words >= {"cmake", "make", "rustc-web", "cargo-web", "python3-venv", "python3-dev"}
     assert "g++" not in words
 
 
 def dev(*arguments, cwd):
     return subprocess.run([sys.executable, DEV, *arguments], cwd=cwd, timeout=600).returncode
+
+
+def output(*command, **options):
+    return subprocess.check_output(command, text=True, timeout=60, **options)
 
 
 @pytest.mark.parametrize(
@@ -126,6 +144,72 @@ def test_a_dry_run_and_a_refused_clean_change_nothing(tmp_path):
     assert dev("package", "all", *flags, cwd=tmp_path) == 0
     assert dev("build", "--clean", "--build-dir=.", cwd=tmp_path) == 1
     assert [file.name for file in tmp_path.iterdir()] == ["thesis.txt"]
+
+
+@pytest.mark.parametrize(
+    "command", [["package", "all", "--dist-dir=out/dist"], ["install", "--prefix=out"]]
+)
+def test_nothing_ships_into_the_build_folder(tmp_path, capfd, command):
+    assert dev(*command, "--build-dir=out", "--dry-run", cwd=tmp_path) == 1
+    assert "a folder outside it" in capfd.readouterr().err
+
+
+def test_checksums_of_other_files_are_kept(tmp_path):
+    for name in ("other.tar", "warploom-gone"):
+        (tmp_path / name).write_text(name)
+    (tmp_path / "SHA256SUMS").write_text(
+        output("sha256sum", "other.tar", "warploom-gone", cwd=tmp_path)
+    )
+    (tmp_path / "warploom-gone").rename(tmp_path / "warploom-new")
+    packages._write_checksums(tmp_path)
+    checked = output("sha256sum", "--check", "SHA256SUMS", cwd=tmp_path)
+    assert checked.splitlines() == ["other.tar: OK", "warploom-new: OK"]
+
+
+@pytest.fixture
+def built(warploom):
+    """The build folder under test."""
+    folder = warploom.parents[1]
+    if not (build.cmake_cache(folder) and (folder / "lib/libwarploom.so").exists()):
+        pytest.skip("the program is not in a build folder that has the library")
+    return folder
+
+
+def test_the_installed_program_answers(built, tmp_path):
+    flags = ["--as-configured", f"--build-dir={built}", "--prefix=a b"]
+    assert dev("install", *flags, cwd=tmp_path) == 0
+    assert (tmp_path / "a b/include/warploom/warploom.h").exists()
+    model = tiny_model.write(tmp_path / "model")
+    arguments = ["run", model, "Hello", "--temperature=0", "--max-tokens=16"]
+    reply = output(tmp_path / "a b/bin/warploom", *arguments, env={}).strip()
+    assert len(reply) == 16
+    assert reply == output(built / "bin/warploom", *arguments, env={}).strip()
+
+
+def test_a_second_build_changes_no_file(built, tmp_path):
+    def times():
+        files = [built / name for name in ("CMakeCache.txt", "configured-with.json")]
+        files += [file for name in ("bin", "lib", "src") for file in (built / name).rglob("*")]
+        return {file: file.stat().st_mtime_ns for file in files}
+
+    arch = ",".join(build.asked_architectures(built)).replace("sm_", "") or "none"
+    command = ["build", f"--build-dir={built}", f"--arch={arch}"]
+    if "--preset" in output(sys.executable, DEV, *command, "--dry-run"):
+        pytest.skip("the folder has other options, so this would compile")
+    before = times()
+    assert dev(*command, cwd=tmp_path) == 0
+    assert times() == before
+
+
+@pytest.mark.usefixtures("built")
+def test_doctor_tells_found_from_missing(tmp_path, monkeypatch, capfd):
+    assert dev("doctor", cwd=tmp_path) == 0
+    assert "found   CMake" in capfd.readouterr().out
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert dev("doctor", cwd=tmp_path) == 1
+    [line] = [line for line in capfd.readouterr().out.splitlines() if "CMake" in line]
+    assert line.startswith("MISSING")
+    assert line.endswith("cmake")
 
 
 def test_options_reach_cmake_and_dropped_ones_leave_it(tmp_path):

@@ -106,7 +106,8 @@ def configure(options: Options) -> None:
         (folder / "CMakeCache.txt").unlink(missing_ok=True)
         run(command, 5 * MINUTE_S)
     stamp = {"inputs": inputs, "architectures": architectures.names(options.architectures)}
-    (folder / _STAMP).write_text(json.dumps(stamp))
+    if stamp != _read_stamp(folder):
+        (folder / _STAMP).write_text(json.dumps(stamp))
 
 
 def compile_targets(options: Options, targets: Sequence[str]) -> None:

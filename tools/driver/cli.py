@@ -129,13 +129,17 @@ def _build(args: argparse.Namespace, options: build.Options) -> None:
 
 
 def _ship(args: argparse.Namespace, options: build.Options) -> None:
+    installing = args.command == "install"
+    flag, destination = ("--prefix", args.prefix) if installing else ("--dist-dir", args.dist_dir)
+    if destination.resolve().is_relative_to(options.folder.resolve()):
+        raise DevError(f"--clean deletes {options.folder}; give {flag} a folder outside it")
     if not args.as_configured:
         build.configure(options)
     elif build_flags.configuring(args):
         raise DevError("--as-configured keeps the folder's options; drop it or the other flags")
     elif not build.cmake_cache(options.folder):
         raise DevError(f"{options.folder} is not configured; drop --as-configured")
-    if args.command == "install":
+    if installing:
         packages.install(options, args.prefix)
     else:
         packages.make(options, packages.KINDS if "all" in args.kinds else args.kinds, args.dist_dir)

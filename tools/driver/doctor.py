@@ -51,6 +51,9 @@ def _extras() -> Iterator[Finding]:
         found += " (kernels exist only for sm_90)"
     remedy = "install NVIDIA's driver 580 or newer, or run on the CPU"
     yield Finding("GPU", found, remedy, needed=False)
+    lacking = python_env.missing_packages()
+    found = "" if lacking else "installed"
+    yield Finding("python3-venv, python3-dev", found, _install(*lacking), needed=False)
     found = "installed" if python_env.is_current() else ""
     yield Finding("Python packages, for tests", found, "./dev test", needed=False)
     found = shutil.which("chromium") or ""

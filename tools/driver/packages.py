@@ -3,6 +3,7 @@
 import hashlib
 import json
 import platform
+import re
 import shutil
 import tarfile
 import tempfile
@@ -122,9 +123,14 @@ def _try_elsewhere(kind: str, package: Path, stage: Path) -> None:
 
 
 def _write_checksums(dist: Path) -> None:
+    """Keeps the lines about other people's files."""
+    sums = dist / "SHA256SUMS"
+    old = sums.read_bytes().splitlines() if sums.exists() else []
+    lines = [line for line in old if not re.match(rb"\w+ [ *]warploom-", line)]
     files = sorted(file for file in dist.glob("warploom-*") if file.is_file())
-    lines = [f"{hashlib.sha256(file.read_bytes()).hexdigest()}  {file.name}\n" for file in files]
-    (dist / "SHA256SUMS").write_text("".join(lines))
+    for file in files:
+        lines.append(f"{hashlib.sha256(file.read_bytes()).hexdigest()}  {file.name}".encode())
+    sums.write_bytes(b"\n".join(lines) + b"\n")
 
 
 def make(options: build.Options, kinds: Sequence[str], dist: Path) -> None:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+import sysconfig
 from pathlib import Path
 
 from . import apt
@@ -18,7 +19,13 @@ _TGI_CLIENT = "text-generation==0.7.0"
 
 
 def missing_packages() -> list[str]:
-    return [] if importlib.util.find_spec("ensurepip") else ["python3-venv"]
+    # Debian's own scheme can point into /usr/local, where the headers are not.
+    headers = Path(sysconfig.get_path("include", "posix_prefix"))
+    present = {
+        "python3-venv": importlib.util.find_spec("ensurepip") is not None,
+        "python3-dev": (headers / "Python.h").exists(),
+    }
+    return [package for package, found in present.items() if not found]
 
 
 def pip_install(environment: Path, *arguments: str | Path) -> None:

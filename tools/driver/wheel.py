@@ -13,6 +13,7 @@ from .paths import CACHE, ROOT
 
 _TOOLS = CACHE / "wheel-tools"
 _DEPENDENCIES = _TOOLS / "dependencies"
+_PIP = "pip==24.3.1"
 
 
 def _pins(*names: str) -> list[str]:
@@ -26,11 +27,11 @@ def _pip(*arguments: str | Path) -> None:
 
 
 def _ensure_tools() -> None:
-    tools = _pins("nanobind", "nanobind-backend", "scikit-build-core")
+    tools = [_PIP, *_pins("nanobind", "nanobind-backend", "scikit-build-core")]
     dependencies = _pins("nanobind-backend", "tqdm")
     stamp, pins = _TOOLS / "installed-pins.txt", "\n".join([*tools, *dependencies])
     if not (stamp.exists() and stamp.read_text() == pins):
-        python_env.pip_install(_TOOLS, "pip>=23.1", *tools)
+        python_env.pip_install(_TOOLS, *tools)
         _pip("download", "--dest", _DEPENDENCIES, *dependencies)
         stamp.write_text(pins)
 
