@@ -8,12 +8,14 @@ import pytest
 from harness.server import Server
 from harness.tiny import write_config
 from harness.wire import begin_stream
+from tokenizers import Tokenizer
 
 pytestmark = pytest.mark.sanitize
 
 SENTENCEPIECE = Path(__file__).parents[1] / "text/data/sentencepiece/tokenizer.json"
 PIECES = [piece for piece, _ in json.loads(SENTENCEPIECE.read_text())["model"]["vocab"]]
 WORD = next(i for i, piece in enumerate(PIECES) if re.fullmatch("▁[a-z]+", piece))
+VOCABULARY = Tokenizer.from_file(str(SENTENCEPIECE)).get_vocab_size()
 END = 2
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
@@ -23,7 +25,7 @@ ONE = {"prompt": [WORD], "messages": HELLO, "max_tokens": 1}
 
 @pytest.fixture(scope="module")
 def server(warploom, tmp_path_factory):
-    model = write_config(tmp_path_factory.mktemp("sp"), vocab_size=len(PIECES), eos_token_id=END)
+    model = write_config(tmp_path_factory.mktemp("sp"), vocab_size=VOCABULARY, eos_token_id=END)
     (model / "tokenizer.json").symlink_to(SENTENCEPIECE)
     template = "{% for message in messages %}{{ message.content }}{% endfor %}"
     (model / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
