@@ -173,18 +173,14 @@ class CudaBackend final : public Backend {
     const CacheView cache{
         reinterpret_cast<char*>(cache_.get()) + page_bytes / spec.layers * layer.layer, page_bytes,
         spec.kv_heads};
-    stream_.launch(
-        typed(fmt::format("store_kv_{}", spec.head_dim)), {graph_rows_, kStoreKvThreads},
-        StoreKvParams{
-            .step = steps_.device_step(),
-            .qkv = qkv.data,
-            .angles = angles != nullptr ? static_cast<const float*>(angles->data) : nullptr,
-            .qkv_stride = qkv.stride,
-            .angles_stride = angles != nullptr ? angles->stride : 0,
-            .query_heads = options_.query_heads,
-            .query_norm = {layer.query_norm.weight, layer.query_norm.epsilon},
-            .key_norm = {layer.key_norm.weight, layer.key_norm.epsilon},
-            .cache = cache});
+    const auto transform = [&](const Norm& norm) {
+      return HeadTransform{norm.weight, norm.epsilon,
+                           angles != nullptr ? static_cast<const float*>(angles->data) : nullptr,
+                           angles != nullptr ? angles->stride : 0};
+    };
+    stream_.launch(typed(fmt::format("store_kv_{}", spec.head_dim)), {graph_rows_, kStoreKvThreads},
+                   StoreKvParams{steps_.device_step(), qkv.data, qkv.stride, options_.query_heads,
+                                 transform(layer.key_norm), cache});
     stream_.launch(
         typed(fmt::format("attend_{}", spec.head_dim)),
         {gpu_.multiprocessors(), kAttentionThreads, attention_shared_bytes(spec.head_dim)},
@@ -199,6 +195,7 @@ class CudaBackend final : public Backend {
             .group = group(),
             .window = layer.window > 0 ? layer.window : std::numeric_limits<int32_t>::max(),
             .scale_log2 = layer.scale * std::numbers::log2e_v<float>,
+            .queries = transform(layer.query_norm),
             .cache = cache});
   }
 

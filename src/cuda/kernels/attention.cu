@@ -76,10 +76,15 @@ struct Ring {
 
   __device__ uint32_t address(int stage) const { return base + stage * kStageBytes; }
 
-  __device__ int next_full() {
-    const int stage = cursor.stage;
-    full[stage].wait(cursor.lap);
+  __device__ RingCursor next() {
+    const RingCursor at = cursor;
     cursor.advance(kAttentionStages);
+    return at;
+  }
+
+  __device__ int wait_full(RingCursor at) const {
+    const int stage = warp_uniform(at.stage);
+    full[stage].wait(at.lap);
     return stage;
   }
 
@@ -90,8 +95,9 @@ struct Ring {
     return stage;
   }
 
-  __device__ void release(int stage) const {
-    if (threadIdx.x % 32 == 0) empty[stage].arrive();
+  // A warpgroup that works alone arrives for the other too.
+  __device__ void release(int stage, bool alone) const {
+    if (threadIdx.x % 32 == 0) empty[stage].arrive(alone ? 2 : 1);
   }
 };
 
@@ -119,6 +125,11 @@ __device__ void produce(const AttendParams& p, Ring<kDim> ring) {
       wait_for_previous_kernel();
       waited = true;
     }
+    for (int row = 0; row < work.item.rows; ++row) {
+      const int64_t query =
+          int64_t{work.item.first_row + row} * p.qkv_stride + work.head * p.group * kDim;
+      prefetch_bulk(static_cast<const uint16_t*>(p.qkv) + query, 2 * p.group * kDim);
+    }
     const uint64_t policy = l2_policy(work.item.rows == 1);
     for (int tile = work.first_tile; tile < work.end_tile; ++tile) {
       const char* low = keys_of(2 * tile);
@@ -144,31 +155,44 @@ template <typename T, int kDim>
 class Rows {
  public:
   // `merged` is this thread's column of [kDim / 8, 256 threads] in shared memory.
-  __device__ Rows(const AttendParams& params, const Work& work, Ring<kDim>& ring, float4* merged)
-      : p_(params), work_(work), ring_(ring), merged_(merged) {}
+  __device__ Rows(const AttendParams& params, const Work& work, Ring<kDim>& ring, float4* merged,
+                  int warpgroup, bool alone)
+      : p_(params),
+        work_(work),
+        ring_(ring),
+        merged_(merged),
+        warpgroup_(warpgroup),
+        alone_(alone) {}
 
+  // Alone, it keeps the turn until its last stage is full. The other warpgroup skips those stages,
+  // and its next wait could otherwise take an earlier lap for its own.
   __device__ void attend() {
     load_queries();
 #pragma unroll
     for (float& value : values_) value = 0;
 
-    float shrink[2];
-    int keys = ring_.next_full();
+    float shrink[2] = {};
+    take_turn(warpgroup_);
+    int keys = ring_.wait_full(ring_.next());
     start_scores(keys);
+    pass_turn(warpgroup_, !alone_);
     wait_for_products<0>();
     pin(scores_);
-    ring_.release(keys);
+    ring_.release(keys, alone_);
     weigh(work_.first_tile, shrink);
     round_weights();
 
     for (int tile = work_.first_tile + 1; tile < work_.end_tile; ++tile) {
-      const int values = ring_.next_full();
-      keys = ring_.next_full();
+      const RingCursor values_at = ring_.next();
+      keys = ring_.wait_full(ring_.next());
+      take_turn(warpgroup_, !alone_);
       start_scores(keys);
+      const int values = ring_.wait_full(values_at);
       start_values(values);
+      pass_turn(warpgroup_, !alone_);
       wait_for_products<1>();
       pin(scores_);
-      ring_.release(keys);
+      ring_.release(keys, alone_);
 
       const bool new_segment = tile % kSegmentTiles == 0;
       const Softmax ended[2] = {softmax_[0], softmax_[1]};
@@ -178,14 +202,17 @@ class Rows {
       if (new_segment) {
         merge_segment(ended);
         set_aside();
-      }
+      } else {
 #pragma unroll
-      for (int i = 0; i < kDim / 2; ++i) values_[i] *= shrink[i / 2 % 2];
+        for (int i = 0; i < kDim / 2; ++i) values_[i] *= shrink[i / 2 % 2];
+      }
       round_weights();
     }
 
-    const int values = ring_.next_full();
+    const int values = ring_.wait_full(ring_.next());
+    take_turn(warpgroup_, !alone_);
     start_values(values);
+    pass_turn(warpgroup_);
     wait_for_values(values);
     merge_segment(softmax_);
     if (work_.item.segment == kAllSegments) {
@@ -198,8 +225,8 @@ class Rows {
  private:
   static constexpr int kConsumers = 256;
 
-  __device__ static int row(int half) {
-    return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half;
+  __device__ int row(int half) const {
+    return (alone_ ? threadIdx.x % 128 : threadIdx.x) / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half;
   }
   __device__ static int pair() { return threadIdx.x % 4 * 2; }
   __device__ int token(int half) const { return row(half) / p_.group; }
@@ -211,16 +238,54 @@ class Rows {
            (work_.head * p_.group + row(half) % p_.group) * kDim;
   }
 
+  // Normalizes and rotates them. A thread holds both members of each of its rotary pairs.
   __device__ void load_queries() {
+    constexpr int kPairs = kDim / 8;
+    const HeadTransform& transform = p_.queries;
+    const auto floats = [](const float* from, int j) {
+      return *reinterpret_cast<const float2*>(from + 8 * j + pair());
+    };
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const T* query = static_cast<const T*>(p_.qkv) + offset(half, p_.qkv_stride) + pair();
       const bool used = in_use(half);
 #pragma unroll
-      for (int j = 0; j < kDim / 8; ++j) {
+      for (int j = 0; j < kPairs; ++j) {
         queries_[2 * j + half] = used ? *reinterpret_cast<const uint32_t*>(query + 8 * j) : 0;
       }
       position_[half] = work_.item.first_position + token(half);
+    }
+    warp_in_use_ = __any_sync(kWholeWarp, in_use(0));
+    if (!warp_in_use_) return;
+
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float2 query[kPairs];
+#pragma unroll
+      for (int j = 0; j < kPairs; ++j) query[j] = unpack<T>(queries_[2 * j + half]);
+      if (transform.norm_weight != nullptr) {
+        float squares = 0;
+#pragma unroll
+        for (const float2 own : query) squares = fmaf(own.x, own.x, fmaf(own.y, own.y, squares));
+        const float inverse = rsqrtf(reduce_lanes<4>(squares, Sum{}) / kDim + transform.epsilon);
+#pragma unroll
+        for (int j = 0; j < kPairs; ++j) {
+          const float2 weight = floats(transform.norm_weight, j);
+          query[j] = {query[j].x * (inverse * weight.x), query[j].y * (inverse * weight.y)};
+        }
+      }
+      if (transform.angles != nullptr) {
+        const int row = work_.item.first_row + min(token(half), work_.item.rows - 1);
+        const float* angles = transform.angles + row * transform.angles_stride;
+#pragma unroll
+        for (int j = 0; j < kPairs / 2; ++j) {
+          const float2 cos = floats(angles, j), sin = floats(angles + kDim / 2, j);
+          rotate(query[j].x, query[j + kPairs / 2].x, cos.x, sin.x);
+          rotate(query[j].y, query[j + kPairs / 2].y, cos.y, sin.y);
+        }
+      }
+#pragma unroll
+      for (int j = 0; j < kPairs; ++j) queries_[2 * j + half] = pack<T>(query[j].x, query[j].y);
     }
   }
 
@@ -252,11 +317,12 @@ class Rows {
     wait_for_products<0>();
     pin(values_);
     pin(weights_);
-    ring_.release(stage);
+    ring_.release(stage, alone_);
   }
 
   // Turns the scores into weights. `shrink` is what the values so far must be multiplied by.
   __device__ void weigh(int tile, float (&shrink)[2]) {
+    if (!warp_in_use_) return;
     const int first_key = tile * kKeyTile;
     if (first_key + kKeyTile - 1 > work_.item.first_position ||
         first_key <= work_.last_position() - p_.window) {
@@ -267,25 +333,32 @@ class Rows {
         if (distance >= static_cast<unsigned>(p_.window)) scores_[i] = -INFINITY;
       }
     }
+    // Several chains for each half: a warp has no neighbour to hide an instruction's latency.
+    float peaks[8];
+#pragma unroll
+    for (int i = 0; i < kKeyTile / 2; ++i) {
+      peaks[i % 8] = i < 8 ? scores_[i] : fmaxf(peaks[i % 8], scores_[i]);
+    }
+    float shift[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float* scores = scores_ + 2 * half;
-      float peak = softmax_[half].peak;
-#pragma unroll
-      for (int j = 0; j < kKeyTile / 8; ++j) {
-        peak = fmaxf(peak, fmaxf(scores[4 * j], scores[4 * j + 1]));
-      }
-      peak = reduce_lanes<4>(peak, Max{});
+      const float* own = peaks + 2 * half;
+      const float of_tile = fmaxf(fmaxf(own[0], own[1]), fmaxf(own[4], own[5]));
+      const float peak = fmaxf(softmax_[half].peak, reduce_lanes<4>(of_tile, Max{}));
       shrink[half] = fast_exp2((softmax_[half].peak - peak) * p_.scale_log2);
-      const float shift = -peak * p_.scale_log2;
-      float sum = softmax_[half].sum * shrink[half];
+      shift[half] = -peak * p_.scale_log2;
+      softmax_[half].peak = peak;
+    }
+    float sums[4];
 #pragma unroll
-      for (int j = 0; j < kKeyTile / 8; ++j) {
-        scores[4 * j] = fast_exp2(fmaf(scores[4 * j], p_.scale_log2, shift));
-        scores[4 * j + 1] = fast_exp2(fmaf(scores[4 * j + 1], p_.scale_log2, shift));
-        sum += scores[4 * j] + scores[4 * j + 1];
-      }
-      softmax_[half] = {peak, sum};
+    for (int i = 0; i < kKeyTile / 2; ++i) {
+      scores_[i] = fast_exp2(fmaf(scores_[i], p_.scale_log2, shift[i / 2 % 2]));
+      sums[i % 4] = i < 4 ? scores_[i] : sums[i % 4] + scores_[i];
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      softmax_[half].sum =
+          fmaf(softmax_[half].sum, shrink[half], sums[2 * half] + sums[2 * half + 1]);
     }
   }
 
@@ -340,7 +413,7 @@ class Rows {
     return p_.parts + (head * p_.group + head_in_group) * part_floats(kDim);
   }
 
-  // The item is one token, so all its rows are in the first warpgroup. The block that finishes the
+  // The item is one token, so one warpgroup has all its rows. The block that finishes the
   // token's last outstanding segment merges them all.
   __device__ void store_part() const {
 #pragma unroll
@@ -357,23 +430,24 @@ class Rows {
       }
     }
 
-    __shared__ bool last;
+    __shared__ bool last[2];
     const int first = work_.first_key / kSegmentTokens;
     const int end = work_.item.first_position / kSegmentTokens + 1;
-    sync_warpgroup(1);
-    if (threadIdx.x == 0) {
+    sync_warpgroup(3 + warpgroup_);
+    if (threadIdx.x % 128 == 0) {
       auto* arrivals = reinterpret_cast<unsigned*>(p_.arrivals) +
                        work_.item.first_part * p_.cache.kv_heads + work_.head;
       __threadfence();
-      last = atomicInc(arrivals, end - first - 1) == end - first - 1;  // The last wraps it to 0.
+      // The last wraps it to 0.
+      last[warpgroup_] = atomicInc(arrivals, end - first - 1) == end - first - 1;
       __threadfence();
     }
-    sync_warpgroup(1);
-    if (last) merge_parts(first, end);
+    sync_warpgroup(3 + warpgroup_);
+    if (last[warpgroup_]) merge_parts(first, end);
   }
 
   __device__ void merge_parts(int first, int end) const {
-    for (int index = threadIdx.x; index < p_.group * kDim / 4; index += 128) {
+    for (int index = threadIdx.x % 128; index < p_.group * kDim / 4; index += 128) {
       const int head = index / (kDim / 4);
       const int col = index % (kDim / 4) * 4;
       Softmax total;
@@ -400,12 +474,15 @@ class Rows {
   const Work& work_;
   Ring<kDim>& ring_;
   float4* merged_;
+  int warpgroup_;
+  bool alone_;
+  bool warp_in_use_;
+  int position_[2];
 
   uint32_t queries_[kDim / 4];
   float scores_[kKeyTile / 2];
   uint32_t weights_[kKeyTile / 4];
   float values_[kDim / 2];
-  int position_[2];
   Softmax softmax_[2];  // Of this segment; the sum is over this thread's columns only.
   Softmax total_[2];    // Of the segments that have ended.
   bool any_set_aside_ = false;
@@ -413,16 +490,18 @@ class Rows {
 
 template <typename T, int kDim>
 __device__ void consume(const AttendParams& p, Ring<kDim> ring, float4* merged) {
-  const int first_row = warp_index() / 4 * 64;
-  bool waited = false;
+  const int warpgroup = warp_index() / 4;
+  bool is_next = warpgroup == 0;
+  pass_turn(warpgroup, !is_next);
   for_each_work(p, [&](const Work& work) {
-    if (!waited) wait_for_previous_kernel();
-    waited = true;
-    if (first_row < work.item.rows * p.group) {
-      Rows<T, kDim>(p, work, ring, merged + threadIdx.x).attend();
+    wait_for_previous_kernel();
+    const bool alone = work.item.rows * p.group <= 64;
+    if (!alone || is_next) {
+      Rows<T, kDim>(p, work, ring, merged + threadIdx.x, warpgroup, alone).attend();
     } else {
-      for (int i = 2 * work.first_tile; i < 2 * work.end_tile; ++i) ring.release(ring.next_full());
+      ring.cursor.skip(2 * (work.end_tile - work.first_tile), kAttentionStages);
     }
+    if (alone) is_next = !is_next;
   });
 }
 
@@ -430,7 +509,7 @@ template <typename T, int kDim>
 __device__ void attend(const AttendParams& p) {
   __shared__ Barrier barriers[2 * kAttentionStages];
   extern __shared__ char shared[];
-  const uint32_t base = round_up(shared_address(shared), 1024U);
+  const uint32_t base = warp_uniform(round_up(shared_address(shared), 1024U));
   const Ring<kDim> ring{barriers, barriers + kAttentionStages, base};
   char* merged = shared + (ring.address(kAttentionStages) - shared_address(shared));
 
@@ -444,10 +523,10 @@ __device__ void attend(const AttendParams& p) {
 
   // A block without work leaves at once, to make room for the next kernel's weights.
   if (warp_index() >= 8) {
-    shrink_registers<40>();
+    shrink_registers<24>();
     if (threadIdx.x == 256) produce(p, ring);
   } else {
-    grow_registers<232>();
+    grow_registers<240>();
     consume<T>(p, ring, reinterpret_cast<float4*>(merged));
   }
 }

@@ -7,16 +7,17 @@
 //          stored with wgmma's 128-byte swizzle, so that a plain bulk copy loads them
 //
 // Work:   a persistent grid takes (item, KV head) pairs. A pair's 128 query rows are its tokens
-//         times the heads of the group. One thread copies tiles of 128 keys through a ring; two
-//         warpgroups multiply, each overlapping a tile's softmax with the product before it.
+//         times the heads of the group. One thread copies tiles of 128 keys through a ring. Two
+//         warpgroups take turns at the tensor cores, so one's softmax overlaps the other's
+//         products. A pair of up to 64 rows goes to one warpgroup, while the other prepares the
+//         next pair.
 // Order:  tiles and segments start at multiples of their size, counted from position 0. The
 //         softmax restarts in each segment, and segments merge left to right in fp32: in one block
 //         or, when there is too little work to fill the GPU, from several. A tile or segment that a
 //         row cannot see changes none of its bits.
 // Graphs: the items come from device memory.
-// Hazard: a last page holds stale bytes, and 0 * NaN is NaN, so store_kv clears the rest of V when
-// a
-//         page is begun. A tile that lacks one of its pages loads the other twice.
+// Hazard: a last page holds stale bytes, and 0 * NaN is NaN, so store_kv clears the rest of V
+//         when a page is begun. A tile that lacks one of its pages loads the other twice.
 // Floor:  live KV bytes / memory bandwidth, or operations / tensor rate.
 // Needs:  sm_90a; head_dim 64 or 128; at most 64 query heads in a group.
 #pragma once
@@ -52,25 +53,25 @@ struct CacheView {
   int32_t kv_heads;
 };
 
-struct HeadNorm {
-  const float* weight;  // [head_dim], or null.
+// What happens to a query or key head before it is used: an RMS norm, then RoPE.
+struct HeadTransform {
+  const float* norm_weight;  // [head_dim], or null.
   float epsilon;
+  const float* angles;  // [rows, cos | sin], or null.
+  int32_t angles_stride;
 };
 
-// A block for each row. Normalizes and rotates q in place, and writes k and v to the cache.
+// A block for each row, which writes its k and v to the cache.
 struct StoreKvParams {
   const DeviceStep* step;
-  void* qkv;
-  const float* angles;  // [rows, cos | sin], or null.
+  const void* qkv;
   int32_t qkv_stride;
-  int32_t angles_stride;
   int32_t query_heads;
-  HeadNorm query_norm;
-  HeadNorm key_norm;
+  HeadTransform keys;
   CacheView cache;
 };
 
-inline constexpr int kStoreKvThreads = 384;
+inline constexpr int kStoreKvThreads = 128;
 
 struct AttendParams {
   const DeviceStep* step;
@@ -83,6 +84,7 @@ struct AttendParams {
   int32_t group;     // Query heads for each KV head.
   int32_t window;    // Never 0: INT32_MAX stands for none.
   float scale_log2;  // The scores' scale times log2(e).
+  HeadTransform queries;
   CacheView cache;
 };
 

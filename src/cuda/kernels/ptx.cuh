@@ -13,8 +13,10 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// As a value that the compiler knows to be the same across the warp.
-__device__ inline int warp_index() { return __shfl_sync(kWholeWarp, threadIdx.x / 32, 0); }
+// Tells the compiler that the value is the same across the warp, so uniform registers can hold it.
+__device__ inline int warp_uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+
+__device__ inline int warp_index() { return warp_uniform(threadIdx.x / 32); }
 
 // Dependent launch. Every kernel lets the next one start at once, and waits for the one ahead
 // before it touches anything that a kernel writes. At least one of its threads must wait, so that
@@ -32,9 +34,25 @@ __device__ inline void sync_cluster() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// `id` is from 1 to 15.
+// `id` is from 3 to 15.
 __device__ inline void sync_warpgroup(int id) {
   asm volatile("bar.sync %0, 128;" ::"r"(id) : "memory");
+}
+
+// A turn that goes back and forth between warpgroups 0 and 1, on barriers 1 and 2.
+
+__device__ inline void take_turn(int warpgroup, bool enabled = true) {
+  asm volatile(
+      "{ .reg .pred on; setp.ne.b32 on, %1, 0; @on bar.sync %0, 256; }" ::"r"(1 + warpgroup),
+      "r"(int{enabled})
+      : "memory");
+}
+
+__device__ inline void pass_turn(int warpgroup, bool enabled = true) {
+  asm volatile(
+      "{ .reg .pred on; setp.ne.b32 on, %1, 0; @on bar.arrive %0, 256; }" ::"r"(2 - warpgroup),
+      "r"(int{enabled})
+      : "memory");
 }
 
 template <int kRegisters>
@@ -62,6 +80,11 @@ class Barrier {
 
   __device__ void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  __device__ void arrive(int count) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(count)
+                 : "memory");
   }
 
   // On this barrier's twin in another block of the cluster.
@@ -117,6 +140,11 @@ struct RingCursor {
       stage = 0;
       lap ^= 1;
     }
+  }
+
+  __device__ void skip(int count, int stages) {
+    lap ^= (stage + count) / stages % 2;
+    stage = (stage + count) % stages;
   }
 };
 

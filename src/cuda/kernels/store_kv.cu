@@ -19,22 +19,23 @@ __device__ void store_kv(const StoreKvParams& p) {
   const DeviceRow row = p.step->rows[blockIdx.x];
   const int token = row.position % kPageTokens;
   const int col = threadIdx.x % kLanes * 8;
-  const int first_value = p.query_heads + p.cache.kv_heads;
-  const int heads = first_value + p.cache.kv_heads;
+  const int heads = 2 * p.cache.kv_heads;
+  const HeadTransform& keys = p.keys;
   char* page = p.cache.base + row.page * p.cache.page_stride;
-  T* qkv = static_cast<T*>(p.qkv) + static_cast<int64_t>(blockIdx.x) * p.qkv_stride;
+  const T* kv =
+      static_cast<const T*>(p.qkv) + int64_t{blockIdx.x} * p.qkv_stride + p.query_heads * kDim;
   wait_for_previous_kernel();
 
   Vector cos{}, sin{};
-  if (p.angles != nullptr) {
-    cos = Vector::load(p.angles + blockIdx.x * p.angles_stride + col);
-    sin = Vector::load(p.angles + blockIdx.x * p.angles_stride + kDim / 2 + col);
+  if (keys.angles != nullptr) {
+    cos = Vector::load(keys.angles + blockIdx.x * keys.angles_stride + col);
+    sin = Vector::load(keys.angles + blockIdx.x * keys.angles_stride + kDim / 2 + col);
   }
 
   // Whole warps stay in the loop, for the reduction.
   for (int head = threadIdx.x / kLanes; head < round_up(heads, 32 / kLanes);
        head += kStoreKvThreads / kLanes) {
-    T* own = qkv + head * kDim + col;
+    const T* own = kv + head * kDim + col;
     Vector low{}, high{};
     if (head < heads) {
       low = Vector::load(own);
@@ -43,34 +44,24 @@ __device__ void store_kv(const StoreKvParams& p) {
     const float squares = reduce_lanes<kLanes>(low.sum_of_squares() + high.sum_of_squares(), Sum{});
     if (head >= heads) continue;
 
-    const HeadNorm& norm = head < p.query_heads ? p.query_norm : p.key_norm;
-    if (head < first_value && norm.weight != nullptr) {
-      const float inverse = rsqrtf(squares / kDim + norm.epsilon);
-      const Vector low_weight = Vector::load(norm.weight + col);
-      const Vector high_weight = Vector::load(norm.weight + kDim / 2 + col);
+    if (head < p.cache.kv_heads && keys.norm_weight != nullptr) {
+      const float inverse = rsqrtf(squares / kDim + keys.epsilon);
+      const Vector low_weight = Vector::load(keys.norm_weight + col);
+      const Vector high_weight = Vector::load(keys.norm_weight + kDim / 2 + col);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         low.at[i] *= inverse * low_weight.at[i];
         high.at[i] *= inverse * high_weight.at[i];
       }
     }
-    if (head < first_value && p.angles != nullptr) {
+    if (head < p.cache.kv_heads && keys.angles != nullptr) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const float first = low.at[i];
-        low.at[i] = fmaf(first, cos.at[i], -high.at[i] * sin.at[i]);
-        high.at[i] = fmaf(high.at[i], cos.at[i], first * sin.at[i]);
-      }
+      for (int i = 0; i < 8; ++i) rotate(low.at[i], high.at[i], cos.at[i], sin.at[i]);
     }
 
-    if (head < p.query_heads) {
-      low.store(own);
-      high.store(own + kDim / 2);
-    } else {
-      char* cached = page + (head - p.query_heads) * kHeadBytes;
-      low.store(reinterpret_cast<T*>(cached + cache_offset(token, col)));
-      high.store(reinterpret_cast<T*>(cached + cache_offset(token, kDim / 2 + col)));
-    }
+    char* cached = page + head * kHeadBytes;
+    low.store(reinterpret_cast<T*>(cached + cache_offset(token, col)));
+    high.store(reinterpret_cast<T*>(cached + cache_offset(token, kDim / 2 + col)));
   }
 
   if (row.clears_tail == 0) return;
@@ -83,7 +74,7 @@ __device__ void store_kv(const StoreKvParams& p) {
 }  // namespace
 
 #define WL_STORE_KV(T, dim)                                                              \
-  extern "C" __global__ __launch_bounds__(kStoreKvThreads, 2) void store_kv_##dim##_##T( \
+  extern "C" __global__ __launch_bounds__(kStoreKvThreads, 6) void store_kv_##dim##_##T( \
       const __grid_constant__ StoreKvParams params) {                                    \
     store_kv<T, dim>(params);                                                            \
   }

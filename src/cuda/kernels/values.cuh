@@ -76,6 +76,12 @@ struct Vector {
   }
 };
 
+__device__ inline void rotate(float& low, float& high, float cos, float sin) {
+  const float first = low;
+  low = fmaf(first, cos, -high * sin);
+  high = fmaf(high, cos, first * sin);
+}
+
 struct Sum {
   template <typename V>
   __device__ V operator()(V a, V b) const {
