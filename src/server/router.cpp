@@ -78,7 +78,7 @@ const Route& Router::choose_by_body(const Route& route, const HttpRequest& reque
     }
     if (body_has(request.body, other.if_body_has)) return other;
   }
-  return route;
+  return route;  // NOLINT(bugprone-return-const-ref-from-parameter): it is one of routes_.
 }
 
 void Router::refuse_unknown(Exchange& exchange) const {

@@ -117,6 +117,7 @@ class LarkWriter {
       return rule(lark_json(schema)) + " " + close;
     }
     std::vector<std::string> values;
+    values.reserve(parameter.choices.size());
     for (const std::string& choice : parameter.choices) values.push_back(lark_literal(choice));
     if (values.empty()) {
       const std::string most = parameter.max_length ? std::to_string(*parameter.max_length) : "";

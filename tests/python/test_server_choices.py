@@ -81,7 +81,7 @@ def test_a_continued_message_keeps_its_leading_space(server):
     [
         ({"allowed_token_ids": [END], "min_tokens": 1}, "allowed_token_ids"),
         ({"allowed_token_ids": [WORD], "guided_choice": ["1"]}, "allowed_token_ids"),
-        ({"stop_token_ids": list(range(len(PIECES))), "min_tokens": 1}, "min_tokens"),
+        ({"stop_token_ids": list(range(VOCABULARY)), "min_tokens": 1}, "min_tokens"),
     ],
 )
 def test_filters_that_allow_no_first_token_are_refused(server, path, filters, field):
