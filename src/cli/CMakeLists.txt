@@ -1,5 +1,6 @@
-add_executable(warploom batch.cpp batch_files.cpp bench.cpp
+add_executable(warploom batch.cpp batch_files.cpp bench.cpp bench_serve.cpp http_client.cpp
   main.cpp options.cpp run.cpp serve.cpp terminal_reply.cpp tgi_flags.cpp)
-target_link_libraries(warploom PRIVATE warploom_server)
+find_package(Boost 1.74 CONFIG REQUIRED)
+target_link_libraries(warploom PRIVATE warploom_server Boost::headers)
 set_source_files_properties(main.cpp PROPERTIES
   COMPILE_DEFINITIONS WARPLOOM_VERSION="${PROJECT_VERSION}")

@@ -14,6 +14,7 @@
 
 #include "base/error.h"
 #include "base/math.h"
+#include "cli/bench_serve.h"
 #include "cli/options.h"
 #include "engine/engine.h"
 
@@ -243,6 +244,26 @@ void add_common_arguments(CLI::App& command, BenchArguments& arguments) {
   command.add_flag("--json", arguments.json, "Print the result as one JSON object");
 }
 
+void add_bench_serve_command(CLI::App& bench) {
+  const auto options = std::make_shared<ServeBenchOptions>();
+  CLI::App& serve = *bench.add_subcommand("serve", "Load an OpenAI-compatible server over HTTP");
+  serve.add_option("URL", options->url, "The server, such as http://127.0.0.1:8000")->required();
+  add_count(serve, "--input", options->input_tokens, "Tokens in each prompt");
+  add_count(serve, "--output", options->output_tokens, "Tokens that each request generates");
+  add_count(serve, "--requests", options->requests, "Requests");
+  serve.add_option("--concurrency", options->concurrency, "Requests in flight at once")
+      ->capture_default_str()
+      ->check(CLI::Range(1, kMaxCount));
+  serve.add_option("--model", options->model, "The model's name (default: the first listed)");
+  serve.add_option("--api-key", options->api_key, "The key that the server asks for");
+  serve.add_option("--timeout", options->timeout_seconds, "Seconds that one request may take")
+      ->capture_default_str()
+      ->check(CLI::Range(1, kMaxCount));
+  serve.add_option("--seed", options->seed, "Chooses the prompts (default: random)");
+  serve.add_flag("--json", options->json, "Print the result as one JSON object");
+  serve.callback([options] { bench_serve(*options); });
+}
+
 }  // namespace
 
 void add_bench_command(CLI::App& app) {
@@ -266,6 +287,8 @@ void add_bench_command(CLI::App& app) {
   add_count(throughput, "--requests", arguments->requests, "Requests");
   add_common_arguments(throughput, *arguments);
   throughput.callback([arguments] { bench_throughput(*arguments); });
+
+  add_bench_serve_command(bench);
 }
 
 }  // namespace warploom

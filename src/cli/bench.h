@@ -6,7 +6,7 @@ class App;
 
 namespace warploom {
 
-// `warploom bench step` and `warploom bench throughput`.
+// `warploom bench step`, `throughput` and `serve`.
 void add_bench_command(CLI::App& app);
 
 }  // namespace warploom
