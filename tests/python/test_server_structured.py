@@ -96,7 +96,6 @@ def test_parse_gives_the_model_class(client):
     assert parsed.choices[0].message.parsed == response.output_parsed
 
 
-@pytest.mark.sanitize
 def test_a_required_call_is_valid_streamed_or_not_and_can_be_answered(client):
     fields = ASK | {"tools": [TOOL], "tool_choice": "required", "parallel_tool_calls": False}
     [choice] = client.chat.completions.create(messages=QUESTION, **fields).choices

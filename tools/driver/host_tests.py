@@ -11,9 +11,13 @@ from .tally import Tally
 _TIMEOUT_S = 30 * MINUTE_S
 
 
-def _ctest(folder: Path) -> Tally:
+def _ctest(folder: Path, *, sanitize: bool) -> Tally:
+    # The long prompts would take a sanitizer minutes; the kernels' own tests have long inputs too.
+    cases = "-*cpu_long*" if sanitize else "*"
     command = ["ctest", "--test-dir", str(folder), "--output-on-failure", "--no-tests=error"]
-    return tally.googletest([*command, f"-j{parallel_jobs()}"], _TIMEOUT_S)
+    return tally.googletest(
+        ["env", f"GTEST_FILTER={cases}", *command, f"-j{parallel_jobs()}"], _TIMEOUT_S
+    )
 
 
 def _pytest(folder: Path, selection: Sequence[str]) -> Tally:
@@ -39,4 +43,4 @@ def run(python_files: Sequence[str], *, sanitize: bool, kernels: bool) -> Tally:
     if python_files:
         return _pytest(folder, python_files)
     selection = ["tests/python", *(["-m", "sanitize"] if sanitize else [])]
-    return _ctest(folder) + _pytest(folder, selection)
+    return _ctest(folder, sanitize=sanitize) + _pytest(folder, selection)
