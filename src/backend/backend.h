@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "backend/quantization.h"
 #include "backend/step.h"
 #include "base/dtype.h"
 
@@ -21,6 +22,11 @@ struct MatrixSource {
   int rows = 0;
   int cols = 0;
   std::function<void(int first_row, int rows, DType dtype, void* out)> read;
+  // Set if the weight is stored in FP8. `read` then gives its codes if asked for DType::kFloat8,
+  // and codes times scales if asked for another. With Scaling::kRows, `block` is 0; with kBlocks it
+  // counts kFloat8Block columns, and each aligned run of kScaleRunRows rows has the same scales.
+  Scaling scaling = Scaling::kNone;
+  std::function<float(int row, int block)> scale;
 };
 
 enum class Activation { kNone, kSilu, kGeluTanh };
@@ -32,12 +38,24 @@ struct LinearSource {
   std::vector<float> bias;  // [outputs], or empty.
   Activation activation = Activation::kNone;
   bool gated = false;
+  // How the back end holds it. kFloat8 keeps the codes and scales of a weight that has them.
+  Quantization quantization = Quantization::kNone;
 };
 
 // A LinearSource in the layout of the back end that packed it, which extends and owns it.
 struct Linear {
   int inputs = 0;
   int outputs = 0;  // After gating.
+  Quantization quantization = Quantization::kNone;
+  Scaling scaling = Scaling::kNone;
+};
+
+// A matrix in 8 bits, laid out as its back end likes.
+struct Codes {
+  Quantization quantization = Quantization::kNone;
+  Scaling scaling = Scaling::kNone;
+  void* data = nullptr;
+  float* scales = nullptr;
 };
 
 // Activations in device memory, a row for each token or output. The back end owns the memory.
@@ -47,6 +65,7 @@ struct Matrix {
   int rows = 0;  // Capacity; the step says how many are in use.
   int cols = 0;
   int stride = 0;  // Elements from one row to the next.
+  Codes codes;     // If it has them, they are its content, and `data` is only the writer's scratch.
 };
 
 // What a matrix holds. The back end chooses its dtype from this.
@@ -55,6 +74,17 @@ enum class Role {
   kHidden,       // The residual stream, a branch's output, or q, k and v.
   kFloat32,      // Logits and rotary angles.
 };
+
+// The operation that writes a Role::kLinearInput.
+enum class Writer { kNorm, kAttention, kLinear };
+
+// Only a norm has a token's whole row at hand.
+constexpr Scaling input_scaling(const Linear& reader, Writer writer) {
+  if (reader.quantization == Quantization::kNone) return Scaling::kNone;
+  const bool by_rows = reader.quantization == Quantization::kFloat8 &&
+                       reader.scaling == Scaling::kRows && writer == Writer::kNorm;
+  return by_rows ? Scaling::kRows : Scaling::kBlocks;
+}
 
 // Which rows of the step an operation covers.
 enum class Rows { kTokens, kOutputs };
@@ -88,19 +118,23 @@ struct CacheSpec {
   int head_dim = 0;
 
   size_t page_bytes(DType dtype) const {
-    return size_of(dtype) * 2 * kPageTokens * layers * kv_heads * head_dim;
+    const size_t scale_bytes = dtype == DType::kFloat8 ? sizeof(Float16) : 0;
+    return (size_of(dtype) * head_dim + scale_bytes) * 2 * kPageTokens * layers * kv_heads;
   }
 };
 
 // Everything that a back end must know before the first weight arrives.
 struct BackendOptions {
-  DType dtype = DType::kBFloat16;  // Of weights and cache.
+  DType dtype = DType::kBFloat16;  // Of the weights and the cache, where they are not quantized.
+  bool float8_cache = false;
   StepLimits limits{};
   CacheSpec cache;
   int query_heads = 0;
   int vocabulary = 0;
   int threads = 1;               // Host threads, for kernels or for loading.
   double memory_fraction = 0.9;  // Of a GPU's memory, for everything together.
+
+  DType cache_dtype() const { return float8_cache ? DType::kFloat8 : dtype; }
 };
 
 // Constructors and start-up calls throw InputError for a dtype or shape that they cannot run. One
@@ -117,6 +151,9 @@ class Backend {
   virtual const Linear& pack(const LinearSource& source) = 0;
   virtual const float* pack_floats(std::span<const float> values) = 0;
   virtual Matrix allocate(Rows rows, int cols, Role role) = 0;
+  // A Role::kLinearInput in the form that `reader` takes. Both operations are given the result,
+  // which shares its memory with every other form of `matrix`.
+  virtual Matrix input_for(const Linear& reader, const Matrix& matrix, Writer writer) = 0;
   // Allocates the cache. `forward` is what every step runs: it calls the operations below, and the
   // same ones every time, as a back end may record it now and replay the recording instead.
   virtual void start(int pages, std::function<void()> forward) = 0;
@@ -147,7 +184,7 @@ class Backend {
   virtual void linear(Rows rows, const Linear& weight, const Matrix& in, const Matrix& out) = 0;
   // Normalizes and rotates (if there are angles) q and k, stores k and v in the cache, and attends.
   // All rows are stored first, so a sequence may read a page that another fills in the same step.
-  // Overwrites `qkv`. out: [tokens, query_heads * head_dim]
+  // May overwrite `qkv`. out: [tokens, query_heads * head_dim]
   virtual void attention(const Attention& layer, const Matrix& qkv, const Matrix* angles,
                          const Matrix& out) = 0;
   // Produces the step's results, as sampling.h defines them. Overwrites `logits`. It is the last
@@ -155,7 +192,7 @@ class Backend {
   virtual void sample(const Matrix& logits) = 0;
 
   // Copies between a matrix and dense host floats, outside `forward`, with no step in flight. For
-  // tests and benchmarks.
+  // tests and benchmarks. With codes, `write` quantizes and `read` multiplies by the scales.
 
   virtual void write(const Matrix& matrix, std::span<const float> values) = 0;
   virtual std::vector<float> read(const Matrix& matrix, int rows) = 0;

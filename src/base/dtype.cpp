@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "base/float8.h"
 #include "base/half.h"
 
 namespace warploom {
@@ -26,6 +27,8 @@ void convert_from(const std::byte* from, std::byte* to, DType to_dtype, size_t c
       return convert_values<From, Float16>(from, to, count);
     case DType::kBFloat16:
       return convert_values<From, BFloat16>(from, to, count);
+    case DType::kFloat8:
+      return convert_values<From, Float8>(from, to, count);
   }
 }
 
@@ -46,6 +49,8 @@ void convert(const void* from, DType from_dtype, void* to, DType to_dtype, size_
       return convert_from<Float16>(source, target, to_dtype, count);
     case DType::kBFloat16:
       return convert_from<BFloat16>(source, target, to_dtype, count);
+    case DType::kFloat8:
+      return convert_from<Float8>(source, target, to_dtype, count);
   }
 }
 

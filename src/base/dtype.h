@@ -6,9 +6,12 @@
 
 namespace warploom {
 
-enum class DType : uint8_t { kFloat32, kFloat16, kBFloat16 };
+enum class DType : uint8_t { kFloat32, kFloat16, kBFloat16, kFloat8 };
 
-constexpr size_t size_of(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+constexpr size_t size_of(DType dtype) {
+  if (dtype == DType::kFloat8) return 1;
+  return dtype == DType::kFloat32 ? 4 : 2;
+}
 
 // PyTorch's spelling, as in `--dtype` and `config.json`.
 constexpr std::string_view name_of(DType dtype) {
@@ -17,6 +20,8 @@ constexpr std::string_view name_of(DType dtype) {
       return "float16";
     case DType::kBFloat16:
       return "bfloat16";
+    case DType::kFloat8:
+      return "float8_e4m3fn";
     default:
       return "float32";
   }

@@ -55,6 +55,14 @@ void add_model_arguments(CLI::App& command, ModelArguments& arguments) {
               {"float32", DType::kFloat32},
               {"float", DType::kFloat32}},
              "Type of the weights and the KV cache");
+  add_choice(command, "--quantization", engine.quantization,
+             {{"none", Quantization::kNone},
+              {"fp8", Quantization::kFloat8},
+              {"int8", Quantization::kInt8}},
+             "Convert the weights to 8 bits while they load; int8 is for the CPU");
+  add_choice(command, "--kv-cache-dtype", engine.float8_cache,
+             {{"auto", false}, {"fp8", true}, {"fp8_e4m3", true}},
+             "Type of the KV cache; auto is that of --dtype");
   command.add_option("--threads", engine.threads, "CPU threads that run the model");
   command.add_option("--max-model-len", engine.max_model_len,
                      "Most tokens in a prompt and its reply");

@@ -78,6 +78,8 @@ class CpuBackend final : public Backend {
     return {matrices_.back().data(), dtype, capacity, cols, stride};
   }
 
+  Matrix input_for(const Linear&, const Matrix& matrix, Writer) override { return matrix; }
+
   void start(int pages, std::function<void()> forward) override {
     forward_ = std::move(forward);
     constexpr size_t kOverreadBytes = kMaxPanelWidth * sizeof(float);  // See kernels/attention.h.

@@ -81,6 +81,8 @@ class CudaBackend final : public Backend {
     return matrix;
   }
 
+  Matrix input_for(const Linear&, const Matrix& matrix, Writer) override { return matrix; }
+
   void start(int pages, std::function<void()> forward) override {
     Gpu::use();
     loader_.reset();

@@ -24,6 +24,8 @@ struct EngineOptions {
   bool random_weights = false;
   Device device = Device::kAuto;
   std::optional<DType> dtype;
+  Quantization quantization = Quantization::kNone;  // Weights stored in FP8 need none to stay so.
+  bool float8_cache = false;
   std::optional<int> max_model_len;
   std::optional<int> max_num_seqs;
   int least_num_seqs = 1;  // Raises the default of max_num_seqs.
@@ -40,6 +42,8 @@ struct EngineInfo {
   ModelInfo model;
   std::string device;
   DType dtype = DType::kBFloat16;
+  Quantization quantization = Quantization::kNone;  // Of the layers' weights, asked for or stored.
+  DType cache_dtype = DType::kBFloat16;
   int max_model_len = 0;
   int max_num_seqs = 0;
   int max_num_batched_tokens = 0;

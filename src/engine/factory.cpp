@@ -67,7 +67,7 @@ LoadedModel load_model(const EngineOptions& options) {
   auto [device, planned, backend] = open_device(options, model.info());
 
   check_weights_fit(model.info(), planned.dtype, device, backend->free_bytes());
-  std::unique_ptr<Decoder> decoder = model.load(*backend);
+  std::unique_ptr<Decoder> decoder = model.load(*backend, options.quantization);
   const CachePlan cache = plan_cache(options, planned, device, backend->free_bytes());
   backend->start(cache.pages, [&decoder = *decoder] { decoder.forward(); });
 
@@ -83,6 +83,8 @@ LoadedModel load_model(const EngineOptions& options) {
   EngineInfo info{.model = model.info(),
                   .device = backend->description(),
                   .dtype = planned.dtype,
+                  .quantization = options.quantization,
+                  .cache_dtype = planned.cache_dtype(),
                   .max_model_len = cache.context_tokens,
                   .max_num_seqs = planned.limits.slots,
                   .max_num_batched_tokens = planned.limits.rows,

@@ -106,6 +106,7 @@ BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model
   }
   return {
       .dtype = dtype,
+      .float8_cache = options.float8_cache,
       .limits = {.slots = slots,
                  .rows = options.max_num_batched_tokens.value_or(std::max(defaults.rows, slots)),
                  .outputs = std::max(defaults.outputs, slots),
@@ -130,7 +131,7 @@ void check_weights_fit(const ModelInfo& model, DType dtype, Device device, size_
 
 CachePlan plan_cache(const EngineOptions& options, const BackendOptions& backend, Device device,
                      size_t free_bytes) {
-  const size_t page_bytes = backend.cache.page_bytes(backend.dtype);
+  const size_t page_bytes = backend.cache.page_bytes(backend.cache_dtype());
   const auto free_pages = static_cast<int64_t>(free_bytes / page_bytes);
   const int longest = backend.limits.sequence_tokens;
 

@@ -8,9 +8,19 @@
 namespace warploom {
 namespace {
 
+// Stored codes are kept only if all parts are scaled alike.
 MatrixSource stack_rows(std::vector<MatrixSource> parts) {
-  MatrixSource stacked{.cols = parts.front().cols};
-  for (const MatrixSource& part : parts) stacked.rows += part.rows;
+  MatrixSource stacked{.cols = parts.front().cols, .scaling = parts.front().scaling};
+  for (const MatrixSource& part : parts) {
+    const bool splits_a_run = part.scaling == Scaling::kBlocks && stacked.rows % kScaleRunRows != 0;
+    if (part.scaling != stacked.scaling || splits_a_run) stacked.scaling = Scaling::kNone;
+    stacked.rows += part.rows;
+  }
+  stacked.scale = [parts](int row, int block) {
+    auto part = parts.begin();
+    for (; row >= part->rows; ++part) row -= part->rows;
+    return part->scale(row, block);
+  };
   stacked.read = [sources = std::move(parts)](int first_row, int rows, DType dtype, void* out) {
     int part_start = 0;
     for (const MatrixSource& part : sources) {
@@ -26,10 +36,21 @@ MatrixSource stack_rows(std::vector<MatrixSource> parts) {
   return stacked;
 }
 
+Quantization as_stored(const MatrixSource& weight) {
+  return weight.scaling == Scaling::kNone ? Quantization::kNone : Quantization::kFloat8;
+}
+
 }  // namespace
 
-const Linear& Packer::matrix(const TensorSpec& tensor) const {
+const Linear& Packer::embedding(const TensorSpec& tensor) const {
   return backend_.pack({.weight = checkpoint_.matrix(tensor)});
+}
+
+const Linear& Packer::head(const TensorSpec& tensor, bool tied) const {
+  LinearSource source{.weight = checkpoint_.matrix(tensor)};
+  if (!tied) source.quantization = as_stored(source.weight);
+  if (quantization_ == Quantization::kInt8) source.quantization = quantization_;
+  return backend_.pack(source);
 }
 
 const Linear& Packer::stack(std::span<const ProjectionSpec> parts, Activation activation,
@@ -42,7 +63,10 @@ const Linear& Packer::stack(std::span<const ProjectionSpec> parts, Activation ac
     const std::vector<float> values = checkpoint_.floats(*part.bias);
     bias.insert(bias.end(), values.begin(), values.end());
   }
-  return backend_.pack({stack_rows(std::move(weights)), std::move(bias), activation, gated});
+  LinearSource source{stack_rows(std::move(weights)), std::move(bias), activation, gated};
+  source.quantization =
+      quantization_ == Quantization::kNone ? as_stored(source.weight) : quantization_;
+  return backend_.pack(source);
 }
 
 Norm Packer::norm(const std::optional<NormSpec>& spec) const {
@@ -67,30 +91,34 @@ Activations::Activations(const ModelSpec& model, Backend& backend) {
 }
 
 AttentionBlock::AttentionBlock(const AttentionSpec& spec, const ModelShape& shape, int layer,
-                               const Packer& packer)
+                               const Packer& packer, const Activations& activations)
     : qkv_(packer.stack(spec.qkv)),
       attention_{.layer = layer,
                  .scale = static_cast<float>(1 / std::sqrt(shape.head_dim)),
                  .window = spec.window,
                  .query_norm = packer.norm(spec.query_norm),
                  .key_norm = packer.norm(spec.key_norm)},
-      output_(packer.stack({&spec.output, 1})) {}
+      output_(packer.stack({&spec.output, 1})),
+      normed_(packer.input_for(qkv_, activations.normed, Writer::kNorm)),
+      attended_(packer.input_for(output_, activations.attended, Writer::kAttention)) {}
 
 void AttentionBlock::forward(Backend& backend, const Activations& activations) const {
   const Matrix* angles = activations.angles ? &*activations.angles : nullptr;
-  backend.linear(Rows::kTokens, qkv_, activations.normed, activations.qkv);
-  backend.attention(attention_, activations.qkv, angles, activations.attended);
-  backend.linear(Rows::kTokens, output_, activations.attended, activations.branch);
+  backend.linear(Rows::kTokens, qkv_, normed_, activations.qkv);
+  backend.attention(attention_, activations.qkv, angles, attended_);
+  backend.linear(Rows::kTokens, output_, attended_, activations.branch);
 }
 
-MlpBlock::MlpBlock(const MlpSpec& spec, const Packer& packer)
+MlpBlock::MlpBlock(const MlpSpec& spec, const Packer& packer, const Activations& activations)
     : up_(packer.stack(spec.gate ? std::vector{*spec.gate, spec.up} : std::vector{spec.up},
                        spec.activation, spec.gate.has_value())),
-      down_(packer.stack({&spec.down, 1})) {}
+      down_(packer.stack({&spec.down, 1})),
+      normed_(packer.input_for(up_, activations.normed, Writer::kNorm)),
+      expanded_(packer.input_for(down_, activations.expanded, Writer::kLinear)) {}
 
 void MlpBlock::forward(Backend& backend, const Activations& activations) const {
-  backend.linear(Rows::kTokens, up_, activations.normed, activations.expanded);
-  backend.linear(Rows::kTokens, down_, activations.expanded, activations.branch);
+  backend.linear(Rows::kTokens, up_, normed_, expanded_);
+  backend.linear(Rows::kTokens, down_, expanded_, activations.branch);
 }
 
 }  // namespace warploom

@@ -23,8 +23,9 @@ struct Decoder::Packed {
         activations(spec, device),
         final_hidden(device.allocate(Rows::kOutputs, spec.shape.hidden, Role::kLinearInput)),
         logits(device.allocate(Rows::kOutputs, spec.shape.vocabulary, Role::kFloat32)),
-        tokens(packer.matrix(spec.token_embedding)) {
-    if (spec.position_embedding) positions = &packer.matrix(*spec.position_embedding);
+        tokens(spec.tied ? packer.head(spec.token_embedding, true)
+                         : packer.embedding(spec.token_embedding)) {
+    if (spec.position_embedding) positions = &packer.embedding(*spec.position_embedding);
     if (spec.rope) {
       rotary = {device.pack_floats(rope_frequencies(*spec.rope, spec.shape.head_dim)),
                 spec.rope->amplitude};
@@ -32,11 +33,12 @@ struct Decoder::Packed {
     for (const LayerSpec& layer : spec.layers) {
       const auto index = static_cast<int>(layers.size());
       layers.push_back({packer.norm(layer.attention_norm),
-                        AttentionBlock(layer.attention, spec.shape, index, packer),
-                        packer.norm(layer.mlp_norm), MlpBlock(layer.mlp, packer)});
+                        AttentionBlock(layer.attention, spec.shape, index, packer, activations),
+                        packer.norm(layer.mlp_norm), MlpBlock(layer.mlp, packer, activations)});
     }
     final_norm = packer.norm(spec.final_norm);
-    head = spec.tied ? &tokens : &packer.matrix(spec.head);
+    head = spec.tied ? &tokens : &packer.head(spec.head, false);
+    final_hidden = packer.input_for(*head, final_hidden, Writer::kNorm);
   }
 
   Backend& backend;
@@ -52,8 +54,9 @@ struct Decoder::Packed {
   const Linear* head = nullptr;
 };
 
-Decoder::Decoder(const ModelSpec& spec, const Checkpoint& checkpoint, Backend& backend)
-    : packed_(std::make_unique<Packed>(spec, Packer(checkpoint, backend), backend)) {}
+Decoder::Decoder(const ModelSpec& spec, const Checkpoint& checkpoint, Backend& backend,
+                 Quantization quantization)
+    : packed_(std::make_unique<Packed>(spec, Packer(checkpoint, backend, quantization), backend)) {}
 
 Decoder::~Decoder() = default;
 
@@ -67,9 +70,10 @@ void Decoder::forward() const {
 
   const Matrix* pending = nullptr;  // A block's output joins the residual in the next norm.
   for (const Layer& layer : model.layers) {
-    backend.add_norm(Rows::kTokens, layer.attention_norm, x.residual, pending, x.normed);
+    backend.add_norm(Rows::kTokens, layer.attention_norm, x.residual, pending,
+                     layer.attention.input());
     layer.attention.forward(backend, x);
-    backend.add_norm(Rows::kTokens, layer.mlp_norm, x.residual, &x.branch, x.normed);
+    backend.add_norm(Rows::kTokens, layer.mlp_norm, x.residual, &x.branch, layer.mlp.input());
     layer.mlp.forward(backend, x);
     pending = &x.branch;
   }

@@ -13,7 +13,8 @@ struct ModelSpec;
 class Decoder {
  public:
   // Packs the weights and allocates the activations. Keeps only `backend`, which must outlive it.
-  Decoder(const ModelSpec& spec, const Checkpoint& checkpoint, Backend& backend);
+  Decoder(const ModelSpec& spec, const Checkpoint& checkpoint, Backend& backend,
+          Quantization quantization);
   ~Decoder();
   Decoder(const Decoder&) = delete;
   Decoder& operator=(const Decoder&) = delete;

@@ -142,8 +142,8 @@ Model::~Model() = default;
 
 const ModelInfo& Model::info() const { return opened_->info; }
 
-std::unique_ptr<Decoder> Model::load(Backend& backend) const {
-  return std::make_unique<Decoder>(opened_->spec, opened_->checkpoint, backend);
+std::unique_ptr<Decoder> Model::load(Backend& backend, Quantization quantization) const {
+  return std::make_unique<Decoder>(opened_->spec, opened_->checkpoint, backend, quantization);
 }
 
 }  // namespace warploom

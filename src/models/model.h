@@ -19,6 +19,8 @@ struct ModelInfo {
   int query_heads = 0;
   DType stored_dtype = DType::kBFloat16;  // Of most weights; the config's, with random weights.
   size_t parameters = 0;                  // Tied weights count once.
+  size_t layer_parameters = 0;            // Of those, in the layers' matrices.
+  size_t float8_parameters = 0;           // And of those, stored in FP8.
   std::vector<TokenId> end_tokens;        // From config.json and generation_config.json.
   SamplingParams default_sampling;        // From generation_config.json.
 };
@@ -36,7 +38,7 @@ class Model {
   const ModelInfo& info() const;
 
   // The decoder does not need the Model afterwards.
-  std::unique_ptr<Decoder> load(Backend& backend) const;
+  std::unique_ptr<Decoder> load(Backend& backend, Quantization quantization) const;
 
  private:
   struct Opened;

@@ -38,8 +38,10 @@ void BackendTest::SetUp() {
 }
 
 std::unique_ptr<Backend> BackendTest::make_backend(StepLimits limits, CacheSpec cache,
-                                                   int vocabulary, int query_heads) {
+                                                   int vocabulary, int query_heads,
+                                                   bool float8_cache) {
   const BackendOptions options{.dtype = GetParam().dtype,
+                               .float8_cache = float8_cache,
                                .limits = limits,
                                .cache = cache,
                                .query_heads = query_heads,

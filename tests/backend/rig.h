@@ -28,7 +28,8 @@ class BackendTest : public testing::TestWithParam<Target> {
   void SetUp() override;
 
   static std::unique_ptr<Backend> make_backend(StepLimits limits, CacheSpec cache = {1, 1, 64},
-                                               int vocabulary = 64, int query_heads = 1);
+                                               int vocabulary = 64, int query_heads = 1,
+                                               bool float8_cache = false);
   // Normal values that the dtype holds exactly.
   static std::vector<float> noise(size_t count, uint64_t seed, float deviation = 1);
   // Bounds the relative error of a result that was rounded to the dtype once.

@@ -1,0 +1,52 @@
+// What 8-bit weights, activations and cache mean, as arithmetic that host and device code share.
+//
+// A value is its code times a scale. A run of values that shares a scale is quantized by its
+// largest magnitude: code = round(value * (1 / scale)), with the scale given below. A scale never
+// spans two tokens, so a row's bits do not depend on the batch.
+//
+//            weights                            their inputs
+//   FP8      a scale for each row, or for each  a scale for each token if a norm writes them and
+//            block of 128 by 128, as stored     the weights have one for each row; otherwise for
+//                                               each 128 values of a token
+//   INT8     a scale for each row               a scale for each 64 values of a token
+//
+// An FP8 cache has a scale for each key and each value of a head. Queries are not quantized.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "base/float8.h"
+
+namespace warploom {
+
+enum class Quantization : uint8_t { kNone, kFloat8, kInt8 };
+
+// As in `--quantization`.
+constexpr std::string_view name_of(Quantization quantization) {
+  if (quantization == Quantization::kNone) return "none";
+  return quantization == Quantization::kFloat8 ? "fp8" : "int8";
+}
+
+// What shares a scale along a row.
+enum class Scaling : uint8_t { kNone, kRows, kBlocks };
+
+inline constexpr int kFloat8Block = 128;
+inline constexpr int kScaleRunRows = 64;  // Half a block, as stacked heads of 64 shift blocks so.
+inline constexpr int kInt8Block = 64;
+inline constexpr float kLargestInt8 = 127;
+
+// The floor keeps a run of zeros from dividing by zero.
+constexpr float scale_for(float largest_value, float largest_code) {
+  return (largest_value > 0x1p-40F ? largest_value : 0x1p-40F) * (1 / largest_code);
+}
+
+constexpr float float8_scale(float largest) { return scale_for(largest, kLargestFloat8); }
+constexpr float int8_scale(float largest) { return scale_for(largest, kLargestInt8); }
+
+constexpr Float16 cache_scale(float largest) {
+  const float scale = float8_scale(largest);
+  return from_float<Float16>(scale > 0x1p-24F ? scale : 0x1p-24F);
+}
+
+}  // namespace warploom
