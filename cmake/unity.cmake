@@ -32,7 +32,7 @@ warploom_batch(warploom_server src/server/openai chat_body output_format shared_
 warploom_batch(warploom_server src/server/tgi answer call routes)
 warploom_batch(warploom src/cli batch bench main options run serve tgi_flags)
 
-warploom_batch(backend_test tests/backend linear_test norm_test rig sample_test)
+warploom_batch(backend_test tests/backend codes linear_test norm_test rig sample_test)
 warploom_batch(checkpoint_test tests/checkpoint checkpoint_test config_test model_test)
 warploom_batch(scheduler_test tests/scheduler page_pool_test scheduler_test simulation_test
   token_filter_test)

@@ -1,6 +1,8 @@
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
+#include "backend/codes.h"
 #include "backend/rig.h"
 
 namespace warploom {
@@ -17,6 +19,7 @@ struct Shape {
   int window = 0;
   bool rotary = true;
   bool head_norms = false;
+  bool float8_cache = false;
 
   int qkv_cols() const { return (query_heads + 2 * kv_heads) * head_dim; }
   int out_cols() const { return query_heads * head_dim; }
@@ -30,11 +33,15 @@ struct Inputs {
   std::vector<float> key_norm;
 };
 
-// One query or key head of one position, normalized and rotated.
-std::vector<double> prepared(const Shape& shape, const Inputs& inputs, int position, int head) {
+std::vector<double> head_of(const Shape& shape, const Inputs& inputs, int position, int head) {
   const auto raw = rows_of(inputs.qkv, shape.qkv_cols(), position)
                        .subspan(static_cast<size_t>(head) * shape.head_dim, shape.head_dim);
-  std::vector<double> x(raw.begin(), raw.end());
+  return {raw.begin(), raw.end()};
+}
+
+// One query or key head of one position, normalized and rotated.
+std::vector<double> prepared(const Shape& shape, const Inputs& inputs, int position, int head) {
+  std::vector<double> x = head_of(shape, inputs, position, head);
   if (shape.head_norms) {
     double square = kEpsilon;
     for (const double value : x) square += value * value / shape.head_dim;
@@ -52,25 +59,41 @@ std::vector<double> prepared(const Shape& shape, const Inputs& inputs, int posit
   return x;
 }
 
-// `keys` is [length * kv_heads] of prepared heads.
-std::vector<double> reference(const Shape& shape, const Inputs& inputs,
-                              const std::vector<std::vector<double>>& keys, int position) {
+// Both are [length * kv_heads] of heads.
+struct Cached {
+  Cached(const Shape& shape, const Inputs& inputs) {
+    for (int i = 0; i < shape.length * shape.kv_heads; ++i) {
+      const int head = shape.query_heads + i % shape.kv_heads;
+      keys.push_back(prepared(shape, inputs, i / shape.kv_heads, head));
+      values.push_back(head_of(shape, inputs, i / shape.kv_heads, head + shape.kv_heads));
+      if (!shape.float8_cache) continue;
+      keys.back() = as_cached(keys.back());
+      values.back() = as_cached(values.back());
+    }
+  }
+
+  std::vector<std::vector<double>> keys;
+  std::vector<std::vector<double>> values;
+};
+
+// The keys of the second page count `repeats` times.
+std::vector<double> reference(const Shape& shape, const Inputs& inputs, const Cached& cached,
+                              int position, int repeats = 1) {
   std::vector<double> out(shape.out_cols());
   const int first = shape.window == 0 ? 0 : std::max(0, position - shape.window + 1);
   for (int head = 0; head < shape.query_heads; ++head) {
     const int kv_head = head / (shape.query_heads / shape.kv_heads);
-    const int value_col = (shape.query_heads + shape.kv_heads + kv_head) * shape.head_dim;
     const std::vector<double> query = prepared(shape, inputs, position, head);
     double total = 0;
     for (int key = first; key <= position; ++key) {
       double score = 0;
       for (int i = 0; i < shape.head_dim; ++i) {
-        score += query[i] * keys[key * shape.kv_heads + kv_head][i];
+        score += query[i] * cached.keys[key * shape.kv_heads + kv_head][i];
       }
-      const double weight = std::exp(score * shape.scale());
-      const std::span<const float> row = rows_of(inputs.qkv, shape.qkv_cols(), key);
+      const double weight =
+          std::exp(score * shape.scale()) * (key / kPageTokens == 1 ? repeats : 1);
       for (int i = 0; i < shape.head_dim; ++i) {
-        out[head * shape.head_dim + i] += weight * row[value_col + i];
+        out[head * shape.head_dim + i] += weight * cached.values[key * shape.kv_heads + kv_head][i];
       }
       total += weight;
     }
@@ -84,7 +107,8 @@ class Runner {
  public:
   static constexpr int kSequences = 3;
 
-  Runner(std::unique_ptr<Backend> backend, const Shape& shape, const Inputs& inputs)
+  Runner(std::unique_ptr<Backend> backend, const Shape& shape, const Inputs& inputs,
+         Quantization reader)
       : backend_(std::move(backend)),
         shape_(shape),
         inputs_(inputs),
@@ -98,6 +122,7 @@ class Runner {
       layer_.query_norm = {Norm::Kind::kRms, kEpsilon, backend_->pack_floats(inputs.query_norm)};
       layer_.key_norm = {Norm::Kind::kRms, kEpsilon, backend_->pack_floats(inputs.key_norm)};
     }
+    out_ = backend_->input_for(pack_reader(*backend_, out_.cols, reader), out_, Writer::kAttention);
     backend_->start(kSequences * pages_each_, [this] {
       if (shape_.rotary) backend_->rotary_angles(rotary_, angles_);
       backend_->attention(layer_, qkv_, shape_.rotary ? &angles_ : nullptr, out_);
@@ -135,6 +160,20 @@ class Runner {
     }
   }
 
+  // The first sequence's last row once more, as if its second page came `repeats` times.
+  std::vector<float> attend_past_copies(int repeats) {
+    Step step;
+    append(step, 0, shape_.length - 1, 1);
+    const PageId second = step.pages[1];
+    step.pages.insert(step.pages.begin() + 1, repeats - 1, second);
+    step.sequences[0].first_position += (repeats - 1) * kPageTokens;
+    backend_->write(qkv_, rows_of(inputs_.qkv, qkv_.cols, shape_.length - 1));
+    run(step);
+    return backend_->read(out_, 1);
+  }
+
+  const Codes& codes() const { return out_.codes; }
+
  private:
   // The sequences' pages interleave and run backwards.
   void append(Step& step, int slot, int first_position, int rows) const {
@@ -164,37 +203,53 @@ class Runner {
 
 class AttentionTest : public BackendTest {
  protected:
-  static void check(const Shape& shape) {
+  static Inputs inputs_for(const Shape& shape) {
     Inputs inputs{.qkv = noise(static_cast<size_t>(shape.length) * shape.qkv_cols(), 1),
                   .query_norm = noise(shape.head_dim, 2),
                   .key_norm = noise(shape.head_dim, 3)};
     for (int i = 0; i < shape.head_dim; i += 2) {
       inputs.frequencies.push_back(static_cast<float>(std::pow(1e4, -1.0 * i / shape.head_dim)));
     }
-    const int capacity = round_up(shape.length, kPageTokens);
-    Runner runner(make_backend({Runner::kSequences, Runner::kSequences * capacity,
-                                Runner::kSequences, capacity},
-                               {2, shape.kv_heads, shape.head_dim}, 64, shape.query_heads),
-                  shape, inputs);
+    return inputs;
+  }
 
-    const std::vector<float> whole = runner.attend({{shape.length}})[0];
-    std::vector<std::vector<double>> keys;
-    keys.reserve(static_cast<size_t>(shape.length) * shape.kv_heads);
-    for (int i = 0; i < shape.length * shape.kv_heads; ++i) {
-      keys.push_back(
-          prepared(shape, inputs, i / shape.kv_heads, shape.query_heads + i % shape.kv_heads));
-    }
+  static std::unique_ptr<Runner> make_runner(const Shape& shape, const Inputs& inputs,
+                                             Quantization reader = Quantization::kNone) {
+    const int rows = Runner::kSequences * round_up(shape.length, kPageTokens);
+    return std::make_unique<Runner>(
+        make_backend({Runner::kSequences, rows, Runner::kSequences, 1 << 16},
+                     {2, shape.kv_heads, shape.head_dim}, 64, shape.query_heads,
+                     shape.float8_cache),
+        shape, inputs, reader);
+  }
+
+  // q, k, the weights and the result are each rounded. An FP8 cache is read as FP16.
+  static double bound(const Shape& shape) {
+    return 4 * std::max(rounding(), shape.float8_cache ? 0x1p-11 : 0);
+  }
+
+  static void check(const Shape& shape, Quantization reader = Quantization::kNone) {
+    SCOPED_TRACE(testing::Message() << shape.query_heads << " heads of " << shape.head_dim);
+    const Inputs inputs = inputs_for(shape);
+    auto runner = make_runner(shape, inputs);
+    std::vector<float> whole = runner->attend({{shape.length}})[0];
+    const Cached cached(shape, inputs);
     for (int position = shape.length - 1; position >= 0; position -= shape.length / 12 + 1) {
       EXPECT_LT(relative_error(rows_of(whole, shape.out_cols(), position),
-                               reference(shape, inputs, keys, position)),
-                4 * rounding())  // q, k, the weights and the result are each rounded.
+                               reference(shape, inputs, cached, position)),
+                bound(shape))
           << "position " << position;
+    }
+    if (reader != Quantization::kNone) {
+      runner = make_runner(shape, inputs, reader);
+      const std::vector<float> plain = std::exchange(whole, runner->attend({{shape.length}})[0]);
+      EXPECT_TRUE(holds_codes_of(whole, plain, shape.out_cols(), runner->codes(), rounding()));
     }
 
     // Single rows beside other single rows, and beside chunks that end anywhere in a page.
     const int stride = shape.length / 4;
     for (const auto& output :
-         runner.attend({{stride, 1, 1, 3}, {1, 63, 1, 1, stride}, {7, 1, 1, stride + 57, 64}})) {
+         runner->attend({{stride, 1, 1, 3}, {1, 63, 1, 1, stride}, {7, 1, 1, stride + 57, 64}})) {
       EXPECT_TRUE(same_bits(output, whole));
     }
   }
@@ -228,6 +283,38 @@ TEST_P(AttentionTest, SlidesItsWindow) {
   check({2, 1, 64, 200, 1});
   check({4, 2, 64, 300, 37});
   check({3, 1, 128, long_length(), long_length() / 3});
+}
+
+TEST_P(AttentionTest, ReadsAnFp8Cache) {
+  check({4, 2, 128, GetParam().cuda ? 2500 : 150, 0, true, true, true});
+  check({3, 1, 64, GetParam().cuda ? 2500 : 200, GetParam().cuda ? 900 : 90, true, false, true});
+}
+
+TEST_P(AttentionTest, QuantizesForItsReader) {
+  for (const Quantization reader : quantizations()) {
+    check({2, 1, 128, GetParam().cuda ? 2500 : 70}, reader);
+    check({3, 3, 64, 70}, reader);
+  }
+}
+
+TEST_P(AttentionTest, FindsAPlantedKeyFarBackInAnFp8Cache) {
+  constexpr int kRepeats = 32768 / kPageTokens;
+  constexpr int kPlanted = 5;
+  const Shape shape{1, 1, 128, 2 * kPageTokens + 9, 0, false, false, true};
+  const int last = shape.length - 1;
+  Inputs inputs = inputs_for(shape);
+  // A score near 12 outweighs the 32,768 others, and yet they have a share worth summing well.
+  for (int i = 0; i < shape.head_dim; ++i) {
+    inputs.qkv[kPlanted * shape.qkv_cols() + shape.head_dim + i] =
+        std::copysign(1.375F, inputs.qkv[last * shape.qkv_cols() + i]);
+  }
+  const auto runner = make_runner(shape, inputs);
+  runner->attend({{shape.length}});
+  const std::vector<float> found = runner->attend_past_copies(kRepeats);
+
+  EXPECT_LT(relative_error(found, reference(shape, inputs, {shape, inputs}, last, kRepeats)),
+            bound(shape));
+  EXPECT_LT(relative_error(found, head_of(shape, inputs, kPlanted, 2)), 0.5);  // 1 if it is lost.
 }
 
 INSTANTIATE_FOR_ALL_TARGETS(AttentionTest);

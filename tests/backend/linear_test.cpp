@@ -2,6 +2,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "backend/codes.h"
 #include "backend/rig.h"
 
 namespace warploom {
@@ -14,6 +15,13 @@ struct Shape {
   Activation activation = Activation::kNone;
   bool gated = false;
   Role role = Role::kHidden;
+};
+
+struct Form {
+  Quantization quantization = Quantization::kNone;
+  Scaling stored = Scaling::kNone;
+  Writer writer = Writer::kNorm;
+  Quantization next = Quantization::kNone;  // Of a weight that reads the result.
 };
 
 double activate(Activation activation, double x) {
@@ -38,47 +46,128 @@ std::vector<double> reference(const Shape& shape, const std::vector<float>& weig
   return y;
 }
 
-class LinearTest : public BackendTest {
- protected:
-  // Holds the largest batch against float64, and every other against the largest.
-  static void check(const Shape& shape, const std::vector<int>& batches) {
-    SCOPED_TRACE(testing::Message() << shape.outputs << " x " << shape.inputs);
-    const int most = std::ranges::max(batches);
-    const auto backend = make_backend({1, most, 1, most});
-    const std::vector<float> weight = noise(static_cast<size_t>(shape.outputs) * shape.inputs, 1,
-                                            1 / std::sqrt(static_cast<float>(shape.inputs)));
-    const std::vector<float> bias = noise(shape.bias ? shape.outputs : 0, 2);
-    const std::vector<float> x = noise(static_cast<size_t>(most) * shape.inputs, 3);
-    const Linear& linear = backend->pack(
-        {source_of(weight, shape.outputs, shape.inputs), bias, shape.activation, shape.gated});
-    const Matrix in = backend->allocate(Rows::kTokens, linear.inputs, Role::kLinearInput);
-    const Matrix out = backend->allocate(Rows::kTokens, linear.outputs, shape.role);
-    backend->start(1, [&] { backend->linear(Rows::kTokens, linear, in, out); });
-
-    // Runs the last rows of x, so that a row's place in its tile changes with the batch.
-    const auto run = [&](int rows) {
-      poison(*backend, in);
-      backend->write(in, rows_of(x, in.cols, most - rows, rows));
-      backend->write(out, std::vector(static_cast<size_t>(rows) * out.cols, std::nanf("")));
-      backend->submit(plain_step(rows));
-      backend->wait();
-      return backend->read(out, rows);
-    };
-
-    const std::vector<float> all = run(most);
-    for (int row = most - 1; row >= 0; row -= most / 12 + 1) {
-      EXPECT_LT(relative_error(rows_of(all, out.cols, row),
-                               reference(shape, weight, bias, rows_of(x, in.cols, row))),
-                rounding())
-          << "row " << row;
+// A weight as a checkpoint has it, and the values that the back end should multiply by.
+class TestWeight {
+ public:
+  TestWeight(const Shape& shape, const Form& form, std::vector<float> values)
+      : shape_(shape), stored_(form.stored), values_(std::move(values)) {
+    if (stored_ == Scaling::kNone) {
+      held_ = quantized(values_, shape.inputs, shape.inputs, form.quantization);
+      return;
     }
-    for (const int rows : batches) {
-      EXPECT_TRUE(same_bits(run(rows), rows_of(all, out.cols, most - rows, rows)))
-          << rows << " rows";
+    for (int i = 0; i < std::ssize(values_); ++i) {
+      const float own_scale = scale(i / shape.inputs, i % shape.inputs / kFloat8Block);
+      codes_.push_back(to_float(from_float<Float8>(values_[i] / own_scale)));
+      held_.push_back(codes_.back() * own_scale);
     }
   }
 
+  const std::vector<float>& held() const { return held_; }
+
+  MatrixSource source() const {
+    if (stored_ == Scaling::kNone) return source_of(values_, shape_.outputs, shape_.inputs);
+    MatrixSource source = source_of(codes_, shape_.outputs, shape_.inputs);
+    source.read = [codes = source.read, values = source_of(held_, source.rows, source.cols).read](
+                      int first_row, int rows, DType dtype, void* out) {
+      (dtype == DType::kFloat8 ? codes : values)(first_row, rows, dtype, out);
+    };
+    source.scaling = stored_;
+    source.scale = [this](int row, int block) { return scale(row, block); };
+    return source;
+  }
+
+ private:
+  float scale(int row, int block) const {
+    const int which = stored_ == Scaling::kRows ? row : row / kScaleRunRows * 1000 + block;
+    return (1 + static_cast<float>(mix_bits(which) % 1000) / 100) /
+           (100 * std::sqrt(static_cast<float>(shape_.inputs)));
+  }
+
+  Shape shape_;
+  Scaling stored_;
+  std::vector<float> values_;
+  std::vector<float> codes_;
+  std::vector<float> held_;
+};
+
+class LinearTest : public BackendTest {
+ protected:
+  // Holds the largest batch against float64, and every other against the largest.
+  static void check(const Shape& shape, const std::vector<int>& batches, const Form& form = {}) {
+    SCOPED_TRACE(testing::Message()
+                 << shape.outputs << " x " << shape.inputs << ", " << name_of(form.quantization)
+                 << ", stored " << static_cast<int>(form.stored) << ", writer "
+                 << static_cast<int>(form.writer));
+    const int most = std::ranges::max(batches);
+    const auto backend = make_backend({1, most, 1, most});
+    const TestWeight weight(shape, form,
+                            noise(static_cast<size_t>(shape.outputs) * shape.inputs, 1,
+                                  1 / std::sqrt(static_cast<float>(shape.inputs))));
+    const std::vector<float> bias = noise(shape.bias ? shape.outputs : 0, 2);
+    const std::vector<float> x = noise(static_cast<size_t>(most) * shape.inputs, 3);
+    const Linear& linear =
+        backend->pack({weight.source(), bias, shape.activation, shape.gated, form.quantization});
+    const Matrix in = backend->input_for(
+        linear, backend->allocate(Rows::kTokens, linear.inputs, Role::kLinearInput), form.writer);
+    ASSERT_EQ(in.codes.scaling, input_scaling(linear, form.writer));
+    std::vector<Matrix> outs{backend->allocate(Rows::kTokens, linear.outputs, shape.role)};
+    if (form.next != Quantization::kNone) {
+      outs.push_back(backend->input_for(
+          pack_reader(*backend, linear.outputs, form.next),
+          backend->allocate(Rows::kTokens, linear.outputs, Role::kLinearInput), Writer::kLinear));
+    }
+    backend->start(1, [&] {
+      for (const Matrix& out : outs) backend->linear(Rows::kTokens, linear, in, out);
+    });
+
+    // Runs the last rows of x, so that a row's place in its tile changes with the batch.
+    const int cols = linear.outputs;
+    const auto run = [&](int rows) {
+      poison(*backend, in);
+      backend->write(in, rows_of(x, in.cols, most - rows, rows));
+      for (const Matrix& out : outs) {
+        backend->write(out, std::vector(static_cast<size_t>(rows) * cols, std::nanf("")));
+      }
+      backend->submit(plain_step(rows));
+      backend->wait();
+      return backend->read(outs.back(), rows);
+    };
+
+    const std::vector<float> all = run(most);
+    const std::vector<float> plain = backend->read(outs.front(), most);
+    for (int row = most - 1; row >= 0; row -= most / 12 + 1) {
+      const std::vector<float> held_x = quantized(rows_of(x, in.cols, row), in.cols,
+                                                  run_of(in.codes, in.cols), form.quantization);
+      EXPECT_LT(
+          relative_error(rows_of(plain, cols, row), reference(shape, weight.held(), bias, held_x)),
+          rounding() + (shape.gated ? 2 : 1) * truncation(in))
+          << "row " << row;
+    }
+    if (outs.size() > 1) {
+      EXPECT_TRUE(holds_codes_of(all, plain, cols, outs.back().codes, rounding()));
+    }
+    for (const int rows : batches) {
+      EXPECT_TRUE(same_bits(run(rows), rows_of(all, cols, most - rows, rows))) << rows << " rows";
+    }
+  }
+
+  // Hopper's FP8 products cut their sum to 14 bits at every 32 inputs, until a scale ends the run.
+  static double truncation(const Matrix& in) {
+    if (!GetParam().cuda || in.codes.scaling == Scaling::kNone) return 0;
+    return 0x1p-14 * ceil_div(run_of(in.codes, in.cols), 32);
+  }
+
   static std::vector<int> batches() { return {1, 2, 5, 8, 13, 16, 31, 64, 65, 150}; }
+  static std::vector<int> few_batches() { return {1, 3, 17, 70}; }
+
+  static std::vector<Form> forms() {
+    constexpr Quantization kFloat8 = Quantization::kFloat8;
+    std::vector<Form> all{{kFloat8, Scaling::kRows, Writer::kNorm},
+                          {kFloat8, Scaling::kNone, Writer::kLinear},
+                          {kFloat8, Scaling::kBlocks, Writer::kNorm}};
+    if (!GetParam().cuda) all.push_back({Quantization::kInt8});
+    return all;
+  }
 };
 
 TEST_P(LinearTest, MultipliesWithTailsInEveryDimension) {
@@ -111,6 +200,40 @@ TEST_P(LinearTest, KeepsItsBitsAcrossTileShapes) {
   check({.outputs = 6144, .inputs = 584}, {1, 64, 128, 250, 700});
   check({2 * 14336, 328, false, Activation::kSilu, true, Role::kLinearInput}, {1, 64, 128, 300});
   check({.outputs = 50257, .inputs = 200, .role = Role::kFloat32}, {1, 64, 130});
+}
+
+TEST_P(LinearTest, MultipliesQuantizedValues) {
+  for (const Form& form : forms()) {
+    check({.outputs = 8, .inputs = 8}, few_batches(), form);
+    check({.outputs = 200, .inputs = 328, .bias = true}, few_batches(), form);
+    check({.outputs = 137, .inputs = 128, .role = Role::kFloat32}, few_batches(), form);
+  }
+}
+
+TEST_P(LinearTest, QuantizesWhatItActivates) {
+  for (Form form : forms()) {
+    form.next = form.quantization;
+    check({2 * 192, 136, true, Activation::kSilu, true, Role::kLinearInput}, few_batches(), form);
+    check({136, 72, true, Activation::kGeluTanh, false, Role::kLinearInput}, few_batches(), form);
+  }
+  // A checkpoint may leave any module in 16 bits.
+  check({2 * 168, 72, false, Activation::kSilu, true, Role::kLinearInput}, few_batches(),
+        {.next = Quantization::kFloat8});
+}
+
+TEST_P(LinearTest, KeepsItsBitsAcrossQuantizedTileShapes) {
+  for (Form form : forms()) {
+    if (!GetParam().cuda) {
+      check({.outputs = 40, .inputs = 1096}, {1, 140}, form);
+      continue;
+    }
+    check({.outputs = 4096, .inputs = 1096}, {1, 24, 64, 128, 250, 500, 1300}, form);
+    check({.outputs = 6144, .inputs = 584}, {1, 64, 128, 250, 700}, form);
+    check({.outputs = 256, .inputs = 14336}, {1, 140}, form);
+    form.next = form.quantization;
+    check({2 * 14336, 328, false, Activation::kSilu, true, Role::kLinearInput}, {1, 64, 128, 300},
+          form);
+  }
 }
 
 INSTANTIATE_FOR_ALL_TARGETS(LinearTest);

@@ -1,6 +1,7 @@
 // The operations that work on a row at a time: embedding, and the residual with its norm.
 #include <cmath>
 
+#include "backend/codes.h"
 #include "backend/rig.h"
 
 namespace warploom {
@@ -83,6 +84,35 @@ TEST_P(NormTest, AddsTheBranchAndNormalizes) {
 TEST_P(NormTest, NormalizesWithoutABranch) { check(Norm::Kind::kRms, 200, Rows::kTokens, false); }
 
 TEST_P(NormTest, GathersTheOutputRows) { check(Norm::Kind::kRms, 200, Rows::kOutputs, true); }
+
+TEST_P(NormTest, QuantizesForItsReader) {
+  for (const Quantization quantization : quantizations()) {
+    // Under another writer's name, it is asked for blocks, as block-scaled weights would.
+    for (const Writer writer : {Writer::kNorm, Writer::kLinear}) {
+      for (const int width : {72, 4168}) {
+        SCOPED_TRACE(testing::Message() << name_of(quantization) << ", width " << width);
+        const auto backend = make_backend({1, kRows, 1, kRows});
+        const Norm norm{Norm::Kind::kRms, kEpsilon, backend->pack_floats(noise(width, 1))};
+        const Linear& reader = pack_reader(*backend, width, quantization);
+        const Matrix residual = backend->allocate(Rows::kTokens, width, Role::kHidden);
+        const Matrix plain = backend->allocate(Rows::kTokens, width, Role::kLinearInput);
+        const Matrix out = backend->input_for(
+            reader, backend->allocate(Rows::kTokens, width, Role::kLinearInput), writer);
+        ASSERT_EQ(out.codes.scaling, input_scaling(reader, writer));
+        backend->start(1, [&] {
+          backend->add_norm(Rows::kTokens, norm, residual, nullptr, plain);
+          backend->add_norm(Rows::kTokens, norm, residual, nullptr, out);
+        });
+        backend->write(residual, noise(static_cast<size_t>(kRows) * width, 3));
+        poison(*backend, out);
+        backend->submit(plain_step(kRows));
+        backend->wait();
+        EXPECT_TRUE(holds_codes_of(backend->read(out, kRows), backend->read(plain, kRows), width,
+                                   out.codes, rounding()));
+      }
+    }
+  }
+}
 
 TEST_P(NormTest, EmbedsTokensAndPositions) {
   constexpr int kWidth = 136;

@@ -79,6 +79,11 @@ double BackendTest::rounding() {
   }
 }
 
+std::vector<Quantization> BackendTest::quantizations() {
+  if (GetParam().cuda) return {Quantization::kFloat8};
+  return {Quantization::kFloat8, Quantization::kInt8};
+}
+
 MatrixSource source_of(const std::vector<float>& values, int rows, int cols) {
   return {rows, cols, [&values, cols](int first_row, int count, DType dtype, void* out) {
             const std::span<const float> part = rows_of(values, cols, first_row, count);

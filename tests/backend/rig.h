@@ -34,6 +34,8 @@ class BackendTest : public testing::TestWithParam<Target> {
   static std::vector<float> noise(size_t count, uint64_t seed, float deviation = 1);
   // Bounds the relative error of a result that was rounded to the dtype once.
   static double rounding();
+  // Those that the target has, besides none.
+  static std::vector<Quantization> quantizations();
 };
 
 #define INSTANTIATE_FOR_ALL_TARGETS(suite) \
