@@ -1,6 +1,7 @@
 #include "checkpoint/checkpoint.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <map>
 #include <memory>
@@ -19,6 +20,17 @@ constexpr size_t kChunkBytes = size_t{4} << 20;
 constexpr const char* kMismatchRemedy =
     "check that config.json and the weights come from the same text-generation model";
 
+// Appended to the name of an FP8 weight.
+constexpr std::array kScaleSuffixes = {"_scale", "_scale_inv"};
+// Calibrated scales of activations and of the cache. We take ours from each token's values.
+constexpr std::array kUnusedSuffixes = {".input_scale", ".activation_scale", ".output_scale",
+                                        ".q_scale",     ".k_scale",          ".v_scale",
+                                        ".kv_scale"};
+
+bool ends_with_any(const std::string& name, const auto& suffixes) {
+  return std::ranges::any_of(suffixes, [&](const auto& suffix) { return name.ends_with(suffix); });
+}
+
 std::vector<uint64_t> stored_shape(const TensorSpec& tensor) {
   const auto rows = static_cast<uint64_t>(tensor.rows);
   const auto cols = static_cast<uint64_t>(tensor.cols);
@@ -27,14 +39,17 @@ std::vector<uint64_t> stored_shape(const TensorSpec& tensor) {
   return {cols};
 }
 
-DType dtype_of(const std::string& name, const StoredTensor& stored) {
-  if (stored.dtype) return *stored.dtype;
-  throw InputError("{}: {} is stored as {}; use a BF16, F16 or F32 version of the model",
-                   stored.path.string(), name, excerpt(stored.dtype_name));
+DType dtype_of(const TensorSpec& tensor, const StoredTensor& stored) {
+  const bool may_be_float8 = tensor.kind == TensorSpec::Kind::kMatrix;
+  if (stored.dtype && (may_be_float8 || stored.dtype != DType::kFloat8)) return *stored.dtype;
+  throw InputError(
+      "{}: {} is stored as {}; use a version of the model that has it in {}BF16, F16 or F32",
+      stored.path.string(), tensor.name, excerpt(stored.dtype_name),
+      may_be_float8 ? "F8_E4M3, " : "");
 }
 
 MatrixSource dense_matrix(const TensorSpec& tensor, const StoredTensor& stored) {
-  const DType from = dtype_of(tensor.name, stored);
+  const DType from = dtype_of(tensor, stored);
   const size_t cols = tensor.cols;
   return {tensor.rows, tensor.cols, [=](int first_row, int rows, DType dtype, void* out) {
             const size_t total = rows * cols;
@@ -54,10 +69,7 @@ MatrixSource dense_matrix(const TensorSpec& tensor, const StoredTensor& stored) 
 class TransposedReader {
  public:
   TransposedReader(const TensorSpec& tensor, const StoredTensor& stored)
-      : stored_(stored),
-        dtype_(dtype_of(tensor.name, stored)),
-        rows_(tensor.rows),
-        cols_(tensor.cols) {}
+      : stored_(stored), dtype_(dtype_of(tensor, stored)), rows_(tensor.rows), cols_(tensor.cols) {}
   ~TransposedReader() { stored_.file->release(stored_.bytes); }
   TransposedReader(const TransposedReader&) = delete;
   TransposedReader& operator=(const TransposedReader&) = delete;
@@ -96,15 +108,15 @@ class TransposedReader {
 Checkpoint::Checkpoint(const std::filesystem::path& folder, NamingRules naming)
     : folder_(folder), naming_(std::move(naming)), stored_(open_safetensors_folder(folder)) {
   std::erase_if(stored_, [&](const auto& entry) {
-    return std::ranges::any_of(naming_.ignored_suffixes, [&](const std::string& suffix) {
-      return entry.first.ends_with(suffix);
-    });
+    return ends_with_any(entry.first, naming_.ignored_suffixes) ||
+           ends_with_any(entry.first, kUnusedSuffixes);
   });
 }
 
-Checkpoint Checkpoint::noise() {
+Checkpoint Checkpoint::noise(std::map<std::string, Scaling> float8) {
   Checkpoint checkpoint;
   checkpoint.is_noise_ = true;
+  checkpoint.float8_noise_ = std::move(float8);
   return checkpoint;
 }
 
@@ -122,7 +134,7 @@ const StoredTensor& Checkpoint::get(const TensorSpec& tensor) const {
     throw InputError("{}: the weights lack {}, which config.json calls for; {}", folder_.string(),
                      tensor.name, kMismatchRemedy);
   }
-  dtype_of(tensor.name, *stored);
+  dtype_of(tensor, *stored);
   if (const std::vector<uint64_t> shape = stored_shape(tensor); stored->shape != shape) {
     throw InputError("{}: {} has shape [{}], but config.json calls for [{}]; {}",
                      stored->path.string(), tensor.name, fmt::join(stored->shape, ", "),
@@ -131,12 +143,32 @@ const StoredTensor& Checkpoint::get(const TensorSpec& tensor) const {
   return *stored;
 }
 
+std::string Checkpoint::scales_name(const TensorSpec& tensor) const {
+  for (const char* suffix : kScaleSuffixes) {
+    if (find(tensor.name + suffix) != nullptr) return tensor.name + suffix;
+  }
+  throw InputError(
+      "{0}: {1} is stored as F8_E4M3, but the weights lack {1}_scale or {1}_scale_inv; "
+      "download or quantize the model again",
+      folder_.string(), tensor.name);
+}
+
+WeightScales Checkpoint::scales(const TensorSpec& tensor) const {
+  const std::string name = scales_name(tensor);
+  return read_scales(name, *find(name), tensor.rows, tensor.cols);
+}
+
 bool Checkpoint::holds(const TensorSpec& tensor) const { return find(tensor.name) != nullptr; }
+
+bool Checkpoint::is_float8(const TensorSpec& tensor) const {
+  return is_noise_ ? float8_noise_.contains(tensor.name) : get(tensor).dtype == DType::kFloat8;
+}
 
 bool Checkpoint::same_bytes(const TensorSpec& a, const TensorSpec& b) const {
   const StoredTensor& first = get(a);
   const StoredTensor& second = get(b);
   bool same = first.dtype == second.dtype && first.shape == second.shape;
+  if (same && is_float8(a)) same = scales(a) == scales(b);
   for (size_t done = 0; same && done < first.bytes.size(); done += kChunkBytes) {
     const size_t count = std::min(kChunkBytes, first.bytes.size() - done);
     same = std::memcmp(&first.bytes[done], &second.bytes[done], count) == 0;
@@ -149,7 +181,12 @@ bool Checkpoint::same_bytes(const TensorSpec& a, const TensorSpec& b) const {
 void Checkpoint::account_for(std::span<const TensorSpec> tensors) const {
   if (is_noise_) return;
   std::set<const StoredTensor*> used;
-  for (const TensorSpec& tensor : tensors) used.insert(&get(tensor));
+  for (const TensorSpec& tensor : tensors) {
+    used.insert(&get(tensor));
+    if (!is_float8(tensor)) continue;
+    scales(tensor);  // Checks them.
+    used.insert(find(scales_name(tensor)));
+  }
   for (const auto& [name, stored] : stored_) {
     if (used.contains(&stored)) continue;
     throw InputError("{}: {} is left over ({} in all), as config.json has no place for it; {}",
@@ -161,7 +198,9 @@ void Checkpoint::account_for(std::span<const TensorSpec> tensors) const {
 std::optional<DType> Checkpoint::main_dtype() const {
   std::map<DType, size_t> values;
   for (const auto& [name, stored] : stored_) {
-    if (stored.dtype) values[*stored.dtype] += stored.bytes.size() / size_of(*stored.dtype);
+    if (!stored.dtype || stored.dtype == DType::kFloat8 || ends_with_any(name, kScaleSuffixes))
+      continue;
+    values[*stored.dtype] += stored.bytes.size() / size_of(*stored.dtype);
   }
   if (values.empty()) return std::nullopt;
   return std::ranges::max_element(values, {}, [](const auto& entry) { return entry.second; })
@@ -169,7 +208,12 @@ std::optional<DType> Checkpoint::main_dtype() const {
 }
 
 MatrixSource Checkpoint::matrix(const TensorSpec& tensor) const {
-  if (is_noise_) return noise_matrix(tensor.name, tensor.rows, tensor.cols);
+  if (is_noise_) {
+    if (!is_float8(tensor)) return noise_matrix(tensor.name, tensor.rows, tensor.cols);
+    return float8_noise_matrix(tensor.name, tensor.rows, tensor.cols,
+                               float8_noise_.at(tensor.name));
+  }
+  if (is_float8(tensor)) return scaled_matrix(dense_matrix(tensor, get(tensor)), scales(tensor));
   if (tensor.kind != TensorSpec::Kind::kTransposed) return dense_matrix(tensor, get(tensor));
   const auto reader = std::make_shared<const TransposedReader>(tensor, get(tensor));
   return {tensor.rows, tensor.cols, [reader](int first_row, int rows, DType dtype, void* out) {

@@ -2,12 +2,14 @@
 
 #include <cstddef>
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "backend/backend.h"
+#include "checkpoint/float8_weights.h"
 #include "checkpoint/safetensors.h"
 
 namespace warploom {
@@ -35,18 +37,21 @@ struct NamingRules {
 };
 
 // A model's weights by name: a folder of safetensors, or noise. A call that needs a tensor throws
-// InputError if it is missing or has another shape or an unsupported dtype.
+// InputError if it is missing or has another shape or an unsupported dtype. A matrix in FP8 comes
+// with its scales, which the caller need not name.
 class Checkpoint {
  public:
   Checkpoint(const std::filesystem::path& folder, NamingRules naming);
-  static Checkpoint noise();  // Holds no tensor, yet serves any.
+  // Holds no tensor, yet serves any: those that `float8` names as if they were stored in FP8.
+  static Checkpoint noise(std::map<std::string, Scaling> float8 = {});
 
   bool holds(const TensorSpec& tensor) const;
+  bool is_float8(const TensorSpec& tensor) const;
   bool same_bytes(const TensorSpec& a, const TensorSpec& b) const;
 
   // Throws InputError unless the files hold exactly these tensors.
   void account_for(std::span<const TensorSpec> tensors) const;
-  // The dtype of most values. None for noise.
+  // The dtype of most values, leaving out FP8 and its scales. None for noise.
   std::optional<DType> main_dtype() const;
 
   // The source may outlive the checkpoint. What it has read does not stay resident.
@@ -58,8 +63,11 @@ class Checkpoint {
 
   const StoredTensor* find(const std::string& name) const;
   const StoredTensor& get(const TensorSpec& tensor) const;
+  std::string scales_name(const TensorSpec& tensor) const;
+  WeightScales scales(const TensorSpec& tensor) const;
 
   bool is_noise_ = false;
+  std::map<std::string, Scaling> float8_noise_;
   std::filesystem::path folder_;
   NamingRules naming_;
   StoredTensors stored_;

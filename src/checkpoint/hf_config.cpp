@@ -46,6 +46,8 @@ bool HfConfig::is_null(std::string_view key) const {
   return object_->contains(std::string(key)) && !has(key);
 }
 
+bool HfConfig::is_string(std::string_view key) const { return has(key) && find(key)->is_string(); }
+
 int HfConfig::get_int(std::string_view key, Range<int> range, std::optional<int> fallback) const {
   const Json* value = find(key);
   if (value == nullptr && fallback && *fallback >= range.min && *fallback <= range.max) {
@@ -107,7 +109,15 @@ std::optional<HfConfig> HfConfig::section(std::string_view key) const {
   if (!value->is_object()) refuse(key, "set it to an object or null");
   HfConfig nested = *this;
   nested.object_ = {object_, value};
-  nested.origin_ += fmt::format("{}.", key);
+  nested.origin_ += excerpt(key) + ".";
+  return nested;
+}
+
+std::vector<HfConfig> HfConfig::sections() const {
+  std::vector<HfConfig> nested;
+  for (const auto& [key, value] : object_->items()) {
+    if (value.is_object() && !value.empty()) nested.push_back(*section(key));
+  }
   return nested;
 }
 

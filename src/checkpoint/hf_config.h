@@ -25,6 +25,7 @@ class HfConfig {
 
   bool has(std::string_view key) const;      // Present and not null.
   bool is_null(std::string_view key) const;  // Present and null.
+  bool is_string(std::string_view key) const;
 
   int get_int(std::string_view key, Range<int> range, std::optional<int> fallback = {}) const;
   double get_number(std::string_view key, Range<double> range,
@@ -38,6 +39,8 @@ class HfConfig {
 
   // A nested object, unless it is absent, null or empty.
   std::optional<HfConfig> section(std::string_view key) const;
+  // Those of its values that `section` would give. Others are skipped.
+  std::vector<HfConfig> sections() const;
 
   // Refuses a switch that is present and has the value that we would compute wrongly.
   void require(std::string_view key, bool supported) const;

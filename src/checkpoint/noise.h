@@ -13,4 +13,7 @@ inline constexpr float kNoiseDeviation = 0.02F;
 // width and its place: not on how rows are chunked, nor (beyond rounding) on the dtype.
 MatrixSource noise_matrix(std::string_view name, int rows, int cols);
 
+// The like, stored in FP8. Its scales vary by a quarter.
+MatrixSource float8_noise_matrix(std::string_view name, int rows, int cols, Scaling scaling);
+
 }  // namespace warploom

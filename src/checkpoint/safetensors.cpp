@@ -27,6 +27,7 @@ std::optional<DType> dtype_named(std::string_view name) {
   if (name == "BF16") return DType::kBFloat16;
   if (name == "F16") return DType::kFloat16;
   if (name == "F32") return DType::kFloat32;
+  if (name == "F8_E4M3") return DType::kFloat8;
   return std::nullopt;
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <limits>
+#include <map>
 #include <utility>
 
 #include "base/error.h"
@@ -10,6 +11,7 @@
 #include "checkpoint/hf_config.h"
 #include "checkpoint/model_file.h"
 #include "models/families.h"
+#include "models/quantization_config.h"
 
 namespace warploom {
 namespace {
@@ -45,14 +47,31 @@ ModelSpec describe(const HfConfig& config) {
     config.refuse("model_type",
                   fmt::format("choose a model of a supported type: {}", fmt::join(types, ", ")));
   }
-  for (const char* key : {"quantization_config", "compression_config"}) {
-    if (config.section(key)) config.refuse(key, "use the model's unquantized version");
-  }
   if (config.section("per_layer_config")) {
     config.refuse("per_layer_config", "layers must share their sizes, so choose another model");
   }
   config.require("is_causal", true);
   return family->describe(config);
+}
+
+// The weights that a quantized model has in 8 bits.
+std::vector<TensorSpec> layer_matrices(const ModelSpec& spec) {
+  std::vector<TensorSpec> matrices;
+  for (const LayerSpec& layer : spec.layers) {
+    for (const ProjectionSpec& part : layer.attention.qkv) matrices.push_back(part.weight);
+    matrices.push_back(layer.attention.output.weight);
+    if (layer.mlp.gate) matrices.push_back(layer.mlp.gate->weight);
+    matrices.push_back(layer.mlp.up.weight);
+    matrices.push_back(layer.mlp.down.weight);
+  }
+  return matrices;
+}
+
+Checkpoint noise_for(const ModelSpec& spec, Scaling scaling) {
+  if (scaling == Scaling::kNone) return Checkpoint::noise();
+  std::map<std::string, Scaling> float8;
+  for (const TensorSpec& matrix : layer_matrices(spec)) float8.emplace(matrix.name, scaling);
+  return Checkpoint::noise(std::move(float8));
 }
 
 // As in transformers: tied weights may be stored under either name or both, and if both are stored
@@ -115,7 +134,9 @@ struct Model::Opened {
 Model::Model(const fs::path& folder, bool random_weights) {
   const HfConfig config = open_config(folder);
   ModelSpec spec = describe(config);
-  Checkpoint checkpoint = random_weights ? Checkpoint::noise() : Checkpoint(folder, spec.naming);
+  const Scaling scaling = read_quantization(config, folder);
+  Checkpoint checkpoint =
+      random_weights ? noise_for(spec, scaling) : Checkpoint(folder, spec.naming);
   checkpoint.account_for(settle_tied_weights(spec, checkpoint));
 
   const std::optional<DType> stored_dtype = checkpoint.main_dtype();
@@ -128,6 +149,10 @@ Model::Model(const fs::path& folder, bool random_weights) {
       .stored_dtype = stored_dtype ? *stored_dtype : read_dtype(config),
   };
   for (const TensorSpec& tensor : tensors_of(spec)) info.parameters += tensor.values();
+  for (const TensorSpec& matrix : layer_matrices(spec)) {
+    info.layer_parameters += matrix.values();
+    if (checkpoint.is_float8(matrix)) info.float8_parameters += matrix.values();
+  }
   add_end_tokens(config, info);
   if (const fs::path path = folder / "generation_config.json"; is_listed(path)) {
     const HfConfig generation(path);

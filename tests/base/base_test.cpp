@@ -14,6 +14,7 @@
 
 #include "base/dtype.h"
 #include "base/error.h"
+#include "base/float8.h"
 #include "base/os.h"
 #include "base/thread_pool.h"
 
@@ -43,6 +44,41 @@ struct Format {
 
 constexpr Format kFormats[] = {{DType::kFloat16, 10, 15}, {DType::kBFloat16, 7, 127}};
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+// E4M3 is IEEE 754's scheme, but for its last binade, which holds numbers up to 448 and one NaN.
+constexpr Format kE4M3{DType::kFloat8, 3, 7};
+constexpr int kLargestCode = 0x7e;
+
+TEST(Float8, WidensEveryCodeExactly) {
+  ASSERT_EQ(kE4M3.value(kLargestCode), kLargestFloat8);
+  for (int code = 0; code < 256; ++code) {
+    const float value = to_float(Float8{static_cast<uint8_t>(code)});
+    const int magnitude = code % 128;
+    EXPECT_EQ(std::signbit(value), code >= 128) << code;
+    EXPECT_EQ(std::isnan(value), magnitude > kLargestCode) << code;
+    if (magnitude <= kLargestCode) {
+      EXPECT_EQ(std::abs(value), kE4M3.value(magnitude)) << code;
+    }
+  }
+}
+
+TEST(Float8, RoundsToTheNearestCodeAndTiesToEven) {
+  for (const int sign : {0, 0x80}) {
+    const auto round = [&](float value) { return kE4M3.round(sign == 0 ? value : -value) - sign; };
+    for (int code = 0; code < kLargestCode; ++code) {
+      const auto middle = static_cast<float>((kE4M3.value(code) + kE4M3.value(code + 1)) / 2);
+      EXPECT_EQ(round(static_cast<float>(kE4M3.value(code))), code);
+      EXPECT_EQ(round(std::nextafter(middle, 0.0F)), code);
+      EXPECT_EQ(round(middle), code + code % 2);
+      EXPECT_EQ(round(std::nextafter(middle, kInfinity)), code + 1);
+    }
+    for (const float large : {448.0F, 464.0F, 465.0F, 480.0F, 512.0F, 3e38F, kInfinity}) {
+      EXPECT_EQ(round(large), kLargestCode) << large;
+    }
+    EXPECT_EQ(round(std::numeric_limits<float>::denorm_min()), 0);
+    EXPECT_EQ(round(std::numeric_limits<float>::quiet_NaN()), 0x7f);
+  }
+}
 
 TEST(Convert, WidensEveryValueExactly) {
   std::vector<uint16_t> bits(0x10000);

@@ -1,1 +1,3 @@
-warploom_test(checkpoint SOURCES checkpoint_test.cpp config_test.cpp model_test.cpp USES models)
+warploom_test(checkpoint
+  SOURCES checkpoint_test.cpp config_test.cpp float8_test.cpp model_test.cpp
+  USES models)

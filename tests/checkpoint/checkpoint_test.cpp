@@ -12,14 +12,6 @@ namespace {
 
 using Kind = TensorSpec::Kind;
 
-std::vector<float> read_rows(const MatrixSource& source, int first_row, int rows, DType dtype) {
-  std::vector<float> values(static_cast<size_t>(rows) * source.cols);
-  std::vector<std::byte> bytes(values.size() * size_of(dtype), std::byte{0xff});
-  source.read(first_row, rows, dtype, bytes.data());
-  convert(bytes.data(), dtype, values.data(), DType::kFloat32, values.size());
-  return values;
-}
-
 constexpr std::array kDTypes = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
 
 class Weights : public FolderTest {

@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <fstream>
 #include <functional>
@@ -13,6 +14,7 @@
 #include <string>
 #include <vector>
 
+#include "backend/backend.h"
 #include "base/dtype.h"
 #include "base/error.h"
 
@@ -26,6 +28,25 @@ struct TestTensor {
   DType dtype = DType::kFloat32;
 };
 
+struct RawTensor {
+  std::string name;
+  std::string dtype;
+  std::vector<size_t> shape;
+  std::string bytes;
+};
+
+inline RawTensor raw(const TestTensor& tensor) {
+  const auto& [name, shape, first, dtype] = tensor;
+  std::vector<float> values(std::reduce(shape.begin(), shape.end(), size_t{1}, std::multiplies()));
+  std::iota(values.begin(), values.end(), first);
+  std::string bytes(values.size() * size_of(dtype), '\0');
+  convert(values.data(), DType::kFloat32, bytes.data(), dtype, values.size());
+  const char* spelling = dtype == DType::kFloat32   ? "F32"
+                         : dtype == DType::kFloat16 ? "F16"
+                                                    : "BF16";
+  return {name, spelling, shape, bytes};
+}
+
 inline std::string safetensors_bytes(const std::string& header, const std::string& data) {
   std::string bytes;
   for (int i = 0; i < 8; ++i) bytes += static_cast<char>(uint64_t{header.size()} >> (8 * i));
@@ -33,23 +54,30 @@ inline std::string safetensors_bytes(const std::string& header, const std::strin
 }
 
 // The header is not padded, so the data is rarely aligned.
-inline std::string safetensors_bytes(const std::vector<TestTensor>& tensors) {
+inline std::string raw_safetensors_bytes(const std::vector<RawTensor>& tensors) {
   std::string header = R"({"__metadata__":{"format":"pt"})";
   std::string data;
-  for (const auto& [name, shape, first, dtype] : tensors) {
-    std::vector<float> values(
-        std::reduce(shape.begin(), shape.end(), size_t{1}, std::multiplies()));
-    std::iota(values.begin(), values.end(), first);
-    const size_t begin = data.size();
-    data.resize(begin + values.size() * size_of(dtype));
-    convert(values.data(), DType::kFloat32, &data[begin], dtype, values.size());
-    const char* spelling = dtype == DType::kFloat32   ? "F32"
-                           : dtype == DType::kFloat16 ? "F16"
-                                                      : "BF16";
+  for (const auto& [name, dtype, shape, bytes] : tensors) {
     header += fmt::format(R"(,"{}":{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", name,
-                          spelling, fmt::join(shape, ","), begin, data.size());
+                          dtype, fmt::join(shape, ","), data.size(), data.size() + bytes.size());
+    data += bytes;
   }
   return safetensors_bytes(header + "}", data);
+}
+
+inline std::string safetensors_bytes(const std::vector<TestTensor>& tensors) {
+  std::vector<RawTensor> stored(tensors.size());
+  std::ranges::transform(tensors, stored.begin(), raw);
+  return raw_safetensors_bytes(stored);
+}
+
+inline std::vector<float> read_rows(const MatrixSource& source, int first_row, int rows,
+                                    DType dtype) {
+  std::vector<float> values(static_cast<size_t>(rows) * source.cols);
+  std::vector<std::byte> bytes(values.size() * size_of(dtype), std::byte{0xff});
+  source.read(first_row, rows, dtype, bytes.data());
+  convert(bytes.data(), dtype, values.data(), DType::kFloat32, values.size());
+  return values;
 }
 
 // Whether `call` throws an InputError whose message has all of `parts`.
