@@ -26,6 +26,7 @@ class PagePool {
   int in_use() const { return in_use_; }
   int available() const { return static_cast<int>(pages_.size()) - 1 - in_use_; }
   bool is_in_use(PageId page) const { return pages_[page].references > 0; }
+  bool is_shared(PageId page) const { return pages_[page].references > 1; }
 
   // Takes the last page freed; or else an untouched one, while the idle pages are within their
   // budget; or else evicts the longest idle one. Needs available() > 0.

@@ -10,6 +10,10 @@
 namespace warploom {
 namespace {
 
+// A batch this many times smaller than a full one wastes more time, in reading the weights for few
+// rows, than it takes to compute its sequences twice.
+constexpr int kThinBatchRatio = 8;
+
 template <typename Container>
 int count(const Container& container) {
   return static_cast<int>(container.size());
@@ -107,13 +111,12 @@ bool Scheduler::plan_running() {
 
 void Scheduler::plan_waiting() {
   if (waiting_.empty() || free_slots_.empty()) return;
-  auto growing = static_cast<int>(std::ranges::count_if(running_, &Sequence::needs_more_pages));
+  forecast_running();
   while (!waiting_.empty() && !free_slots_.empty() && count(step_.tokens) < options_.limits.rows) {
     Sequence& sequence = waiting_.front();
     // Preempted with a result in flight: its last token, or its end, is not known yet.
-    if (sequence.steps_in_flight > 0 || !admit(sequence, growing)) return;
+    if (sequence.steps_in_flight > 0 || !admit(sequence)) return;
     running_.splice(running_.end(), waiting_, waiting_.begin());
-    if (sequence.needs_more_pages()) ++growing;
     if (!plan_prefill(sequence)) return;
   }
 }
@@ -134,17 +137,35 @@ bool Scheduler::make_room(Sequence& sequence) {
   return true;
 }
 
-bool Scheduler::admit(Sequence& sequence, int spare_pages) {
+// None is in the middle of its prompt. Shared pages come first, as a holder has the ancestors too.
+void Scheduler::forecast_running() {
+  forecast_.clear();
+  for (const Sequence& sequence : running_) {
+    const auto own = std::ranges::partition_point(
+        sequence.pages, [&](PageId page) { return pool_.is_shared(page); });
+    forecast_.add(sequence, {.rows = sequence.planned_rows,
+                             .shared_pages = static_cast<int>(own - sequence.pages.begin())});
+  }
+}
+
+// A refused sequence stays in the forecast, so no other may be tried in this step.
+bool Scheduler::admit(Sequence& sequence) {
   // Rows that want logits cannot come from the cache: the last, and those still to be scored.
   const int reusable_rows =
       sequence.score_from < sequence.score_end ? sequence.score_from : sequence.known_tokens() - 1;
   pool_.match(std::span(sequence.tokens).first(reusable_rows), matched_, sequence.cache_salt);
 
   const int pages = pages_for(sequence.known_tokens());
-  if (pages < pages_for(sequence.total_rows())) ++spare_pages;
-  const auto shared =
-      std::ranges::count_if(matched_, [&](PageId page) { return pool_.is_in_use(page); });
-  if (pages - shared + spare_pages > pool_.available()) return false;
+  const auto shared = static_cast<int>(
+      std::ranges::count_if(matched_, [&](PageId page) { return pool_.is_in_use(page); }));
+  const int prompt_rows = sequence.known_tokens() - count(matched_) * kPageTokens;
+  const int rows_a_step = std::max(options_.limits.rows - count(running_), 1);
+  const int steps = forecast_.add(sequence, {.rows = sequence.known_tokens(),
+                                             .shared_pages = shared,
+                                             .steps_away = ceil_div(prompt_rows, rows_a_step)});
+  const bool few_wait = count(waiting_) * kThinBatchRatio <= count(running_);
+  const int peak = forecast_.peak_within(few_wait ? std::min(steps, kPageTokens) : steps);
+  if (pages - shared + peak > pool_.available()) return false;
 
   sequence.slot = free_slots_.back();
   free_slots_.pop_back();

@@ -1,14 +1,15 @@
 // Decides what each step computes. A state machine without threads, clocks, back end or model.
 //
 // Order:      requests start by priority, and then as they came. From its start a sequence ages,
-// and
-//             priority no longer counts: every running sequence is older than every preempted one,
-//             and those resume before any other starts. So only a request that has not started can
-//             be overtaken, and for as long as more urgent ones keep coming.
+//             and priority no longer counts: every running sequence is older than every preempted
+//             one, and those resume before any other starts. So only a request that has not started
+//             can be overtaken, and for as long as more urgent ones keep coming.
 //             Each step gives every decoding sequence a row, and what is left to prompts, in order;
 //             so only the youngest running sequence can be in the middle of its prompt.
-// Admission:  takes the pages of the whole prompt, and only if one more stays available for each
-//             sequence that will grow. No preemption follows for the next kPageTokens steps.
+// Admission:  takes the pages of the whole prompt, and only if what PageForecast foresees still
+//             fits: one more page for each sequence that will grow, and the whole course of those
+//             with a fixed length. So these do not preempt each other, except that the last few
+//             of the queue risk it rather than be left to run alone.
 // Preemption: the youngest gives up its pages and is computed again later. The oldest always
 //             advances, as the cache holds the longest sequence.
 // In flight:  steps run in the order planned, and every planned step runs. So slots and pages are
@@ -26,6 +27,7 @@
 
 #include "backend/step.h"
 #include "cache/page_pool.h"
+#include "scheduler/page_forecast.h"
 #include "scheduler/request.h"
 #include "scheduler/sequence.h"
 #include "scheduler/stats.h"
@@ -92,7 +94,8 @@ class Scheduler {
   bool plan_running();
   void plan_waiting();
   bool make_room(Sequence& sequence);
-  bool admit(Sequence& sequence, int spare_pages);
+  void forecast_running();
+  bool admit(Sequence& sequence);
   bool plan_prefill(Sequence& sequence);
   void plan_rows(Sequence& sequence, int rows);
   int plan_scores(Sequence& sequence, const StepSequence& placed);
@@ -117,6 +120,7 @@ class Scheduler {
   // Kept between calls for their capacity.
   Step step_;
   PlannedStep planned_;  // Of step_, while it is planned.
+  PageForecast forecast_;
   std::vector<RequestId> started_;
   std::vector<RequestEvent> events_;
   std::vector<PageId> matched_;

@@ -28,6 +28,7 @@ Sequence::Sequence(RequestId request_id, Request request, int context_tokens,
     stop_tokens.insert(stop_tokens.end(), end_tokens.begin(), end_tokens.end());
   }
   std::ranges::sort(stop_tokens);
+  has_fixed_length = request.max_tokens && request.ignore_eos && stop_tokens.empty();
 }
 
 }  // namespace warploom

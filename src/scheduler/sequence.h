@@ -25,13 +25,13 @@ struct Sequence {
   int known_tokens() const { return static_cast<int>(tokens.size()); }
   // The last token generated is never read, so it has no row.
   int total_rows() const { return prompt_tokens + std::max(max_tokens - 1, 0); }
-  bool needs_more_pages() const { return static_cast<int>(pages.size()) < pages_for(total_rows()); }
   bool stops_at(TokenId token) const { return std::ranges::binary_search(stop_tokens, token); }
 
   RequestId id;
   std::vector<TokenId> tokens;  // The prompt, then what retired steps have generated.
   int prompt_tokens;
   int max_tokens;
+  bool has_fixed_length = false;  // It asked for max_tokens, and no token can end it sooner.
   SamplingParams sampling;
   std::vector<LogitBias> logit_bias;
   std::vector<TokenId> stop_tokens;  // Sorted.

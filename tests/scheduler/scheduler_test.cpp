@@ -213,6 +213,39 @@ TEST(Scheduler, AdmitsOnlyWhatLeavesAPageForEachSequenceThatWillGrow) {
   EXPECT_EQ(computes(script.step()), (Ranges{{0, 60}, {0, 60}}));
 }
 
+Request of_fixed_length(TokenId first, int prompt_tokens, int max_tokens) {
+  return {.prompt = count_from(first, prompt_tokens), .max_tokens = max_tokens, .ignore_eos = true};
+}
+
+TEST(Scheduler, AdmitsAFixedLengthOnlyIfItsWholeCourseFits) {
+  Script script({.pages = 5});
+  script.add(of_fixed_length(100, 60, 100));  // Ends on three pages.
+  script.add(of_fixed_length(200, 60, 100));
+  EXPECT_EQ(computes(script.step()), (Ranges{{0, 60}}));
+  script.run();
+  EXPECT_EQ(script.stats().preemptions, 0);
+  EXPECT_LT(script.stats().steps, 150);  // The second began before the first had ended.
+}
+
+TEST(Scheduler, CountsOnThePagesOfAFixedLengthUnlessTheyAreShared) {
+  for (const bool shared : {false, true}) {
+    Script script({.pages = 5});
+    script.add(of_fixed_length(100, 130, 10));
+    script.add({.prompt = count_from(shared ? 100 : 300, shared ? 130 : 2), .max_tokens = 5});
+    script.step();
+    script.add(of_fixed_length(500, 10, 240));  // Ends on four pages.
+    EXPECT_EQ(computes(script.step()).size(), shared ? 2 : 3);
+  }
+}
+
+TEST(Scheduler, StartsTheLastOfTheQueueWithTheOthersRatherThanAlone) {
+  for (const int requests : {9, 10}) {
+    Script script({.pages = 24, .slots = 16, .outputs = 16});  // For eight at their longest.
+    for (int i = 0; i < requests; ++i) script.add(of_fixed_length(100 * i, 10, 150));
+    EXPECT_EQ(computes(script.step()).size(), requests == 9 ? 9 : 8);
+  }
+}
+
 TEST(Scheduler, PreemptsTheYoungestAndKeepsItsTokenInFlight) {
   Script script({.pages = 4, .prefix_caching = false});
   const RequestId older = script.add({.prompt = count_from(100, 60), .max_tokens = 100});

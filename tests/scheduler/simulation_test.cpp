@@ -14,12 +14,13 @@ constexpr int kRequests = 40;
 
 class Simulation {
  public:
-  explicit Simulation(int seed)
-      : random_(seed),
+  explicit Simulation(int seed, bool only_fixed_lengths = false)
+      : only_fixed_lengths_(only_fixed_lengths),
+        random_(seed),
         options_(random_options()),
         scheduler_(options_),
         device_(options_.limits, options_.pages),
-        steps_in_flight_(between(1, 3)) {}
+        steps_in_flight_(between(1, only_fixed_lengths ? 2 : 3)) {}
 
   SchedulerStats run() {
     while (requests_.size() < kRequests || !scheduler_.idle()) {
@@ -54,7 +55,7 @@ class Simulation {
   bool one_in(int n) { return between(1, n) == 1; }
 
   SchedulerOptions random_options() {
-    const int slots = between(1, 12);
+    const int slots = between(1, only_fixed_lengths_ ? 8 : 12);  // Too few for a thin batch.
     const int context = between(100, 400);
     return {.limits = {.slots = slots,
                        .rows = one_in(4) ? between(1, 8) : between(9, 600),
@@ -97,6 +98,12 @@ class Simulation {
     if (one_in(10)) request.constraint = fake_constraint(in_chain);
     if (one_in(4)) request.priority = between(-2, 2);
     if (one_in(6)) request.cache_salt = "salt";
+    request.ignore_eos = one_in(2);
+    if (only_fixed_lengths_) {
+      request = {.prompt = request.prompt, .max_tokens = between(1, 250), .ignore_eos = true};
+      request.prompt.resize(std::min<int>(std::ssize(request.prompt), context - 1));
+      request.cache_salt = std::to_string(requests_.size());
+    }
     scheduler_.add(requests_.size(), request);
     requests_.push_back(request);
     replies_.emplace_back();
@@ -137,6 +144,7 @@ class Simulation {
     expect_same_bits(reply, expected);
   }
 
+  bool only_fixed_lengths_;
   std::mt19937 random_;
   SchedulerOptions options_;
   Scheduler scheduler_;
@@ -160,6 +168,12 @@ TEST(Simulation, EveryRequestGetsTheTokensThatItWouldAlone) {
   }
   EXPECT_GT(preemptions, 200);
   EXPECT_GT(cached_tokens, 200 * kPageTokens);
+}
+
+TEST(Simulation, FixedLengthsDoNotPreemptEachOther) {
+  for (int seed = 0; seed < 50 && !HasFailure(); ++seed) {
+    EXPECT_EQ(Simulation(seed, /*only_fixed_lengths=*/true).run().preemptions, 0) << seed;
+  }
 }
 
 }  // namespace
