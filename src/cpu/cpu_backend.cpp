@@ -13,6 +13,7 @@
 #include "base/os.h"
 #include "base/thread_pool.h"
 #include "cpu/kernels.h"
+#include "cpu/matrices.h"
 #include "cpu/sampler.h"
 #include "cpu/weights.h"
 
@@ -28,12 +29,8 @@ Range part_of(int count, int parts, int index) {
   return {edge(index), edge(index + 1)};
 }
 
-std::byte* row_bytes(const Matrix& matrix, int row) {
-  return static_cast<std::byte*>(matrix.data) + size_of(matrix.dtype) * matrix.stride * row;
-}
-
 float* row_floats(const Matrix& matrix, int row) {
-  return reinterpret_cast<float*>(row_bytes(matrix, row));
+  return static_cast<float*>(matrix.data) + ptrdiff_t{matrix.stride} * row;
 }
 
 class CpuBackend final : public Backend {
@@ -41,12 +38,13 @@ class CpuBackend final : public Backend {
   CpuBackend(const BackendOptions& options, const InstructionSet& instructions)
       : options_(options),
         title_(instructions.title),
-        kernels_(instructions.make_kernels(options.dtype)),
+        kernels_(instructions.make_kernels(options, instructions.extensions)),
         memory_bytes_(available_memory_bytes()),
         pool_(options.threads),
         weights_(options.dtype, kernels_),
+        matrices_(kernels_),
         sampler_(options, kernels_) {
-    grow_scratch(2 * kMaxQueries * round_up(options.cache.head_dim, kMaxPanelWidth));
+    grow_scratch(kAttentionScratchRows * round_up(options.cache.head_dim, kMaxPanelWidth));
   }
 
   std::string description() const override {
@@ -55,8 +53,7 @@ class CpuBackend final : public Backend {
   }
 
   size_t free_bytes() const override {
-    size_t taken = weights_.bytes() + sampler_.bytes() + cache_.size();
-    for (const HostMemory& matrix : matrices_) taken += matrix.size();
+    const size_t taken = weights_.bytes() + matrices_.bytes() + sampler_.bytes() + cache_.size();
     return memory_bytes_ - std::min(memory_bytes_, taken);
   }
 
@@ -69,21 +66,19 @@ class CpuBackend final : public Backend {
   Matrix allocate(Rows rows, int cols, Role role) override {
     const DType dtype = role == Role::kLinearInput ? kernels_.input_dtype : DType::kFloat32;
     const int capacity = rows == Rows::kTokens ? options_.limits.rows : options_.limits.outputs;
-    // An odd number of lines keeps the rows of a tile in different sets of the cache. The padding
-    // is never written, so an odd last input is paired with zero.
-    const int line = kCacheLineBytes / static_cast<int>(size_of(dtype));
-    const int stride = (ceil_div(cols, line) | 1) * line;
-    matrices_.emplace_back(size_of(dtype) * stride * capacity, HostMemory::Pages::kSmall);
     if (role == Role::kHidden) grow_scratch(cols);
-    return {matrices_.back().data(), dtype, capacity, cols, stride};
+    return matrices_.allocate(capacity, cols, dtype);
   }
 
-  Matrix input_for(const Linear&, const Matrix& matrix, Writer) override { return matrix; }
+  Matrix input_for(const Linear& reader, const Matrix& matrix, Writer writer) override {
+    if (reader.quantization == Quantization::kNone) return matrix;
+    return matrices_.with_codes(matrix, reader.quantization, input_scaling(reader, writer));
+  }
 
   void start(int pages, std::function<void()> forward) override {
     forward_ = std::move(forward);
     constexpr size_t kOverreadBytes = kMaxPanelWidth * sizeof(float);  // See kernels/attention.h.
-    cache_ = HostMemory(options_.cache.page_bytes(options_.dtype) * pages + kOverreadBytes,
+    cache_ = HostMemory(options_.cache.page_bytes(options_.cache_dtype()) * pages + kOverreadBytes,
                         HostMemory::Pages::kSmall);
   }
 
@@ -157,6 +152,7 @@ class CpuBackend final : public Backend {
       float* stream = row_floats(residual, from);
       kernels_.add_norm(norm, stream, branch != nullptr ? row_floats(*branch, from) : nullptr,
                         rows == Rows::kTokens ? stream : scratch(thread), out, row);
+      if (out.codes.data != nullptr) kernels_.quantize_row(out, row);
     });
   }
 
@@ -174,16 +170,18 @@ class CpuBackend final : public Backend {
     const int blocks = ceil_div(count, kMaxLinearRows);
     const int parts =
         std::min(weight.panels, ceil_div(static_cast<int>(rounds), blocks) * pool_.threads());
+    const LinearKernel kernel = kernel_for(weight.quantization);
     pool_.run(blocks * parts, [&](int task, int) {
-      kernels_.linear(weight, in, out, part_of(count, blocks, task / parts),
-                      part_of(weight.panels, parts, task % parts));
+      kernel(weight, in, out, part_of(count, blocks, task / parts),
+             part_of(weight.panels, parts, task % parts));
     });
+    quantize(rows, out);
   }
 
   void attention(const Attention& layer, const Matrix& qkv, const Matrix* angles,
                  const Matrix& out) override {
     const CacheSpec& spec = options_.cache;
-    const size_t page_bytes = spec.page_bytes(options_.dtype);
+    const size_t page_bytes = spec.page_bytes(options_.cache_dtype());
     const AttentionCall call{.layer = layer,
                              .qkv = qkv,
                              .angles = angles,
@@ -203,24 +201,17 @@ class CpuBackend final : public Backend {
       const QueryBlock& block = plan_[index];
       kernels_.attend(call, *block.sequence, block.kv_head, block.queries, scratch(thread));
     });
+    quantize(Rows::kTokens, out);
   }
 
   void sample(const Matrix& logits) override { logits_ = logits; }
 
   void write(const Matrix& matrix, std::span<const float> values) override {
-    const auto cols = static_cast<size_t>(matrix.cols);
-    for (int row = 0; row * cols < values.size(); ++row) {
-      convert(&values[row * cols], DType::kFloat32, row_bytes(matrix, row), matrix.dtype, cols);
-    }
+    matrices_.write(matrix, values);
   }
 
   std::vector<float> read(const Matrix& matrix, int rows) override {
-    const auto cols = static_cast<size_t>(matrix.cols);
-    std::vector<float> values(rows * cols);
-    for (int row = 0; row < rows; ++row) {
-      convert(row_bytes(matrix, row), matrix.dtype, &values[row * cols], DType::kFloat32, cols);
-    }
-    return values;
+    return matrices_.read(matrix, rows);
   }
 
  private:
@@ -241,6 +232,11 @@ class CpuBackend final : public Backend {
     return static_cast<const PackedLinear&>(linear);
   }
 
+  LinearKernel kernel_for(Quantization quantization) const {
+    if (quantization == Quantization::kNone) return kernels_.linear;
+    return quantization == Quantization::kFloat8 ? kernels_.linear_float8 : kernels_.linear_int8;
+  }
+
   int count_of(Rows rows) const {
     return static_cast<int>(rows == Rows::kTokens ? places_.size() : step_->outputs.size());
   }
@@ -254,6 +250,12 @@ class CpuBackend final : public Backend {
       const Range range = part_of(count, tasks, task);
       for (int row = range.begin; row < range.end; ++row) body(row, thread);
     });
+  }
+
+  // A pass of its own, for writers whose tasks own less than a block of a row.
+  void quantize(Rows rows, const Matrix& matrix) {
+    if (matrix.codes.data == nullptr) return;
+    for_each_row(rows, 4, [&](int row, int) { kernels_.quantize_row(matrix, row); });
   }
 
   void sample_outputs(const Step& step, std::span<const MaskWord> masks) {
@@ -304,11 +306,11 @@ class CpuBackend final : public Backend {
   size_t memory_bytes_;  // What was available before the first weight.
   ThreadPool pool_;
   Weights weights_;
+  Matrices matrices_;
   Sampler sampler_;
   std::function<void()> forward_;
 
   // On small pages, so that only what steps touch becomes resident.
-  std::vector<HostMemory> matrices_;
   HostMemory cache_;
   HostMemory scratch_;
   int scratch_floats_ = 0;  // For each thread.

@@ -8,7 +8,7 @@
 
 namespace warploom {
 
-// Those of "plain", "avx2", "avx512" and "avx512_bf16" that this processor has, in that order.
+// Those of "plain", "avx2", "avx512", "avx512_bf16" and "amx" that can run here, in that order.
 std::vector<std::string> cpu_instruction_sets();
 
 // Runs the last of them, or none past the one that the variable WARPLOOM_CPU_ISA names.

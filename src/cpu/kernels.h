@@ -8,16 +8,32 @@
 
 namespace warploom::cpu {
 
+inline constexpr int kInt8Group = 4;
+inline constexpr int kInt8Offset = 128;  // Added to INT8 weights: VNNI wants one side unsigned.
+
 // A panel holds the weights of two vectors of outputs, as [depth / group][2 * lanes][group], so a
 // thread reads one sequential stream. When gated, one vector is the gate and the other its up
-// projection. What pads the last panel and the last group is zero.
+// projection. The bytes that pad the last panel and the depth are zero.
 struct PackedLinear : Linear {
   const std::byte* weights = nullptr;
-  const float* bias = nullptr;  // [panels][2 * lanes], or null.
+  const float* scales = nullptr;  // [panels][scale_blocks][2 * lanes], or null.
+  const float* bias = nullptr;    // [panels][2 * lanes], or null.
   int panels = 0;
-  int depth = 0;  // `inputs`, rounded up to whole groups.
+  int depth = 0;  // `inputs`, padded.
+  int group = 0;
+  int value_bytes = 0;
+  int scale_blocks = 0;  // 1 for Scaling::kRows.
   Activation activation = Activation::kNone;
   bool gated = false;
+};
+
+// A Matrix with codes. Its writer fills `data` with floats, and `quantize_row` makes the codes, as
+// [rows][stride]. FP8 codes are held in Kernels::input_dtype, ready to multiply. `scales` is
+// [rows][stride / kInt8Block] of this, for the row's blocks in order. All have the same scale under
+// Scaling::kRows.
+struct InputBlock {
+  float scale;
+  int32_t correction;  // INT8: cancels kInt8Offset in a dot product with this block.
 };
 
 struct Range {
@@ -27,7 +43,7 @@ struct Range {
 
 // One layer's attention in one step. Each page holds, for each layer and kv head, a block of keys
 // as [kPageTokens / (2 * lanes)][head_dim / group][2 * lanes][group], then one of values as
-// [kPageTokens / group][head_dim][group].
+// [kPageTokens / group][head_dim][group]. In FP8 their scales follow, as [2][kPageTokens].
 struct AttentionCall {
   const Attention& layer;
   const Matrix& qkv;
@@ -44,14 +60,25 @@ struct AttentionCall {
 inline constexpr int kMaxPanelWidth = 32;   // 2 * lanes, for the widest vectors.
 inline constexpr int kMaxLinearRows = 128;  // For one call of `linear`.
 inline constexpr int kMaxQueries = 48;      // For one call of `attend`.
+inline constexpr int kAttentionScratchRows = 2 * kMaxQueries + kPageTokens + 1;
+inline constexpr int kSpareRows = 32;  // `linear` may read so many past its last, to no effect.
+
+using LinearKernel = void (*)(const PackedLinear& weight, const Matrix& in, const Matrix& out,
+                              Range rows, Range panels);
 
 struct Kernels {
   int lanes;          // Floats in a vector.
   int group;          // Consecutive inputs that one instruction multiplies and sums.
+  int depth_step;     // Of weights that are not INT8, `depth` is a multiple.
   DType input_dtype;  // Of Role::kLinearInput. All other activations are float32.
 
-  void (*linear)(const PackedLinear& weight, const Matrix& in, const Matrix& out, Range rows,
-                 Range panels);
+  LinearKernel linear;
+  LinearKernel linear_float8;
+  LinearKernel linear_int8;
+
+  void (*quantize_row)(const Matrix& matrix, int row);
+  // Writes `count` codes as a PackedLinear holds them, and returns their one scale.
+  float (*quantize_weights)(Quantization quantization, const float* values, int count, void* codes);
 
   // sum = residual + branch (if any); row `out_row` of out = norm(sum). `sum` may be `residual`.
   void (*add_norm)(const Norm& norm, const float* residual, const float* branch, float* sum,
@@ -60,7 +87,7 @@ struct Kernels {
   // Normalizes and rotates one key, and stores it with its value.
   void (*store)(const AttentionCall& call, const StepSequence& sequence, int row, int kv_head);
   // A sequence's queries for one kv head are numbered by row, then by head within the group.
-  // scratch: [2][kMaxQueries][head_dim, rounded up to kMaxPanelWidth]
+  // scratch: [kAttentionScratchRows][head_dim, rounded up to kMaxPanelWidth]
   void (*attend)(const AttentionCall& call, const StepSequence& sequence, int kv_head,
                  Range queries, float* scratch);
 
@@ -72,25 +99,32 @@ struct Kernels {
                          float min_logit, float min_weight, float* weights);
 };
 
-// Each is kernels/table.cpp, compiled for one instruction set. `dtype`: of weights and cache.
+// Instructions that only linear layers use, and so are not worth compiling all kernels again.
+struct Extensions {
+  bool vnni = false;
+  bool amx = false;
+};
+
+// Each is kernels/table.cpp, compiled for one instruction set.
 namespace plain {
-Kernels make_kernels(DType dtype);
+Kernels make_kernels(const BackendOptions& options, Extensions extensions);
 }
 namespace avx2 {
-Kernels make_kernels(DType dtype);
+Kernels make_kernels(const BackendOptions& options, Extensions extensions);
 }
 namespace avx512 {
-Kernels make_kernels(DType dtype);
+Kernels make_kernels(const BackendOptions& options, Extensions extensions);
 }
 namespace avx512_bf16 {
-Kernels make_kernels(DType dtype);
+Kernels make_kernels(const BackendOptions& options, Extensions extensions);
 }
 
 struct InstructionSet {
   std::string_view name;
   std::string_view title;
   bool available;
-  Kernels (*make_kernels)(DType dtype);
+  Kernels (*make_kernels)(const BackendOptions& options, Extensions extensions);
+  Extensions extensions;
 };
 
 InstructionSet choose_instruction_set();

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/float8.h"
 #include "base/half.h"
 #include "base/math.h"
 
@@ -25,19 +26,43 @@ void interleave(const std::byte* from, int rows, size_t row_bytes, std::byte* to
   }
 }
 
+// Where a row of the source lies in [panels][blocks][width], at block 0. The source's rows are one
+// part, or a gate and an up projection that share every panel.
+ptrdiff_t place_of(const PackedLinear& weight, int row, int width, int blocks = 1) {
+  const int part_width = weight.gated ? width / 2 : width;
+  const int output = row % weight.outputs;
+  return ptrdiff_t{output / part_width} * blocks * width + row / weight.outputs * part_width +
+         output % part_width;
+}
+
+// An INT8 weight, as it is packed.
+struct OffsetInt8 {
+  uint8_t bits;
+};
+
+using warploom::to_float;
+float to_float(OffsetInt8 code) { return static_cast<float>(code.bits - kInt8Offset); }
+
 template <typename T>
-void add_interleaved(const PackedLinear& weight, int row, int width, int group, float* out) {
+void add_interleaved(const PackedLinear& weight, int row, int width, float* out) {
+  const int group = weight.group;
   const T* from = reinterpret_cast<const T*>(weight.weights) +
-                  ptrdiff_t{row / width} * width * weight.depth + ptrdiff_t{row % width} * group;
+                  place_of(weight, row, width, weight.depth / group) * group;
+  const ptrdiff_t first_scale = place_of(weight, row, width, weight.scale_blocks);
   for (int i = 0; i < weight.inputs; from += ptrdiff_t{width} * group) {
-    for (int j = 0; j < group && i < weight.inputs; ++j) out[i++] += to_float(from[j]);
+    const int block = weight.scaling == Scaling::kBlocks ? i / kFloat8Block : 0;
+    const float scale = weight.scales != nullptr ? weight.scales[first_scale + block * width] : 1;
+    for (int j = 0; j < group && i < weight.inputs; ++j) out[i++] += to_float(from[j]) * scale;
   }
+}
+
+bool keeps_codes(const LinearSource& source) {
+  return source.quantization == Quantization::kFloat8 && source.weight.scaling != Scaling::kNone;
 }
 
 }  // namespace
 
-Weights::Weights(DType dtype, const Kernels& kernels)
-    : dtype_(dtype), lanes_(kernels.lanes), group_(kernels.group) {}
+Weights::Weights(DType dtype, const Kernels& kernels) : dtype_(dtype), kernels_(kernels) {}
 
 std::byte* Weights::take(size_t bytes) {
   bytes = round_up<size_t>(bytes, 64);
@@ -60,51 +85,94 @@ const float* Weights::pack_floats(std::span<const float> values) {
   return packed;
 }
 
-const PackedLinear& Weights::pack(const LinearSource& source, ThreadPool& pool) {
-  // The source's rows are one part, or a gate and an up projection that share every panel.
-  const int parts = source.gated ? 2 : 1;
-  const int width = 2 * lanes_;
-  const int part_width = width / parts;
-
+PackedLinear Weights::layout_of(const LinearSource& source) const {
+  const bool int8 = source.quantization == Quantization::kInt8;
   PackedLinear packed;
   packed.inputs = source.weight.cols;
-  packed.outputs = source.weight.rows / parts;
-  packed.panels = ceil_div(packed.outputs, part_width);
-  packed.depth = round_up(packed.inputs, group_);
+  packed.outputs = source.weight.rows / (source.gated ? 2 : 1);
+  packed.quantization = source.quantization;
+  packed.panels = ceil_div(source.weight.rows, 2 * kernels_.lanes);
+  packed.depth = round_up(packed.inputs, int8 ? kInt8Block : kernels_.depth_step);
+  packed.group = int8 ? kInt8Group : kernels_.group;
+  packed.value_bytes = static_cast<int>(size_of(dtype_));
   packed.activation = source.activation;
   packed.gated = source.gated;
+  if (source.quantization != Quantization::kNone) {
+    packed.value_bytes = 1;
+    packed.scaling = keeps_codes(source) ? source.weight.scaling : Scaling::kRows;
+    packed.scale_blocks =
+        packed.scaling == Scaling::kBlocks ? ceil_div(packed.inputs, kFloat8Block) : 1;
+  }
+  return packed;
+}
+
+const PackedLinear& Weights::pack(const LinearSource& source, ThreadPool& pool) {
+  PackedLinear packed = layout_of(source);
+  const int width = 2 * kernels_.lanes;
+  const size_t columns = static_cast<size_t>(packed.panels) * width;
 
   if (!source.bias.empty()) {
-    std::vector<float> bias(static_cast<size_t>(packed.panels) * width);
+    auto* bias = reinterpret_cast<float*>(take(sizeof(float) * columns));
     for (int row = 0; row < source.weight.rows; ++row) {
-      const int output = row % packed.outputs;
-      const int column = row / packed.outputs * part_width + output % part_width;
-      bias[output / part_width * width + column] = source.bias[row];
+      bias[place_of(packed, row, width)] = source.bias[row];
     }
-    packed.bias = pack_floats(bias);
+    packed.bias = bias;
   }
-
-  const size_t group_bytes = size_of(dtype_) * group_;
-  const size_t row_bytes = size_of(dtype_) * packed.inputs;
-  const size_t panel_bytes = size_of(dtype_) * packed.depth * width;
-  std::byte* weights = take(panel_bytes * packed.panels);
+  float* scales = nullptr;
+  if (packed.scale_blocks > 0) {
+    scales = reinterpret_cast<float*>(take(sizeof(float) * columns * packed.scale_blocks));
+  }
+  std::byte* weights = take(columns * packed.depth * packed.value_bytes);
+  packed.scales = scales;
   packed.weights = weights;
 
+  struct Buffers {
+    std::vector<float> floats;
+    std::vector<std::byte> dense;
+  };
+  const size_t inputs = packed.inputs;
+  const size_t row_bytes = inputs * packed.value_bytes;
+  // Leaves the rows in `dense` as they are to be held, and their scales in place.
+  const auto read = [&](int first, int rows, Buffers& buffers) {
+    buffers.dense.resize(rows * row_bytes);
+    std::byte* dense = buffers.dense.data();
+    if (packed.quantization == Quantization::kNone) {
+      source.weight.read(first, rows, dtype_, dense);
+    } else if (keeps_codes(source)) {
+      source.weight.read(first, rows, DType::kFloat8, dense);
+      for (int row = first; row < first + rows; ++row) {
+        float* to = scales + place_of(packed, row, width, packed.scale_blocks);
+        for (int block = 0; block < packed.scale_blocks; ++block) {
+          to[block * width] = source.weight.scale(row, block);
+        }
+      }
+    } else {
+      buffers.floats.resize(rows * inputs);
+      source.weight.read(first, rows, DType::kFloat32, buffers.floats.data());
+      for (int row = 0; row < rows; ++row) {
+        scales[place_of(packed, first + row, width)] =
+            kernels_.quantize_weights(packed.quantization, &buffers.floats[row * inputs],
+                                      packed.inputs, dense + row * inputs);
+      }
+    }
+  };
+
   constexpr size_t kTaskBytes = size_t{256} << 10;
-  const int task_rows = static_cast<int>(ceil_div(kTaskBytes, panel_bytes)) * part_width;
-  const auto place = group_bytes == 2 ? interleave<2> : interleave<4>;
-  std::vector<std::vector<std::byte>> buffers(pool.threads());
+  const int part_width = packed.gated ? width / 2 : width;
+  const int task_rows = static_cast<int>(ceil_div(kTaskBytes, row_bytes * width)) * part_width;
+  const int group_bytes = packed.value_bytes * packed.group;
+  const auto place = group_bytes == 1   ? interleave<1>
+                     : group_bytes == 2 ? interleave<2>
+                                        : interleave<4>;
+  std::vector<Buffers> buffers(pool.threads());
   pool.run(ceil_div(packed.outputs, task_rows), [&](int task, int thread) {
-    const int first = task * task_rows;
-    const int rows = std::min(task_rows, packed.outputs - first);
-    std::vector<std::byte>& dense = buffers[thread];
-    dense.resize(rows * row_bytes);
-    for (int part = 0; part < parts; ++part) {
-      source.weight.read(part * packed.outputs + first, rows, dtype_, dense.data());
+    const int rows = std::min(task_rows, packed.outputs - task * task_rows);
+    for (int first = task * task_rows; first < source.weight.rows; first += packed.outputs) {
+      read(first, rows, buffers[thread]);
       for (int row = 0; row < rows; row += part_width) {
-        std::byte* panel = weights + (first + row) / part_width * panel_bytes;
-        place(dense.data() + row * row_bytes, std::min(part_width, rows - row), row_bytes,
-              panel + group_bytes * part * part_width, width);
+        const ptrdiff_t to = place_of(packed, first + row, width, packed.depth / packed.group);
+        place(&buffers[thread].dense[row * row_bytes], std::min(part_width, rows - row), row_bytes,
+              weights + to * group_bytes, width);
       }
     }
   });
@@ -112,13 +180,19 @@ const PackedLinear& Weights::pack(const LinearSource& source, ThreadPool& pool) 
 }
 
 void Weights::add_row(const PackedLinear& weight, int row, float* out) const {
-  switch (dtype_) {
+  const int width = 2 * kernels_.lanes;
+  if (weight.quantization == Quantization::kInt8) {
+    return add_interleaved<OffsetInt8>(weight, row, width, out);
+  }
+  switch (weight.quantization == Quantization::kFloat8 ? DType::kFloat8 : dtype_) {
     case DType::kFloat32:
-      return add_interleaved<float>(weight, row, 2 * lanes_, group_, out);
+      return add_interleaved<float>(weight, row, width, out);
     case DType::kFloat16:
-      return add_interleaved<Float16>(weight, row, 2 * lanes_, group_, out);
+      return add_interleaved<Float16>(weight, row, width, out);
     case DType::kBFloat16:
-      return add_interleaved<BFloat16>(weight, row, 2 * lanes_, group_, out);
+      return add_interleaved<BFloat16>(weight, row, width, out);
+    case DType::kFloat8:
+      return add_interleaved<Float8>(weight, row, width, out);
   }
 }
 

@@ -26,10 +26,10 @@ class Weights {
 
  private:
   std::byte* take(size_t bytes);
+  PackedLinear layout_of(const LinearSource& source) const;
 
   DType dtype_;
-  int lanes_;
-  int group_;
+  const Kernels& kernels_;
   std::deque<PackedLinear> linears_;
   std::vector<HostMemory> arenas_;
   std::span<std::byte> unused_;  // Of the last arena.

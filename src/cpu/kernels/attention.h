@@ -3,6 +3,8 @@
 //
 // Work:   a block of queries that share a kv head visits each page once: a product for the scores,
 //         a step of each query's running softmax, and a product with the values.
+//         An FP8 page is first widened to T. Its keys' scales multiply the scores, and its values'
+//         the weights.
 // Order:  pages go left to right from fixed positions. A key that a query may not see has weight
 //         exactly 0 and leaves its sums as they were, so its neighbours in the block do not matter.
 // Hazard: where no token was stored, a page holds any bytes, and 0 * NaN is NaN. So scores of such
@@ -11,7 +13,10 @@
 //         past the page; those sums are dropped.
 #pragma once
 
+#include <type_traits>
+
 #include "cpu/kernels/multiply.h"
+#include "cpu/kernels/quantize.h"
 #include "cpu/kernels/rows.h"
 
 namespace warploom::cpu::WARPLOOM_ISA {
@@ -19,15 +24,25 @@ namespace warploom::cpu::WARPLOOM_ISA {
 static_assert(kPageTokens % kPanelWidth == 0);
 
 template <typename Cached>
+inline constexpr bool kHasScales = std::is_same_v<Cached, Float8>;
+
+template <typename Cached>
 struct CacheBlock {
   Cached* keys;
   Cached* values;
+  Float16* key_scales = nullptr;
+  Float16* value_scales = nullptr;
 
   CacheBlock(const AttentionCall& call, const StepSequence& sequence, int page, int kv_head) {
     const ptrdiff_t elements = ptrdiff_t{kPageTokens} * call.head_dim;
     std::byte* start = call.cache + call.pages[sequence.first_page + page] * call.page_bytes;
-    keys = reinterpret_cast<Cached*>(start) + 2 * elements * kv_head;
+    const ptrdiff_t scale_bytes = kHasScales<Cached> ? sizeof(Float16) * kPageTokens : 0;
+    keys = reinterpret_cast<Cached*>(start) + 2 * (elements + scale_bytes) * kv_head;
     values = keys + elements;
+    if constexpr (kHasScales<Cached>) {
+      key_scales = reinterpret_cast<Float16*>(values + elements);
+      value_scales = key_scales + kPageTokens;
+    }
   }
 };
 
@@ -65,7 +80,8 @@ void scatter(const float* from, int count, Cached* to, ptrdiff_t stride) {
   }
 }
 
-template <typename Cached>
+// The cache holds `Cached`, laid out for the multiplier of T.
+template <typename T, typename Cached>
 void store_token(const AttentionCall& call, const StepSequence& sequence, int row, int kv_head) {
   const int dim = call.head_dim;
   const int position = sequence.first_position + row - sequence.first_row;
@@ -74,21 +90,25 @@ void store_token(const AttentionCall& call, const StepSequence& sequence, int ro
 
   float* key = head_of(call, row, call.query_heads + kv_head);
   normalize_and_rotate(call, call.layer.key_norm, row, key);
+  float* value = head_of(call, row, call.query_heads + call.kv_heads + kv_head);
+  if constexpr (kHasScales<Cached>) {
+    block.key_scales[token] = divide_by_cache_scale(key, dim);
+    block.value_scales[token] = divide_by_cache_scale(value, dim);
+  }
+
   // Keys are the columns of a right operand, and values are its depth.
   Cached* panel = block.keys + token / kPanelWidth * kPanelWidth * dim;
-  scatter<kGroup<Cached>>(key, dim,
-                          panel + right_offset<Cached>(0, token % kPanelWidth, kPanelWidth),
-                          kPanelWidth * kGroup<Cached>);
+  scatter<kGroup<T>>(key, dim, panel + right_offset<T>(0, token % kPanelWidth, kPanelWidth),
+                     kPanelWidth * kGroup<T>);
 
-  const float* value = head_of(call, row, call.query_heads + call.kv_heads + kv_head);
-  Cached* to = block.values + right_offset<Cached>(token, 0, dim);
-  if constexpr (kGroup<Cached> == 1) {
+  Cached* to = block.values + right_offset<T>(token, 0, dim);
+  if constexpr (kGroup<T> == 1) {
     copy_scaled(value, 1, dim, to);
   } else {
-    if (token % kGroup<Cached> == 0 && row == sequence.first_row + sequence.rows - 1) {
-      std::memset(to, 0, sizeof(Cached) * kGroup<Cached> * dim);
+    if (token % kGroup<T> == 0 && row == sequence.first_row + sequence.rows - 1) {
+      std::memset(to, 0, sizeof(Cached) * kGroup<T> * dim);
     }
-    scatter<1>(value, dim, to, kGroup<Cached>);
+    scatter<1>(value, dim, to, kGroup<T>);
   }
 }
 
@@ -99,17 +119,20 @@ struct RunningSoftmax {
 
   // Turns a page's scores into weights, and rescales `sums` to match. `visible` counts from the
   // page's first key and may reach outside the page.
-  template <typename Weight>
-  void add_page(const float* scores, Range visible, Weight* weights, float* sums, int sums_width) {
+  template <typename Cached, typename Weight>
+  void add_page(const CacheBlock<Cached>& block, const float* scores, Range visible,
+                Weight* weights, float* sums, int sums_width) {
     constexpr int kVectors = kPageTokens / kLanes;
     const auto begin = static_cast<uint32_t>(visible.begin);
     const auto length = static_cast<uint32_t>(visible.end - visible.begin);
+    const auto is_visible = [&](uint32_t i) { return lane_numbers() + (i - begin) < length; };
     Vec masked[kVectors];
     Vec page_largest = splat(largest);
 #pragma GCC unroll 4
     for (uint32_t i = 0; i < kPageTokens; i += kLanes) {
-      const Vec score =
-          lane_numbers() + (i - begin) < length ? load(scores + i) : splat(-kInfinity);
+      Vec score = load(scores + i);
+      if constexpr (kHasScales<Cached>) score *= load(block.key_scales + i);
+      score = is_visible(i) ? score : splat(-kInfinity);
       page_largest = max(score, page_largest);
       masked[i / kLanes] = score;
     }
@@ -120,15 +143,18 @@ struct RunningSoftmax {
     for (int i = 0; i < sums_width; i += kLanes) store(sums + i, load(sums + i) * shrink);
 #pragma GCC unroll 4
     for (int i = 0; i < kPageTokens; i += kLanes) {
-      const Vec weight = exp(masked[i / kLanes] - raised);
-      store(weights + i, weight);
+      Vec weight = exp(masked[i / kLanes] - raised);
       sum += weight;
+      if constexpr (kHasScales<Cached>) {
+        weight = is_visible(i) ? weight * load(block.value_scales + i) : Vec{};
+      }
+      store(weights + i, weight);
     }
     total = sum;
   }
 };
 
-template <typename Cached>
+template <typename T, typename Cached>
 void attend(const AttentionCall& call, const StepSequence& sequence, int kv_head, Range queries,
             float* scratch) {
   const Attention& layer = call.layer;
@@ -138,15 +164,23 @@ void attend(const AttentionCall& call, const StepSequence& sequence, int kv_head
   const int count = queries.end - queries.begin;
   const auto row_of_query = [&](int i) { return sequence.first_row + (queries.begin + i) / group; };
   const auto head_of_query = [&](int i) { return kv_head * group + (queries.begin + i) % group; };
-  const auto scaled = [&](ptrdiff_t i) {
-    return reinterpret_cast<Left<Cached>*>(scratch) + i * width;
-  };
+  const auto scaled = [&](ptrdiff_t i) { return reinterpret_cast<Left<T>*>(scratch) + i * width; };
   const auto sums = [&](ptrdiff_t i) { return scratch + (count + i) * width; };
+  // `size` values of the cache, as the multiplier takes them. Valid until the next call.
+  const auto operand = [&](const Cached* from, [[maybe_unused]] int size) -> const T* {
+    if constexpr (kHasScales<Cached>) {
+      T* wide = reinterpret_cast<T*>(sums(count));
+      widen_codes(from, size, wide, from);
+      return wide;
+    } else {
+      return from;
+    }
+  };
 
   Range visible[kMaxQueries] = {};
   RunningSoftmax softmax[kMaxQueries];
   alignas(Vec) float scores[kMaxQueries][kPageTokens];
-  alignas(Vec) Left<Cached> weights[kMaxQueries][kPageTokens];
+  alignas(Vec) Left<T> weights[kMaxQueries][kPageTokens];
   for (int i = 0; i < count; ++i) {
     const int row = row_of_query(i);
     float* query = head_of(call, row, head_of_query(i));
@@ -164,35 +198,36 @@ void attend(const AttentionCall& call, const StepSequence& sequence, int kv_head
     const CacheBlock<Cached> next(call, sequence, min(page + 1, last_page), kv_head);
     const int first = page * kPageTokens;
     // The keys of this page that any of the queries sees, in whole groups.
-    const int begin = max(visible[0].begin - first, 0) / kGroup<Cached> * kGroup<Cached>;
-    const int end = divide_up(min(visible[count - 1].end - first, kPageTokens), kGroup<Cached>) *
-                    kGroup<Cached>;
+    const int begin = max(visible[0].begin - first, 0) / kGroup<T> * kGroup<T>;
+    const int end =
+        divide_up(min(visible[count - 1].end - first, kPageTokens), kGroup<T>) * kGroup<T>;
 
     for (ptrdiff_t key = begin - begin % kPanelWidth; key < end; key += kPanelWidth) {
-      multiply<Cached>(count, {.left = scaled(0),
-                               .left_stride = width,
-                               .right = block.keys + key * dim,
-                               .right_columns = kPanelWidth,
-                               .depth = dim,
-                               .sums = &scores[0][key],
-                               .sums_stride = kPageTokens,
-                               .accumulate = false,
-                               .upcoming = block.values + key * dim});
+      multiply<Product<T>>(count, {.left = scaled(0),
+                                   .left_stride = width,
+                                   .right = operand(block.keys + key * dim, kPanelWidth * dim),
+                                   .right_columns = kPanelWidth,
+                                   .depth = dim,
+                                   .sums = &scores[0][key],
+                                   .sums_stride = kPageTokens,
+                                   .accumulate = false,
+                                   .upcoming = block.values + key * dim});
     }
     for (int i = 0; i < count; ++i) {
-      softmax[i].add_page(scores[i], {visible[i].begin - first, visible[i].end - first}, weights[i],
-                          sums(i), width);
+      softmax[i].add_page(block, scores[i], {visible[i].begin - first, visible[i].end - first},
+                          weights[i], sums(i), width);
     }
+    const T* values = operand(block.values + begin * dim, (end - begin) * dim);
     for (ptrdiff_t column = 0; column < dim; column += kPanelWidth) {
-      multiply<Cached>(count, {.left = &weights[0][begin],
-                               .left_stride = kPageTokens,
-                               .right = block.values + right_offset<Cached>(begin, column, dim),
-                               .right_columns = dim,
-                               .depth = end - begin,
-                               .sums = sums(0) + column,
-                               .sums_stride = width,
-                               .accumulate = true,
-                               .upcoming = next.keys + column * kPageTokens});
+      multiply<Product<T>>(count, {.left = &weights[0][begin],
+                                   .left_stride = kPageTokens,
+                                   .right = values + right_offset<T>(0, column, dim),
+                                   .right_columns = dim,
+                                   .depth = end - begin,
+                                   .sums = sums(0) + column,
+                                   .sums_stride = width,
+                                   .accumulate = true,
+                                   .upcoming = next.keys + column * kPageTokens});
     }
   }
 

@@ -2,10 +2,13 @@
 //
 // Work:   the weights pass once, in the order in which they lie, in slices that stay in the cache
 //         while all rows use them.
+// Order:  with 8 bits, each block of inputs is summed alone, scaled, and added to those before it.
 // Floor:  weight bytes / memory bandwidth for few rows, the multipliers' rate for many.
 #pragma once
 
 #include "cpu/kernels/multiply.h"
+#include "cpu/kernels/multiply_int8.h"
+#include "cpu/kernels/quantize.h"
 #include "cpu/kernels/rows.h"
 
 namespace warploom::cpu::WARPLOOM_ISA {
@@ -28,52 +31,133 @@ void finish_panel(const PackedLinear& weight, ptrdiff_t panel, const float* sums
   const float* bias = weight.bias != nullptr ? weight.bias + panel * kPanelWidth : nullptr;
   const Vec low_bias = bias != nullptr ? load(bias) : Vec{};
   const Vec high_bias = bias != nullptr ? load(bias + kLanes) : Vec{};
+  const float* scales =
+      weight.scaling == Scaling::kRows ? weight.scales + panel * kPanelWidth : nullptr;
+  const Vec low_scale = scales != nullptr ? load(scales) : splat(1);
+  const Vec high_scale = scales != nullptr ? load(scales + kLanes) : splat(1);
   const int column = static_cast<int>(panel) * (gated ? kLanes : kPanelWidth);
   const int left = weight.outputs - column;
   out += column;
   for (int row = 0; row < rows; ++row, sums += kPanelWidth, out += out_stride) {
-    const Vec low = activate(activation, load(sums) + low_bias);
-    const Vec high = load(sums + kLanes) + high_bias;
+    const Vec low = activate(activation, fma(load(sums), low_scale, low_bias));
+    const Vec high = fma(load(sums + kLanes), high_scale, high_bias);
     store(out, gated ? low * high : low, left);
     if (!gated && left > kLanes) store(out + kLanes, activate(activation, high), left - kLanes);
   }
 }
 
-template <typename T>
-void linear(const PackedLinear& weight, const Matrix& in, const Matrix& out, Range rows,
-            Range panels) {
+// Part of a panel's depth, and the rows to multiply it by.
+struct Slice {
+  const PackedLinear& weight;
+  const Matrix& in;
+  int first_row;
+  int rows;
+  int panel;
+  int start;  // In the depth, at a multiple of kFloat8Block.
+  int depth;
+  const std::byte* weights;
+  const std::byte* upcoming;
+  float* sums;  // [kMaxLinearRows][kPanelWidth]; to be overwritten at start 0, else added to.
+};
+
+template <typename T, auto kMultiply = multiply<Product<T>>>
+void sum_floats(const Slice& slice) {
+  kMultiply(slice.rows, {.left = row_of<Left<T>>(slice.in, slice.first_row) + slice.start,
+                         .left_stride = slice.in.stride,
+                         .right = reinterpret_cast<const T*>(slice.weights),
+                         .right_columns = kPanelWidth,
+                         .depth = slice.depth,
+                         .sums = slice.sums,
+                         .sums_stride = kPanelWidth,
+                         .accumulate = slice.start > 0,
+                         .upcoming = slice.upcoming});
+}
+
+// No processor multiplies FP8, so each block of weights is widened to T, once for all rows.
+template <typename T, auto kMultiply = multiply<Product<T>>>
+void sum_float8(const Slice& slice) {
+  const PackedLinear& weight = slice.weight;
+  alignas(Vec) T wide[kFloat8Block * kPanelWidth];
+  alignas(Vec) float dots[kMaxLinearRows * kPanelWidth];
+  for (int done = 0; done < slice.depth; done += kFloat8Block) {
+    const int start = slice.start + done;
+    const int block = start / kFloat8Block;
+    const int depth = min(kFloat8Block, slice.depth - done);
+    widen_codes(reinterpret_cast<const Float8*>(slice.weights) + done * kPanelWidth,
+                depth * kPanelWidth, wide, slice.upcoming + done * kPanelWidth);
+    kMultiply(slice.rows, {.left = codes_of<T>(slice.in, slice.first_row) + start,
+                           .left_stride = slice.in.stride,
+                           .right = wide,
+                           .right_columns = kPanelWidth,
+                           .depth = depth,
+                           .sums = dots,
+                           .sums_stride = kPanelWidth,
+                           .accumulate = false,
+                           .upcoming = wide});
+    const ptrdiff_t scales = (ptrdiff_t{slice.panel} * weight.scale_blocks + block) * kPanelWidth;
+    for (int column = 0; column < kPanelWidth; column += kLanes) {
+      const Vec weight_scale =
+          weight.scaling == Scaling::kBlocks ? load(weight.scales + scales + column) : splat(1);
+      for (int row = 0; row < slice.rows; ++row) {
+        const int at = row * kPanelWidth + column;
+        const Vec scale = weight_scale * blocks_of(slice.in, slice.first_row + row)[block].scale;
+        store(slice.sums + at,
+              fma(load(dots + at), scale, start > 0 ? load(slice.sums + at) : Vec{}));
+      }
+    }
+  }
+}
+
+template <typename Dot, auto kMultiply = multiply<Int8Product<Dot>>>
+void sum_int8(const Slice& slice) {
+  if (slice.start == 0) std::memset(slice.sums, 0, sizeof(float) * slice.rows * kPanelWidth);
+  kMultiply(slice.rows, {.left = codes_of<int8_t>(slice.in, slice.first_row) + slice.start,
+                         .blocks = blocks_of(slice.in, slice.first_row) + slice.start / kInt8Block,
+                         .left_stride = slice.in.stride,
+                         .right = reinterpret_cast<const uint8_t*>(slice.weights),
+                         .depth = slice.depth,
+                         .sums = slice.sums,
+                         .upcoming = slice.upcoming});
+}
+
+inline void sum_and_finish(void (*sum)(const Slice&), const PackedLinear& weight, const Matrix& in,
+                           const Matrix& out, Range rows, Range panels) {
   constexpr int kSliceBytes = 64 << 10;
-  constexpr int kSliceSteps = kSliceBytes / kStepBytes<T>;
   // A single row is faster when it fetches just ahead of itself; four rows already are not.
-  constexpr ptrdiff_t kNearValues = (2 << 10) / sizeof(T);
+  constexpr int kNearBytes = 2 << 10;
   const int depth = weight.depth;
-  const int steps = depth / kGroup<T>;
-  const int even_depth = divide_up(steps, divide_up(steps, kSliceSteps)) * kGroup<T>;
+  const int depth_bytes = weight.value_bytes * kPanelWidth;  // For each input.
+  const int slices = divide_up(depth, kSliceBytes / depth_bytes);
+  const int even_depth = divide_up(depth, slices * kFloat8Block) * kFloat8Block;
   const int row_count = rows.end - rows.begin;
-  const Left<T>* inputs = row_of<Left<T>>(in, rows.begin);
-  const T* slice =
-      reinterpret_cast<const T*>(weight.weights) + ptrdiff_t{panels.begin} * depth * kPanelWidth;
+  const std::byte* weights = weight.weights + ptrdiff_t{panels.begin} * depth * depth_bytes;
 
   alignas(Vec) float sums[kMaxLinearRows * kPanelWidth];
   for (int panel = panels.begin; panel < panels.end; ++panel) {
-    for (int done = 0; done < depth; done += even_depth) {
-      const int slice_depth = min(even_depth, depth - done);
-      const T* next = slice + static_cast<ptrdiff_t>(slice_depth) * kPanelWidth;
-      const T* upcoming = row_count > 1 ? next : slice + kNearValues;
-      multiply<T>(row_count, {.left = inputs + done,
-                              .left_stride = in.stride,
-                              .right = slice,
-                              .right_columns = kPanelWidth,
-                              .depth = slice_depth,
-                              .sums = sums,
-                              .sums_stride = kPanelWidth,
-                              .accumulate = done > 0,
-                              .upcoming = upcoming});
-      slice = next;
+    for (int start = 0; start < depth; start += even_depth) {
+      const int slice_depth = min(even_depth, depth - start);
+      const std::byte* next = weights + slice_depth * depth_bytes;
+      sum({.weight = weight,
+           .in = in,
+           .first_row = rows.begin,
+           .rows = row_count,
+           .panel = panel,
+           .start = start,
+           .depth = slice_depth,
+           .weights = weights,
+           .upcoming = row_count > 1 ? next : weights + kNearBytes,
+           .sums = sums});
+      weights = next;
     }
     write_row(out, rows.begin,
               [&](auto* to) { finish_panel(weight, panel, sums, row_count, to, out.stride); });
   }
+}
+
+template <auto kSum>
+void linear(const PackedLinear& weight, const Matrix& in, const Matrix& out, Range rows,
+            Range panels) {
+  sum_and_finish(kSum, weight, in, out, rows, panels);
 }
 
 }  // namespace warploom::cpu::WARPLOOM_ISA

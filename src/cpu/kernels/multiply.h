@@ -58,6 +58,10 @@ constexpr ptrdiff_t right_offset(ptrdiff_t k, ptrdiff_t column, ptrdiff_t column
 
 template <typename T>
 struct Product {
+  static constexpr int kMostRows = kTileRows;
+  static constexpr int kStepDepth = kGroup<T>;
+  static constexpr size_t kFetchBytes = kStepBytes<T>;
+
   const Left<T>* left;
   ptrdiff_t left_stride;
   const T* right;
@@ -86,10 +90,7 @@ void multiply_tile(const Product<T>& product, int first_row, uintptr_t fetch, si
     sums[row][1] = product.accumulate ? load(out + row * product.sums_stride + kLanes) : Vec{};
   }
   for (const Left<T>* end = left + product.depth; left != end; left += kGroup<T>) {
-    __builtin_prefetch(reinterpret_cast<const void*>(fetch), 0, 2);
-    if constexpr (kStepBytes<T> > 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(fetch + 64), 0, 2);
-    }
+    prefetch<kStepBytes<T>>(fetch);
     const auto low = Multiplier<T>::load_right(right);
     const auto high = Multiplier<T>::load_right(right + kLanes * kGroup<T>);
 #pragma GCC unroll 16
@@ -109,25 +110,26 @@ void multiply_tile(const Product<T>& product, int first_row, uintptr_t fetch, si
   }
 }
 
-template <int kRows = kTileRows, typename... Args>
+template <int kRows, typename... Args>
 void multiply_tile_of(int rows, const Args&... args) {
   if (rows == kRows) return multiply_tile<kRows>(args...);
   if constexpr (kRows > 1) multiply_tile_of<kRows - 1>(rows, args...);
 }
 
-template <typename T>
-void multiply(int rows, const Product<T>& product) {
-  const int tiles = divide_up(rows, kTileRows);
-  const size_t fetch_step = (kStepBytes<T> + tiles - 1) / tiles;
+// For a Product, or another type that has its constants and a `multiply_tile`.
+template <typename AnyProduct>
+void multiply(int rows, const AnyProduct& product) {
+  const int tiles = divide_up(rows, AnyProduct::kMostRows);
+  const size_t fetch_step = (AnyProduct::kFetchBytes + tiles - 1) / tiles;
   auto fetch = reinterpret_cast<uintptr_t>(product.upcoming);
   // Tiles of even height: a last tile of one row would wait on its own two chains.
   const int height = rows / tiles;
   const int taller = rows % tiles;
   for (int tile = 0, row = 0; tile < tiles; ++tile) {
     const int tile_rows = tile < taller ? height + 1 : height;
-    multiply_tile_of(tile_rows, product, row, fetch, fetch_step);
+    multiply_tile_of<AnyProduct::kMostRows>(tile_rows, product, row, fetch, fetch_step);
     row += tile_rows;
-    fetch += fetch_step * (product.depth / kGroup<T>);
+    fetch += fetch_step * (product.depth / AnyProduct::kStepDepth);
   }
 }
 

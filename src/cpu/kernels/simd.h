@@ -14,6 +14,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "base/float8.h"
 #include "base/half.h"
 
 namespace warploom::cpu::WARPLOOM_ISA {
@@ -32,7 +33,9 @@ inline constexpr int kTileRows = 4;
 
 using Vec = float __attribute__((vector_size(kLanes * 4)));
 using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
+using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
 using HalfBits = uint16_t __attribute__((vector_size(kLanes * 2)));
+using ByteBits = uint8_t __attribute__((vector_size(kLanes)));
 
 inline constexpr float kInfinity = __builtin_inff();
 inline constexpr float kLargest = __FLT_MAX__;
@@ -58,6 +61,9 @@ inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 inline Bits widen(HalfBits bits) {
   return cast_bits<Bits>(_mm512_maskz_cvtepu16_epi32(kAllLanes, cast_bits<__m256i>(bits)));
 }
+inline HalfBits widen(ByteBits bits) {
+  return cast_bits<HalfBits>(_mm256_cvtepu8_epi16(cast_bits<__m128i>(bits)));
+}
 inline Vec from_float16(HalfBits bits) {
   return _mm512_maskz_cvtph_ps(kAllLanes, cast_bits<__m256i>(bits));
 }
@@ -71,6 +77,9 @@ inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 inline Bits widen(HalfBits bits) {
   return cast_bits<Bits>(_mm256_cvtepu16_epi32(cast_bits<__m128i>(bits)));
 }
+inline HalfBits widen(ByteBits bits) {
+  return cast_bits<HalfBits>(_mm_cvtepu8_epi16(_mm_cvtsi64_si128(cast_bits<int64_t>(bits))));
+}
 inline Vec from_float16(HalfBits bits) { return _mm256_cvtph_ps(cast_bits<__m128i>(bits)); }
 inline HalfBits to_float16(Vec v) {
   return cast_bits<HalfBits>(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
@@ -80,6 +89,7 @@ inline HalfBits to_float16(Vec v) {
 
 inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 inline Bits widen(HalfBits bits) { return __builtin_convertvector(bits, Bits); }
+inline HalfBits widen(ByteBits bits) { return __builtin_convertvector(bits, HalfBits); }
 inline Vec from_float16(HalfBits bits) {
   // The product moves the exponent's bias, and normalizes subnormals.
   const Bits wide = widen(bits);
@@ -114,10 +124,32 @@ T max(T a, T b) {
 
 inline int divide_up(int value, int divisor) { return (value + divisor - 1) / divisor; }
 
+// Any address will do.
+template <size_t kBytes>
+void prefetch(uintptr_t address) {
+#pragma GCC unroll 2
+  for (size_t line = 0; line < kBytes; line += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + line), 0, 2);
+  }
+}
+
 inline Vec load(const float* from) { return read_bytes<Vec>(from); }
 inline Vec load(const Float16* from) { return from_float16(read_bytes<HalfBits>(from)); }
 inline Vec load(const BFloat16* from) {
   return cast_bits<Vec>(widen(read_bytes<HalfBits>(from)) << 16);
+}
+
+inline Vec load(const Float8* from) {
+  // In a half's low exponent bits, a code is 2^-8 of its value. Only NaN carries into the top one.
+  const HalfBits code = widen(read_bytes<ByteBits>(from));
+  const HalfBits half = (code + (code & 0x80)) << 7;
+  return from_float16(half | ((half + 0x80) & 0x4000)) * 0x1p8F;
+}
+
+// The low byte of each lane.
+inline void store_bytes(void* to, Bits bits) {
+  const auto bytes = __builtin_convertvector(bits, ByteBits);
+  std::memcpy(to, &bytes, sizeof(bytes));
 }
 
 inline void store(float* to, Vec v) { std::memcpy(to, &v, sizeof(v)); }
@@ -135,6 +167,16 @@ inline void store(BFloat16* to, Vec v) {
   const auto bits = __builtin_convertvector(kept >> 16, HalfBits);
 #endif
   std::memcpy(to, &bits, sizeof(bits));
+}
+
+inline void store(Float8* to, Vec v) {  // As from_float<Float8>.
+  const auto bits = cast_bits<Bits>(v);
+  const Vec magnitude = min(splat(kLargestFloat8), cast_bits<Vec>(bits & 0x7fffffffU));
+  const auto wide = cast_bits<Bits>(magnitude);
+  const Bits normal = (wide - (120U << 23) + 0x7ffffU + ((wide >> 20) & 1U)) >> 20;
+  const Bits subnormal = cast_bits<Bits>(magnitude + 0x1p14F) - (141U << 23);
+  const Bits code = magnitude < 0x1p-6F ? subnormal : min(normal, 0x7fU + Bits{});
+  store_bytes(to, code | ((bits >> 24) & 0x80U));
 }
 
 // These two touch only the first `count` values, for the tail of a row. `count` is positive.

@@ -4,29 +4,56 @@
 #include "cpu/kernels.h"
 #include "cpu/kernels/attention.h"
 #include "cpu/kernels/linear.h"
+#include "cpu/kernels/quantize.h"
 #include "cpu/kernels/rows.h"
+
+#ifdef __AVX512BF16__
+#include "cpu/kernels/linear_amx.h"
+#endif
 
 namespace warploom::cpu::WARPLOOM_ISA {
 namespace {
 
 template <typename T>
-Kernels kernels_for() {
+Kernels kernels_for(bool float8_cache) {
+  using Wide = Left<T>;  // What FP8 is widened to. It holds every code exactly.
   return {.lanes = kLanes,
           .group = kGroup<T>,
-          .input_dtype = std::is_same_v<Left<T>, BFloat16> ? DType::kBFloat16 : DType::kFloat32,
-          .linear = linear<T>,
+          .depth_step = kGroup<T>,
+          .input_dtype = std::is_same_v<Wide, BFloat16> ? DType::kBFloat16 : DType::kFloat32,
+          .linear = linear<sum_floats<T>>,
+          .linear_float8 = linear<sum_float8<Wide>>,
+          .linear_int8 = linear<sum_int8<BaseDot>>,
+          .quantize_row = quantize_row<Wide>,
+          .quantize_weights = quantize_weights,
           .add_norm = add_norm,
-          .store = store_token<T>,
-          .attend = attend<T>,
+          .store = float8_cache ? store_token<Wide, Float8> : store_token<T, T>,
+          .attend = float8_cache ? attend<Wide, Float8> : attend<T, T>,
           .clean_logits = clean_logits,
           .weigh_logits = weigh_logits};
 }
 
 }  // namespace
 
-Kernels make_kernels(DType dtype) {
-  if (dtype == DType::kFloat32) return kernels_for<float>();
-  return dtype == DType::kFloat16 ? kernels_for<Float16>() : kernels_for<BFloat16>();
+Kernels make_kernels(const BackendOptions& options, [[maybe_unused]] Extensions extensions) {
+  Kernels kernels = options.dtype == DType::kFloat32 ? kernels_for<float>(options.float8_cache)
+                    : options.dtype == DType::kFloat16
+                        ? kernels_for<Float16>(options.float8_cache)
+                        : kernels_for<BFloat16>(options.float8_cache);
+#ifdef __AVX2__
+  if (extensions.vnni) kernels.linear_int8 = linear<sum_int8<VnniDot>>;
+#endif
+#ifdef __AVX512BF16__
+  if (extensions.amx) {
+    kernels.linear_int8 = linear_with_amx<sum_int8<VnniDot, multiply_int8_with_amx>>;
+    if (options.dtype == DType::kBFloat16) {
+      kernels.depth_step = kAmxDepth;
+      kernels.linear = linear_with_amx<sum_floats<BFloat16, multiply_with_amx>>;
+      kernels.linear_float8 = linear_with_amx<sum_float8<BFloat16, multiply_with_amx>>;
+    }
+  }
+#endif
+  return kernels;
 }
 
 }  // namespace warploom::cpu::WARPLOOM_ISA

@@ -1,0 +1,80 @@
+#include "cpu/matrices.h"
+
+#include <algorithm>
+
+#include "base/math.h"
+
+namespace warploom::cpu {
+namespace {
+
+// An odd number of lines keeps the rows of a tile in different sets of the cache. The padding is
+// never written, so the padding of a weight's depth meets zeros.
+int stride_for(int cols, size_t value_bytes) {
+  const int line = 64 / static_cast<int>(value_bytes);
+  return (ceil_div(cols, line) | 1) * line;
+}
+
+std::byte* row_bytes(void* data, DType dtype, size_t stride, size_t row) {
+  return static_cast<std::byte*>(data) + size_of(dtype) * stride * row;
+}
+
+}  // namespace
+
+void* Matrices::take(size_t bytes) {
+  bytes_ += bytes;
+  return memory_.emplace_back(bytes, HostMemory::Pages::kSmall).data();
+}
+
+Matrix Matrices::allocate(int rows, int cols, DType dtype) {
+  const int stride = stride_for(cols, size_of(dtype));
+  return {take(size_of(dtype) * stride * (rows + kSpareRows)), dtype, rows, cols, stride};
+}
+
+Matrix Matrices::with_codes(const Matrix& matrix, Quantization quantization, Scaling scaling) {
+  Matrix& form = quantized_[{matrix.data, quantization}];
+  if (form.data == nullptr) {
+    const int stride = stride_for(matrix.cols, 1);
+    const size_t values = static_cast<size_t>(stride) * (matrix.rows + kSpareRows);
+    const size_t code_bytes =
+        quantization == Quantization::kInt8 ? 1 : size_of(kernels_.input_dtype);
+    form = {take(sizeof(float) * values), DType::kFloat32, matrix.rows, matrix.cols, stride};
+    form.codes.quantization = quantization;
+    form.codes.data = take(code_bytes * values);
+    form.codes.scales = static_cast<float*>(take(sizeof(InputBlock) * values / kInt8Block));
+  }
+  form.codes.scaling = scaling;
+  return form;
+}
+
+void Matrices::write(const Matrix& matrix, std::span<const float> values) const {
+  const auto cols = static_cast<size_t>(matrix.cols);
+  for (int row = 0; row * cols < values.size(); ++row) {
+    convert(&values[row * cols], DType::kFloat32,
+            row_bytes(matrix.data, matrix.dtype, matrix.stride, row), matrix.dtype, cols);
+    if (matrix.codes.data != nullptr) kernels_.quantize_row(matrix, row);
+  }
+}
+
+std::vector<float> Matrices::read(const Matrix& matrix, int rows) const {
+  const Codes& codes = matrix.codes;
+  const bool int8 = codes.quantization == Quantization::kInt8;
+  void* data = codes.data != nullptr ? codes.data : matrix.data;
+  const DType dtype = codes.data != nullptr ? kernels_.input_dtype : matrix.dtype;
+  const size_t cols = matrix.cols;
+  const size_t stride = matrix.stride;
+  std::vector<float> values(rows * cols);
+  for (int row = 0; row < rows; ++row) {
+    float* to = &values[row * cols];
+    if (int8) {
+      std::copy_n(static_cast<const int8_t*>(data) + row * stride, cols, to);
+    } else {
+      convert(row_bytes(data, dtype, stride, row), dtype, to, DType::kFloat32, cols);
+    }
+    if (codes.data == nullptr) continue;
+    const auto* blocks = reinterpret_cast<InputBlock*>(codes.scales) + row * stride / kInt8Block;
+    for (size_t i = 0; i < cols; ++i) to[i] *= blocks[i / (int8 ? kInt8Block : kFloat8Block)].scale;
+  }
+  return values;
+}
+
+}  // namespace warploom::cpu
