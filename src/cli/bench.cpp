@@ -5,6 +5,7 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <future>
 #include <memory>
 #include <nlohmann/json.hpp>
@@ -34,6 +35,7 @@ struct BenchArguments {
   bool json = false;
   std::string phase;
   int requests = 0;
+  double cache_fills = 0;  // Stands in for `requests`.
   int input_tokens = 0;
   int output_tokens = 0;
 };
@@ -181,6 +183,8 @@ void print(const BenchArguments& arguments, const EngineInfo& info, std::string_
   results["model"] = arguments.model.model;
   results["device"] = info.device;
   results["dtype"] = name_of(info.dtype);
+  results["quantization"] = name_of(info.quantization);
+  results["kv_cache_dtype"] = name_of(info.cache_dtype);
   results["max_num_seqs"] = info.max_num_seqs;
   results["max_num_batched_tokens"] = info.max_num_batched_tokens;
   results["kv_cache_tokens"] = info.kv_cache_tokens;
@@ -207,13 +211,23 @@ void bench_step(const BenchArguments& arguments) {
          {"length", length}});
 }
 
+int requests_to_fill(const EngineInfo& info, double fills, int request_tokens) {
+  const double requests =
+      std::ceil(fills * static_cast<double>(info.kv_cache_tokens) / request_tokens);
+  if (requests >= 1 && requests <= kMaxCount) return static_cast<int>(requests);
+  throw InputError("--cache-fills is {}, which takes {} requests; make that from 1 to {}", fills,
+                   requests, kMaxCount);
+}
+
 void bench_throughput(const BenchArguments& arguments) {
-  const int requests = arguments.requests;
   const int input = arguments.input_tokens;
   const int output = arguments.output_tokens;
   Engine engine(resolve(arguments.model));
   const EngineInfo& info = engine.info();
   check_context(info, "--input", input, output);
+  const int requests = arguments.requests > 0
+                           ? arguments.requests
+                           : requests_to_fill(info, arguments.cache_fills, input + output);
 
   Workload workload(engine, input);
   const int warm_up_requests = std::min(requests, ceil_div(2 * info.max_num_batched_tokens, input));
@@ -284,7 +298,10 @@ void add_bench_command(CLI::App& app) {
       "throughput", "Count output tokens a second over many requests, all submitted at once");
   add_count(throughput, "--input", arguments->input_tokens, "Tokens in each prompt");
   add_count(throughput, "--output", arguments->output_tokens, "Tokens that each request generates");
-  add_count(throughput, "--requests", arguments->requests, "Requests");
+  CLI::App& amount = *throughput.add_option_group("Amount")->require_option(1);
+  amount.add_option("--requests", arguments->requests, "Requests")->check(CLI::Range(1, kMaxCount));
+  amount.add_option("--cache-fills", arguments->cache_fills,
+                    "As many requests as fill the KV cache so many times");
   add_common_arguments(throughput, *arguments);
   throughput.callback([arguments] { bench_throughput(*arguments); });
 

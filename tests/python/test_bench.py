@@ -49,9 +49,16 @@ def test_throughput_counts_tokens_and_steps(bench):
 
 def test_throughput_counts_preemptions(bench):
     got = figures(
-        bench("throughput --input 8 --output 150 --requests 2 --kv-cache-tokens 256 --json")
+        bench("throughput --input 8 --output 150 --requests 9 --kv-cache-tokens 1536 --json")
     )
-    assert got["preemptions"] == 1  # Each comes to need three of the four pages.
+    assert got["preemptions"] == 1  # The cache is for eight, and the last is not left to run alone.
+
+
+def test_throughput_takes_as_many_requests_as_fill_the_cache(bench):
+    flags = "--cache-fills 3 --kv-cache-tokens 128 --quantization fp8 --kv-cache-dtype fp8"
+    got = figures(bench(f"throughput --input 45 --output 5 {flags} --json"))
+    assert (got["requests"], got["quantization"]) == (8, "fp8")
+    assert got["kv_cache_dtype"].startswith(("fp8", "float8"))
 
 
 def test_without_json_the_result_is_one_line(bench):
@@ -68,6 +75,8 @@ def test_without_json_the_result_is_one_line(bench):
         ("step --phase train --batch 1 --length 8", 2, "--phase"),
         ("step --phase decode --batch 0 --length 8", 2, "--batch"),
         ("throughput --input 8 --output 8 --requests 1048577", 2, "--requests"),
+        ("throughput --input 8 --output 8", 2, "--requests,--cache-fills"),
+        ("throughput --input 8 --output 8 --cache-fills 0", 1, "takes 0 requests"),
         ("step --phase prefill --batch 1 --length 8192", 1, "lower --length"),
         ("step --phase decode --batch 1 --length 8128", 1, "lower --length"),
         ("step --phase decode --batch 3 --length 8 --max-num-seqs 2", 1, "--max-num-seqs is 2"),

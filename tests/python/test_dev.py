@@ -1,5 +1,6 @@
 """The build driver: what it counts as a pass, and what it may skip."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from tools.driver import (
     cli,
     cuda,
     gpu_tests,
+    host_tests,
     packages,
     rust,
     tally,
@@ -59,6 +61,16 @@ def test_gpu_cases_pass_only_by_running_on_a_gpu(tmp_path, monkeypatch, gpu, cas
     monkeypatch.setattr(cuda, "gpu_present", lambda: gpu)
     monkeypatch.setattr(tally, "pytest", lambda *arguments: Tally(passed=1))
     assert gpu_tests.run_prebuilt(tmp_path) == expected
+
+
+@pytest.mark.parametrize("sanitize", [False, True])
+def test_the_users_filter_reaches_googletest(tmp_path, monkeypatch, capfd, sanitize):
+    (tmp_path / "ctest").write_text('#!/bin/sh\necho "filter $GTEST_FILTER"')
+    (tmp_path / "ctest").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("GTEST_FILTER", "Mine.*")
+    host_tests._ctest(tmp_path, sanitize=sanitize)
+    assert "filter Mine.*\n" in capfd.readouterr().err
 
 
 def test_clang_tidy_runs_again_only_when_an_input_changes(tmp_path, capsys):

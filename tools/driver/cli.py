@@ -18,12 +18,14 @@ from . import (
     python_env,
     rust,
 )
+from .bench import command as bench
 from .build_flags import absolute
 from .commands import DevError, say
 from .paths import ROOT
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _INTERRUPTED = 130
+_INSTALL_NOTHING = ("prebuilt", "dry_run", "list", "draw")
 _COMPONENTS = {
     "program": "warploom",
     "library": "warploom_shared",
@@ -92,6 +94,8 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument(
         "files", nargs="*", type=_existing_path, metavar="FILE", help="only these Python tests"
     )
+
+    bench.add_flags(add("bench", "measure the figures of docs/performance.md, and draw them"))
 
     for name, summary in ("lint", "run the linters"), ("format", "format the code"):
         add(name, summary).add_argument(
@@ -166,7 +170,7 @@ def main() -> int:
     try:
         if args.command == "doctor":
             return doctor.report()
-        if not (getattr(args, "prebuilt", None) or getattr(args, "dry_run", False)):
+        if not any(getattr(args, flag, None) for flag in _INSTALL_NOTHING):
             _install_packages(args)
         match args.command:
             case "run":
@@ -177,6 +181,8 @@ def main() -> int:
                 _ship(args, build_flags.read(args))
             case "test":
                 return _test(args)
+            case "bench":
+                bench.main(args)
             case "lint":
                 lint.check(args.paths)
             case "format":

@@ -47,6 +47,13 @@ def gpu_present() -> bool:
     return bool(capabilities())
 
 
+def gpu_name() -> str:
+    """Of the first GPU. Needs gpu_present()."""
+    name = ctypes.create_string_buffer(256)
+    ctypes.CDLL("libcuda.so.1").cuDeviceGetName(name, len(name), 0)
+    return name.value.decode()
+
+
 def _installed_toolkit() -> Path | None:
     nvcc = shutil.which("nvcc")
     beside_nvcc = Path(nvcc).resolve().parents[1] if nvcc else None

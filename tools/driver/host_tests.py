@@ -1,5 +1,6 @@
 """Every test that this machine can run."""
 
+import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,7 +14,7 @@ _TIMEOUT_S = 30 * MINUTE_S
 
 def _ctest(folder: Path, *, sanitize: bool) -> Tally:
     # The long prompts would take a sanitizer minutes; the kernels' own tests have long inputs too.
-    cases = "-*cpu_long*" if sanitize else "*"
+    cases = os.environ.get("GTEST_FILTER") or ("-*cpu_long*" if sanitize else "*")
     command = ["ctest", "--test-dir", str(folder), "--output-on-failure", "--no-tests=error"]
     return tally.googletest(
         ["env", f"GTEST_FILTER={cases}", *command, f"-j{parallel_jobs()}"], _TIMEOUT_S

@@ -6,7 +6,7 @@ import sysconfig
 from pathlib import Path
 
 from . import apt
-from .commands import HOUR_S, MINUTE_S, run, say
+from .commands import HOUR_S, MINUTE_S, Command, run, say
 from .paths import CACHE, ROOT
 
 _FOLDER = CACHE / "venv"
@@ -16,6 +16,8 @@ _CONSTRAINTS = ROOT / "tools/constraints.txt"
 # TGI's client declares a huggingface_hub too old for transformers, so it goes into a folder of its
 # own and uses the environment's packages. Its test puts that folder on the path.
 _TGI_CLIENT = "text-generation==0.7.0"
+# The CPU's baseline, with what it needs beyond the environment. Only `./dev bench` installs it.
+_LLAMA_CPP = ("llama-cpp-python==0.3.38", "gguf==0.19.0", "diskcache==5.6.3")
 
 
 def missing_packages() -> list[str]:
@@ -55,3 +57,15 @@ def ensure() -> Path:
         pip_install(_FOLDER, "--no-deps", "--upgrade", "--target", target, _TGI_CLIENT)
         _STAMP.write_text(_pins())
     return _FOLDER / "bin"
+
+
+def with_llama_cpp() -> Command:
+    """Starts the environment's Python with llama.cpp on its path."""
+    python = ensure() / "python"
+    target = _FOLDER / "llama-cpp"
+    stamp = target / _STAMP.name
+    if not (stamp.exists() and stamp.read_text().split() == list(_LLAMA_CPP)):
+        say("compiling llama.cpp for this processor (6 minutes on two cores)")
+        pip_install(_FOLDER, "--no-deps", "--upgrade", "--target", target, *_LLAMA_CPP)
+        stamp.write_text("\n".join(_LLAMA_CPP))
+    return ["env", f"PYTHONPATH={target}", python]

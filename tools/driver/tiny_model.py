@@ -1,5 +1,6 @@
-"""A Llama with random weights, for trying a package without a network."""
+"""A Llama with random weights, and a tokenizer of any size, for work without a network."""
 
+import itertools
 import json
 import random
 import string
@@ -15,6 +16,26 @@ def _byte_pieces() -> list[str]:
     printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
     others = [byte for byte in range(256) if byte not in printable]
     return [chr(byte if byte in printable else 256 + others.index(byte)) for byte in range(256)]
+
+
+def _bpe(pieces: list[str], merges: list[list[str]]) -> dict[str, object]:
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    model = {"type": "BPE", "vocab": vocabulary, "merges": merges}
+    return {"pre_tokenizer": byte_level, "decoder": byte_level, "model": model}
+
+
+def tokenizer(size: int) -> dict[str, object]:
+    """Bytes, then runs of letters with up to two merges each, as loading costs by the merge."""
+    pieces = _byte_pieces()
+    runs = (
+        "".join(letters)
+        for length in itertools.count(2)
+        for letters in itertools.product(string.ascii_lowercase, repeat=length)
+    )
+    pieces += itertools.islice(runs, size - len(pieces))
+    merges = [[piece[:cut], piece[cut:]] for piece in pieces for cut in (1, 2) if piece[cut:]]
+    return _bpe(pieces, merges)
 
 
 def _weights(pieces: list[str]) -> bytes:
@@ -49,7 +70,6 @@ def _weights(pieces: list[str]) -> bytes:
 def write(folder: Path) -> Path:
     """Its chat template passes a message on as it is, so a chat and a completion agree."""
     pieces = [*_byte_pieces(), _END]
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     files = {
         "config.json": {
             "model_type": "llama",
@@ -63,11 +83,7 @@ def write(folder: Path) -> Path:
             "eos_token_id": pieces.index(_END),
             "torch_dtype": "bfloat16",
         },
-        "tokenizer.json": {
-            "pre_tokenizer": byte_level,
-            "decoder": byte_level,
-            "model": {"type": "BPE", "vocab": {p: i for i, p in enumerate(pieces)}, "merges": []},
-        },
+        "tokenizer.json": _bpe(pieces, []),
         "tokenizer_config.json": {
             "eos_token": _END,
             "chat_template": "{% for message in messages %}{{ message.content }}{% endfor %}",

@@ -1,0 +1,1 @@
+"""`./dev bench`: measures the figures of docs/performance.md, and writes its tables and chart."""

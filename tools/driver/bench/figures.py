@@ -1,0 +1,231 @@
+"""Every published figure: what is measured, and what it stands beside."""
+
+from dataclasses import dataclass
+
+LLAMA = "llama-3.1-8b"  # Folders of bench/models.
+_QWEN = "qwen3-8b"
+
+
+@dataclass(frozen=True)
+class Step:
+    model: str
+    phase: str
+    batch: int
+    length: int
+    flags: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Throughput:
+    input: int
+    output: int
+
+
+@dataclass(frozen=True)
+class Http:
+    """Measures its own baseline: the same requests without a server."""
+
+    input: int
+    output: int
+    clients: int
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str  # As `kernel_bench figures` prints it.
+
+
+@dataclass(frozen=True)
+class StartUp:
+    model: str
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """Measures its own baseline, llama.cpp."""
+
+    weights: str
+    phase: str
+    batch: int
+
+
+@dataclass(frozen=True)
+class Baseline:
+    name: str
+    published: float | None = None  # A peer's own figure, which is not measured here.
+    vendor: str | None = None  # What to ask bench/kernel_baselines.py for.
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    label: str
+    work: Step | Throughput | Http | Kernel | StartUp | Cpu
+    baseline: Baseline
+
+    @property
+    def needs_gpu(self) -> bool:
+        return not isinstance(self.work, Cpu)
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str  # As marked in docs/performance.md.
+    heading: str  # Of its first column.
+    figures: list[Figure]
+    chart_title: str | None = None  # Absent if the chart leaves it out.
+    lower_is_better: bool = False
+
+
+def _throughput(input_tokens: int, output_tokens: int, published: float) -> Figure:
+    return Figure(
+        f"throughput-{input_tokens}-{output_tokens}",
+        f"{input_tokens:,} in, {output_tokens:,} out",
+        Throughput(input_tokens, output_tokens),
+        Baseline("TensorRT-LLM 1.0", published=published),
+    )
+
+
+_STEPS = {
+    "decode-1": ("Decode, batch 1, context 256", "decode", 1, 256),
+    "decode-64": ("Decode, batch 64, context 1,024", "decode", 64, 1024),
+    "prefill": ("Prefill, 4 × 2,048", "prefill", 4, 2048),
+}
+
+
+def _step(family: str, step: str, weights: str, model: str, *flags: str) -> Figure:
+    label, phase, batch, length = _STEPS[step]
+    return Figure(
+        f"{family}-{step}-{weights}",
+        f"{label}, {weights.upper()}",
+        Step(model, phase, batch, length, flags),
+        Baseline("Vendor floor", vendor=f"floor:{model}:{weights}:{phase}:{batch}:{length}"),
+    )
+
+
+def _kernel(name: str, label: str, baseline: Baseline) -> Figure:
+    return Figure(f"kernel-{name.replace('_', '-')}", label, Kernel(name), baseline)
+
+
+def _cpu(weights: str, peer: str) -> list[Figure]:
+    works = [
+        ("prefill", "Prefill, 512", "prefill", 1),
+        ("decode-1", "Decode, context 128", "decode", 1),
+        ("decode-16", "Decode, batch 16", "decode", 16),
+    ]
+    return [
+        Figure(
+            f"cpu-{name}-{weights}",
+            f"{label}, {weights.upper()}",
+            Cpu(weights, phase, batch),
+            Baseline(peer),
+        )
+        for name, label, phase, batch in works
+    ]
+
+
+_CUDNN_DECODE = "cudnn:decode:64:2048"
+
+TABLES = [
+    Table(
+        "throughput",
+        "Output tokens a second",
+        [
+            _throughput(128, 128, 28312),
+            _throughput(1000, 1000, 15220),
+            _throughput(2048, 128, 3450),
+            _throughput(2048, 2048, 9305),
+            Figure(
+                "http",
+                "256 HTTP streams, 1,000 in and out",
+                Http(1000, 1000, clients=256),
+                Baseline("Warploom offline"),
+            ),
+        ],
+        "Llama-3.1-8B with FP8 weights and cache, output tokens a second",
+    ),
+    Table(
+        "llama",
+        "Llama-3.1-8B, tokens a second",
+        [
+            _step("llama", "decode-1", "bf16", LLAMA),
+            _step("llama", "decode-1", "fp8", LLAMA, "--quantization=fp8"),
+            _step("llama", "decode-64", "bf16", LLAMA),
+            _step("llama", "prefill", "bf16", LLAMA),
+            _step("llama", "prefill", "fp8", LLAMA, "--quantization=fp8"),
+        ],
+        "Llama-3.1-8B, one batch, tokens a second",
+    ),
+    Table(
+        "qwen",
+        "Qwen3-8B, tokens a second",
+        [
+            _step("qwen", step, weights, model)
+            for step in _STEPS
+            for weights, model in (("bf16", _QWEN), ("fp8", f"{_QWEN}-fp8"))
+        ],
+    ),
+    Table(
+        "kernels",
+        "Kernel",
+        [
+            _kernel(
+                "attention_prefill",
+                "Causal attention, 4 × 4,096, TFLOP/s",
+                Baseline("cuDNN", vendor="cudnn:prefill:4:4096"),
+            ),
+            _kernel(
+                "attention_decode",
+                "Decode attention, 64 × 2,048, GB/s",
+                Baseline("cuDNN", vendor=_CUDNN_DECODE),
+            ),
+            _kernel(
+                "attention_decode_fp8",
+                "Decode attention, FP8 cache, GB/s",
+                Baseline("cuDNN in BF16", vendor=_CUDNN_DECODE),
+            ),
+            _kernel(
+                "attention_decode_uneven",
+                "Decode attention, uneven lengths, GB/s",
+                Baseline("cuDNN on even lengths", vendor=_CUDNN_DECODE),
+            ),
+            _kernel(
+                "gemm_block_fp8",
+                "Block-scaled FP8, 4,096 × 7,168 × 16,384, TFLOP/s",
+                Baseline("DeepGEMM on an H800", published=1426),
+            ),
+        ],
+    ),
+    Table(
+        "start-up",
+        "Seconds",
+        [
+            Figure(
+                "start-up",
+                "From process start to first text",
+                StartUp(LLAMA),
+                Baseline("vLLM on an L40S", published=82),
+            )
+        ],
+        lower_is_better=True,
+    ),
+    Table(
+        "cpu",
+        "Tokens a second",
+        [*_cpu("bf16", "llama.cpp"), *_cpu("int8", "llama.cpp, Q8_0")],
+        "SmolLM2-135M on two CPU threads, tokens a second",
+    ),
+]
+
+# The README's sentences, by figure.
+HEADLINES = {
+    "throughput-128-128": "Llama-3.1-8B in FP8 writes {ours} tokens a second on an H100, at 128 "
+    "tokens in and out. TensorRT-LLM publishes {baseline}.",
+    "llama-decode-1-bf16": "Llama-3.1-8B in BF16 decodes {ours} tokens a second for one user on "
+    "an H100. The kernels of cuBLAS and cuDNN alone would allow {baseline}.",
+    "start-up": "An 8B model's first text comes {ours} s after the process starts.",
+    "cpu-decode-1-bf16": "On two CPU threads, SmolLM2-135M in BF16 decodes {ours} tokens a second, "
+    "and {baseline} in llama.cpp.",
+}
+
+FIGURES = [figure for table in TABLES for figure in table.figures]
