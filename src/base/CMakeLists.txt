@@ -1,4 +1,4 @@
-warploom_library(base SOURCES dtype.cpp log.cpp os.cpp thread_pool.cpp)
+warploom_library(base SOURCES dtype.cpp log.cpp os.cpp random_id.cpp thread_pool.cpp)
 target_link_libraries(warploom_base PUBLIC ${CMAKE_DL_LIBS})
 find_package(fmt CONFIG REQUIRED)
 if(fmt_VERSION MATCHES "^9\\.")

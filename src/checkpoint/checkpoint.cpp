@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "checkpoint/model_file.h"
+#include "base/excerpt.h"
 #include "checkpoint/noise.h"
 
 namespace warploom {

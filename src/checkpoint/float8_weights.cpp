@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/excerpt.h"
 #include "base/math.h"
-#include "checkpoint/model_file.h"
 
 namespace warploom {
 namespace {

@@ -6,8 +6,8 @@
 #include <span>
 
 #include "base/error.h"
+#include "base/excerpt.h"
 #include "checkpoint/json_file.h"
-#include "checkpoint/model_file.h"
 
 namespace warploom {
 namespace {

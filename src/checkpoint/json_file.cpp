@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/excerpt.h"
 #include "checkpoint/model_file.h"
 
 namespace warploom {

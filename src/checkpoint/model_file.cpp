@@ -32,13 +32,4 @@ bool is_listed(const fs::path& path) {
   return fs::exists(fs::symlink_status(path, error));
 }
 
-std::string excerpt(std::string_view text) {
-  constexpr size_t kMaxBytes = 160;
-  std::string shown(text.substr(0, kMaxBytes));
-  for (char& c : shown) {
-    if (c < ' ' || c > '~') c = '?';
-  }
-  return text.size() > kMaxBytes ? shown + "..." : shown;
-}
-
 }  // namespace warploom

@@ -2,8 +2,6 @@
 
 #include <filesystem>
 #include <memory>
-#include <string>
-#include <string_view>
 
 #include "base/os.h"
 
@@ -15,8 +13,5 @@ std::unique_ptr<MappedFile> map_model_file(const std::filesystem::path& path);
 
 // True for a broken link too, so that an optional file is never skipped because it is damaged.
 bool is_listed(const std::filesystem::path& path);
-
-// Text from such a file, made fit for a message: short, printable ASCII.
-std::string excerpt(std::string_view text);
 
 }  // namespace warploom

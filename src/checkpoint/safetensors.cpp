@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/excerpt.h"
 #include "checkpoint/json_file.h"
 #include "checkpoint/model_file.h"
 

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/excerpt.h"
 #include "base/log.h"
 #include "base/math.h"
 #include "cli/http_client.h"
@@ -101,7 +102,7 @@ class Stream {
     if (is_error_ || !value_of(data, R"("error")").empty() ||
         value_of(data, R"("object")").starts_with(R"("error")") ||
         reason.starts_with(R"("error")") || reason.starts_with(R"("abort")")) {
-      error_ = one_line(data);
+      error_ = excerpt(data);
       return;
     }
     const bool has_reason = !reason.empty() && !reason.starts_with(R"("")");
@@ -222,7 +223,7 @@ std::string first_model(HttpClient& client, const std::string& root) {
   try {
     return nlohmann::json::parse(body).at("data").at(0).at("id").get<std::string>();
   } catch (const Json::exception&) {
-    throw Error("/v1/models names no model, so give --model; it answered: {}", one_line(body));
+    throw Error("/v1/models names no model, so give --model; it answered: {}", excerpt(body));
   }
 }
 
@@ -267,7 +268,7 @@ void print(const ServeBenchOptions& options, const std::string& model, uint32_t 
   } else if (totals.failed < options.requests) {
     fmt::print("output of {} requests, {} in, {} out, {} at once: {:.1f} tokens/s ({}, seed {})\n",
                options.requests, options.input_tokens, options.output_tokens, concurrency, tokens_s,
-               one_line(model), seed);
+               excerpt(model), seed);
     print_spread("time to first token", totals.first_token_ms);
     print_spread("time between tokens", totals.between_tokens_ms);
   }

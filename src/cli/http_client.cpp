@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/excerpt.h"
 
 namespace warploom {
 namespace {
@@ -23,7 +24,6 @@ using asio::ip::tcp;
 using boost::system::error_code;
 
 constexpr size_t kReadBytes = 16 << 10;
-constexpr size_t kQuotedBytes = 400;
 constexpr uint64_t kMaxBodyBytes = 1 << 30;
 
 bool is_space_or_control(unsigned char c) { return c <= ' ' || c == 0x7f; }
@@ -41,7 +41,7 @@ Url parse_url(std::string_view text) {
     throw InputError("https is not supported; give the server's http:// address");
   }
   const auto malformed = [text] {
-    return InputError("the URL '{}' is not of the form http://HOST[:PORT][/PATH]", one_line(text));
+    return InputError("the URL '{}' is not of the form http://HOST[:PORT][/PATH]", excerpt(text));
   };
   if (!text.starts_with(kScheme) || text.find_first_of("@?#") != text.npos ||
       std::ranges::any_of(text, is_space_or_control)) {
@@ -141,9 +141,9 @@ class HttpClient::Exchange : public std::enable_shared_from_this<Exchange> {
 
     std::string& body = parser_.get().body();
     if (const unsigned status = parser_.get().result_int(); has_header && status != 200) {
-      if (!done && !broken && !invalid && body.size() <= kQuotedBytes) return read();
+      if (!done && !broken && !invalid && body.size() <= kExcerptBytes) return read();
       return end(fmt::format("HTTP {} from {}{}: {}", status, shared_.url.prefix, call_.path,
-                             one_line(body)));
+                             excerpt(body)));
     }
     if (!body.empty()) call_.on_body(body);
     body.clear();
@@ -198,14 +198,6 @@ void HttpClient::start(Call call) {
 void HttpClient::run() {
   shared_->io.restart();
   shared_->io.run();
-}
-
-std::string one_line(std::string_view text) {
-  size_t size = std::min(text.size(), kQuotedBytes);
-  while (size > 0 && size < text.size() && (text[size] & 0xc0) == 0x80) --size;  // Whole UTF-8.
-  std::string line(text.substr(0, size));
-  std::ranges::replace_if(line, is_space_or_control, ' ');
-  return size < text.size() ? line + "..." : line;
 }
 
 }  // namespace warploom

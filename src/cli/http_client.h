@@ -37,7 +37,4 @@ class HttpClient {
   std::unique_ptr<Shared> shared_;
 };
 
-// The start of a server's text, as one line that is safe to print.
-std::string one_line(std::string_view text);
-
 }  // namespace warploom

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <iterator>
-#include <random>
 #include <span>
 #include <utility>
 
 #include "base/error.h"
+#include "base/random_id.h"
 #include "engine/validation.h"
 #include "text/grammar_copies.h"
 #include "text/reply_formats.h"
@@ -30,10 +30,8 @@ void add_delta(ToolCallDelta delta, std::vector<ToolCallDelta>& calls) {
 }
 
 std::string new_call_id(const ToolFormat& format) {
-  std::random_device entropy;
-  std::string id(format.short_ids ? kShortIdLength : 24, ' ');
-  for (char& c : id) c = kIdCharacters[entropy() % kIdCharacters.size()];
-  return format.short_ids ? id : "call_" + id;
+  return format.short_ids ? random_id("", kShortIdLength, kIdCharacters)
+                          : random_id("call_", 24, kIdCharacters);
 }
 
 ReplyTextOptions text_options(const Request& request, const ReplyOptions& options) {

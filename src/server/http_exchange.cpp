@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cctype>
 #include <iterator>
-#include <random>
 
 #include "base/log.h"
+#include "base/random_id.h"
 #include "server/metrics.h"
 #include "server/service.h"
 
@@ -26,9 +26,7 @@ std::string as_word(std::string_view text) {
 
 std::string id_of(const HttpRequest& request) {
   const std::string_view given = request.header("x-request-id");
-  if (!given.empty()) return as_word(given);
-  thread_local std::mt19937_64 random(std::random_device{}());
-  return fmt::format("{:016x}", random());
+  return given.empty() ? random_id("", 16) : as_word(given);
 }
 
 }  // namespace

@@ -9,13 +9,17 @@
 #include <fstream>
 #include <limits>
 #include <numeric>
+#include <set>
+#include <string>
 #include <thread>
 #include <vector>
 
 #include "base/dtype.h"
 #include "base/error.h"
+#include "base/excerpt.h"
 #include "base/float8.h"
 #include "base/os.h"
+#include "base/random_id.h"
 #include "base/thread_pool.h"
 
 namespace warploom {
@@ -151,6 +155,21 @@ TEST(HostMemory, IsZeroedAndAlignedForHugePages) {
   memory = HostMemory(kBytes, HostMemory::Pages::kHuge);
   EXPECT_EQ(reinterpret_cast<uintptr_t>(memory.data()) % (2 << 20), 0);
   EXPECT_EQ(std::count(memory.data(), memory.data() + memory.size(), std::byte{0}), kBytes);
+}
+
+TEST(Excerpt, IsOneShortLineOfPrintableAscii) {
+  EXPECT_EQ(excerpt("a\n\x1b[2J\x7f\xff~"), "a  [2J\?\?~");
+  const std::string longest(kExcerptBytes, 'x');
+  EXPECT_EQ(excerpt(longest), longest);
+  EXPECT_EQ(excerpt(longest + "y"), longest + "...");
+}
+
+TEST(RandomId, DrawsEachPlaceFromAllItsCharacters) {
+  std::set<std::string> ids;
+  for (int i = 0; i < 4000; ++i) ids.insert(random_id("id_", 6, "ab"));
+  EXPECT_EQ(ids.size(), 64);
+  EXPECT_EQ(*ids.begin(), "id_aaaaaa");
+  EXPECT_EQ(*ids.rbegin(), "id_bbbbbb");
 }
 
 TEST(Os, ReportsWhatTheProcessMayUse) {

@@ -1,7 +1,7 @@
 #include <nlohmann/json.hpp>
-#include <random>
 #include <utility>
 
+#include "base/random_id.h"
 #include "server/anthropic/call.h"
 
 namespace warploom::anthropic {
@@ -176,8 +176,7 @@ class Answer {
 
 void answer(Call call, Service& service, std::shared_ptr<ServedModel> model,
             const std::shared_ptr<Exchange>& exchange) {
-  std::random_device entropy;
-  const std::string id = fmt::format("msg_{:08x}{:08x}{:08x}", entropy(), entropy(), entropy());
+  const std::string id = random_id("msg_");
   exchange->add_header("request-id", id);
 
   Generation generation{.options = call.options, .field_names = {{"prompt", "messages"}}};

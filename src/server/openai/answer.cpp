@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <ctime>
-#include <random>
 
+#include "base/random_id.h"
 #include "server/generation.h"
 
 namespace warploom::openai {
@@ -31,7 +31,7 @@ class Answer {
         stream_(call.body["stream"].boolean(false)),
         usage_in_each_(call.body["stream_options"]["continuous_usage_stats"].boolean(false)),
         usage_at_end_(call.body["stream_options"]["include_usage"].boolean(false)),
-        head_(JsonText::object({{"id", new_id(shape_.id_prefix)},
+        head_(JsonText::object({{"id", random_id(shape_.id_prefix)},
                                 {"object", stream_ ? shape_.chunk_object : shape_.object},
                                 {"created", std::time(nullptr)},
                                 {"model", call.model->source.name}})),
@@ -150,11 +150,6 @@ class Answer {
 };
 
 }  // namespace
-
-std::string new_id(std::string_view prefix) {
-  std::random_device entropy;
-  return fmt::format("{}{:08x}{:08x}{:08x}", prefix, entropy(), entropy(), entropy());
-}
 
 void answer(const Call& call, Generation generation, const Logprobs& logprobs, AnswerShape shape) {
   if (!call.body["stream"].boolean(false)) check_answer_size(generation);

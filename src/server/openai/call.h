@@ -2,8 +2,6 @@
 #pragma once
 
 #include <memory>
-#include <string>
-#include <string_view>
 
 #include "server/json.h"
 #include "server/service.h"
@@ -23,7 +21,5 @@ void handle_completion(const Call& call);
 void handle_response(const Call& call);
 void handle_tokenize(const Call& call);
 void handle_detokenize(const Call& call);
-
-std::string new_id(std::string_view prefix);
 
 }  // namespace warploom::openai

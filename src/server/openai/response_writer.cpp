@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "base/random_id.h"
+
 namespace warploom::openai {
 namespace {
 
@@ -69,7 +71,7 @@ void ResponseWriter::add(const Replies& replies, ReplyPiece piece) {
 
 void ResponseWriter::open(Kind kind, std::string call_id, std::string name) {
   if (open_) close(kCompleted);
-  open_ = Item{kind, new_id(names(kind).id_prefix), std::move(call_id), std::move(name)};
+  open_ = Item{kind, random_id(names(kind).id_prefix), std::move(call_id), std::move(name)};
   send("response.output_item.added",
        JsonText::object({{"output_index", closed_count_}, {"item", item_json(kInProgress)}}));
   if (kind != Kind::kCall) send("response.content_part.added", place().add("part", part_json()));

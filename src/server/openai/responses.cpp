@@ -1,6 +1,7 @@
 // /v1/responses. Nothing is stored, so each call brings its whole conversation.
 #include <ctime>
 
+#include "base/random_id.h"
 #include "server/generation.h"
 #include "server/openai/chat_body.h"
 #include "server/openai/response_writer.h"
@@ -85,7 +86,7 @@ JsonText response_head(const Call& call, const Chat& chat, const SamplingParams&
   const Field& body = call.body;
   const JsonText plain_text = JsonText::object({{"type", "text"}});
   JsonText head = JsonText::object(
-      {{"id", new_id("resp_")},
+      {{"id", random_id("resp_")},
        {"object", "response"},
        {"created_at", std::time(nullptr)},
        {"model", call.model->source.name},
