@@ -1,10 +1,29 @@
 use crate::{Bytes, Output, Slice, guard};
-use tokenizers::Tokenizer;
+use tokenizers::models::bpe::BPE;
+use tokenizers::{
+    DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, Tokenizer,
+    TokenizerImpl,
+};
+
+type BpeTokenizer = TokenizerImpl<
+    BPE,
+    NormalizerWrapper,
+    PreTokenizerWrapper,
+    PostProcessorWrapper,
+    DecoderWrapper,
+>;
+
+// The general reader copies the vocabulary several times to find its kind, and most are BPE.
+fn read(json: &[u8]) -> tokenizers::Result<Tokenizer> {
+    BpeTokenizer::from_bytes(json)
+        .map(Tokenizer::from)
+        .or_else(|_| Tokenizer::from_bytes(json))
+}
 
 #[unsafe(no_mangle)]
 extern "C" fn wl_tokenizer_new(json: Bytes, handle: &mut *mut Tokenizer, out: Output) -> bool {
     guard(out, || {
-        let mut tokenizer = Tokenizer::from_bytes(json.get())?;
+        let mut tokenizer = read(json.get())?;
         tokenizer.with_padding(None).with_truncation(None)?;
         let decoder = serde_json::to_string(&tokenizer.get_decoder())?;
         *handle = Box::into_raw(Box::new(tokenizer));
