@@ -34,7 +34,8 @@ struct EngineOptions {
   std::optional<int> threads;
   double gpu_memory_utilization = 0.9;
   bool enable_prefix_caching = true;
-  std::vector<TokenId> end_tokens;  // The tokenizer's, to join those of the configs.
+  // The tokenizer's, to join those of the configs. Called once the weights have loaded.
+  std::function<std::vector<TokenId>()> end_tokens;
 };
 
 // What the options came to.

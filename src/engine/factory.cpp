@@ -78,8 +78,9 @@ LoadedModel load_model(const EngineOptions& options) {
                               .end_tokens = model.info().end_tokens,
                               .vocabulary = model.info().vocabulary};
   scheduling.limits.sequence_tokens = cache.context_tokens;
-  scheduling.end_tokens.insert(scheduling.end_tokens.end(), options.end_tokens.begin(),
-                               options.end_tokens.end());
+  if (options.end_tokens) {
+    for (const TokenId token : options.end_tokens()) scheduling.end_tokens.push_back(token);
+  }
   EngineInfo info{.model = model.info(),
                   .device = backend->description(),
                   .dtype = planned.dtype,

@@ -1,5 +1,6 @@
 #include "engine/text_engine.h"
 
+#include <future>
 #include <random>
 
 #include "base/error.h"
@@ -7,16 +8,6 @@
 
 namespace warploom {
 namespace {
-
-std::optional<Tokenizer> open_tokenizer(const std::filesystem::path& folder) {
-  if (!Tokenizer::exists_in(folder)) return std::nullopt;
-  return std::optional<Tokenizer>(std::in_place, folder);
-}
-
-EngineOptions with_end_tokens(EngineOptions options, const std::optional<Tokenizer>& tokenizer) {
-  if (tokenizer) options.end_tokens = tokenizer->end_tokens();
-  return options;
-}
 
 void check_prompt_bytes(size_t bytes, int context_tokens) {
   if (bytes > kMaxPromptBytesPerToken * static_cast<size_t>(context_tokens)) {
@@ -37,11 +28,22 @@ size_t message_bytes(const Chat& chat) {
 
 }  // namespace
 
-TextEngine::TextEngine(const EngineOptions& options)
-    : tokenizer_(open_tokenizer(options.folder)),
-      dialect_(options.folder),
-      engine_(with_end_tokens(options, tokenizer_)) {
-  if (tokenizer_) grammars_.emplace(*tokenizer_);
+TextEngine::TextEngine(const EngineOptions& options) {
+  const std::shared_future<void> text = std::async(std::launch::async, [&] {
+    if (Tokenizer::exists_in(options.folder)) grammars_.emplace(tokenizer_.emplace(options.folder));
+    dialect_.emplace(options.folder);
+  });
+  EngineOptions with_end_tokens = options;
+  with_end_tokens.end_tokens = [&] {
+    text.get();
+    return tokenizer_ ? tokenizer_->end_tokens() : std::vector<TokenId>();
+  };
+  try {
+    engine_.emplace(with_end_tokens);
+  } catch (...) {
+    text.get();
+    throw;
+  }
 }
 
 Request TextEngine::new_request() const {
@@ -70,7 +72,7 @@ ChatPrompt TextEngine::render_chat(const Chat& chat) const {
   try {
     const Tokenizer& encoder = require_tokenizer();
     check_prompt_bytes(message_bytes(chat), info().max_model_len);
-    ChatPrompt prompt{dialect_.render(chat)};
+    ChatPrompt prompt{dialect_->render(chat)};
     std::vector<TokenId>& tokens = prompt.tokens;
     tokens = encode(prompt.text,
                     chat.add_special_tokens ? SpecialTokens::kWith : SpecialTokens::kWithout);
@@ -87,7 +89,7 @@ ChatPrompt TextEngine::render_chat(const Chat& chat) const {
 
 ReplySyntax TextEngine::prepare_chat(const Chat& chat, Request& request) const {
   ChatPrompt prompt = render_chat(chat);
-  ReplySyntax syntax = dialect_.reply_syntax(chat, prompt.text);
+  ReplySyntax syntax = dialect_->reply_syntax(chat, prompt.text);
   request.constraint = chat_constraint(chat, syntax, *tokenizer_, *grammars_);
   request.prompt = std::move(prompt.tokens);
   return syntax;

@@ -25,14 +25,15 @@ struct ChatPrompt {
 // An engine with its checkpoint's tokenizer and chat template. Any thread may call any method.
 class TextEngine {
  public:
+  // The tokenizer and the template load while the weights do. If both fail, their error is thrown.
   explicit TextEngine(const EngineOptions& options);
 
-  Engine& engine() { return engine_; }
-  const EngineInfo& info() const { return engine_.info(); }
+  Engine& engine() { return *engine_; }
+  const EngineInfo& info() const { return engine_->info(); }
 
   // Null for a checkpoint without one, which takes and gives token ids only.
   const Tokenizer* tokenizer() const { return tokenizer_ ? &*tokenizer_ : nullptr; }
-  bool can_chat() const { return dialect_.has_template(); }
+  bool can_chat() const { return dialect_->has_template(); }
 
   // A request with the model's default sampling and a fresh seed.
   Request new_request() const;
@@ -57,8 +58,8 @@ class TextEngine {
 
   std::optional<Tokenizer> tokenizer_;
   std::optional<GrammarCompiler> grammars_;
-  ChatDialect dialect_;
-  Engine engine_;
+  std::optional<ChatDialect> dialect_;  // These two are absent only during construction.
+  std::optional<Engine> engine_;
 };
 
 }  // namespace warploom
