@@ -20,7 +20,7 @@ struct StepDefaults {
   int outputs;
 };
 
-constexpr StepDefaults kGpuStep{.slots = 1024, .rows = 8192, .outputs = 256};
+constexpr StepDefaults kGpuStep{.slots = 2048, .rows = 8192, .outputs = 256};
 constexpr StepDefaults kCpuStep{.slots = 64, .rows = 512, .outputs = 64};
 
 // What old prefixes may add to the resident memory, unless the user has sized the cache.
