@@ -28,6 +28,7 @@ struct Shape {
   int vocabulary = 512;
   int max_positions = 4096;
   int window = 0;
+  bool float8_blocks = false;  // As if stored so.
 };
 
 // A temporary folder with a config.json.

@@ -1,4 +1,5 @@
 // A greedy or seeded request returns the same tokens and logprobs, bit for bit, however it is run.
+#include <algorithm>
 #include <cmath>
 #include <map>
 #include <set>
@@ -20,6 +21,8 @@ struct Case {
   DType dtype = DType::kBFloat16;
   Shape shape;
   int prompt_tokens = 150;  // Of the shortest probe.
+  Quantization quantization = Quantization::kNone;
+  bool float8_cache = false;
 };
 
 void PrintTo(const Case& tested, std::ostream* out) { *out << tested.name; }
@@ -29,6 +32,9 @@ std::vector<Case> all_cases() {
   constexpr Device kCuda = Device::kCuda;
   constexpr DType kHalf = DType::kFloat16;
   constexpr DType kBrain = DType::kBFloat16;
+  constexpr Quantization kNone = Quantization::kNone;
+  constexpr Quantization kFloat8 = Quantization::kFloat8;
+  constexpr Shape kBlocks{.hidden = 192, .intermediate = 320, .window = 77, .float8_blocks = true};
   constexpr Shape kLlama8b{.hidden = 4096,
                            .intermediate = 14336,
                            .query_heads = 32,
@@ -39,11 +45,17 @@ std::vector<Case> all_cases() {
           {"cpu_float32", kCpu, DType::kFloat32, {}},
           {"cpu_float16_window", kCpu, kHalf, {.window = 77}},
           {"cpu_long", kCpu, kBrain, {.query_heads = 2, .kv_heads = 1}, 2450},
+          {"cpu_fp8_weights_and_cache", kCpu, kBrain, {}, 150, kFloat8, true},
+          {"cpu_fp8_blocks_and_cache_window", kCpu, kHalf, kBlocks, 150, kNone, true},
+          {"cpu_int8", kCpu, kBrain, {}, 150, Quantization::kInt8},
           {"cuda_bfloat16", kCuda, kBrain, {}},
           {"cuda_float16_window", kCuda, kHalf, {.window = 77}},
           {"cuda_long", kCuda, kBrain, {.head_dim = 128}, 2450},
           {"cuda_long_window", kCuda, kBrain, {.query_heads = 6, .window = 1100}, 2450},
-          {"cuda_llama_8b_width", kCuda, kBrain, kLlama8b, 450}};
+          {"cuda_llama_8b_width", kCuda, kBrain, kLlama8b, 450},
+          {"cuda_fp8_blocks_and_cache_window", kCuda, kHalf, kBlocks, 150, kNone, true},
+          {"cuda_fp8_long", kCuda, kBrain, {.head_dim = 128}, 2450, kFloat8, true},
+          {"cuda_fp8_llama_8b_width", kCuda, kBrain, kLlama8b, 450, kFloat8, true}};
 }
 
 class SameBits : public testing::TestWithParam<Case> {
@@ -87,6 +99,8 @@ class SameBits : public testing::TestWithParam<Case> {
   EngineOptions options() const {
     EngineOptions options = folder_.options(GetParam().device);
     options.dtype = GetParam().dtype;
+    options.quantization = GetParam().quantization;
+    options.float8_cache = GetParam().float8_cache;
     options.max_model_len = context_tokens();
     options.max_num_seqs = kNeighbours + std::ssize(probes());
     options.kv_cache_tokens = 48 * context_tokens();
@@ -209,9 +223,17 @@ TEST_P(SameBits, WhenGeneratedTokensComeBackAsAPrompt) {
   EXPECT_EQ(second.generated, std::vector(cut, first.generated.end()));
 }
 
+TokenId first_absent_token(const Reply& reply) {
+  TokenId token = 0;
+  const auto is_it = [&](const auto& scored) { return scored.token == token; };
+  while (std::ranges::any_of(reply.generated, is_it)) ++token;
+  return token;
+}
+
 TEST_P(SameBits, AfterPreemption) {
   // Two sequences are admitted with a page to spare each. The older needs another, and the probe,
-  // which needs one too, must go.
+  // which needs one too, must go. Each has a stop token that it never draws, or admission would
+  // foresee its length.
   const std::vector<Request> requests = probes();
   const int pages = pages_for(static_cast<int>(requests.back().prompt.size()));
   for (const bool prefix_caching : {false, true}) {
@@ -223,9 +245,13 @@ TEST_P(SameBits, AfterPreemption) {
       SCOPED_TRACE(testing::Message() << "probe " << i << ", prefix caching " << prefix_caching);
       const Request older{.prompt = tokens(pages * kPageTokens, 200 + i),
                           .max_tokens = kGenerated,
-                          .ignore_eos = true};
+                          .logit_bias = {{0, -100}},
+                          .ignore_eos = true,
+                          .stop_tokens = {0}};
+      Request probe = requests[i];
+      probe.stop_tokens = {first_absent_token(alone()[i])};
       const int64_t preemptions = engine.stats().preemptions;
-      expect_same_bits(run_together(engine, {older, requests[i]}).back(), alone()[i]);
+      expect_same_bits(run_together(engine, {older, probe}).back(), alone()[i]);
       EXPECT_GT(engine.stats().preemptions, preemptions);
       EXPECT_EQ(engine.stats().pages_in_use, 0);
     }
