@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <optional>
+#include <string>
 #include <utility>
 
 #include "base/error.h"
@@ -24,6 +25,11 @@ struct OpenDevice {
 std::optional<OpenDevice> open_gpu(const EngineOptions& options, const ModelInfo& model) {
   if (options.device == Device::kCpu) return std::nullopt;
   const bool required = options.device == Device::kCuda;
+  if (options.quantization == Quantization::kInt8) {
+    if (!required) return std::nullopt;
+    throw InputError(
+        "--quantization int8 runs only on the CPU; use --quantization fp8 or --device cpu");
+  }
   if (const auto reason = cuda_unavailable()) {
     if (required) throw InputError("--device cuda cannot be used: {}", *reason);
     return std::nullopt;
@@ -45,6 +51,20 @@ OpenDevice open_device(const EngineOptions& options, const ModelInfo& model) {
   return {Device::kCpu, planned, make_cpu_backend(planned)};
 }
 
+Quantization quantization_of(const EngineOptions& options, const ModelInfo& model) {
+  const bool as_stored = options.quantization == Quantization::kNone && model.float8_parameters > 0;
+  return as_stored ? Quantization::kFloat8 : options.quantization;
+}
+
+// "bfloat16", "bfloat16, fp8 weights, fp8 cache"
+std::string precision_text(const EngineInfo& info) {
+  std::string text(name_of(info.dtype));
+  if (info.quantization != Quantization::kNone)
+    text += fmt::format(", {} weights", name_of(info.quantization));
+  if (info.cache_dtype == DType::kFloat8) text += ", fp8 cache";
+  return text;
+}
+
 void log_loaded(const EngineOptions& options, const EngineInfo& info, double seconds) {
   if (!options.max_model_len && info.max_model_len < info.model.max_positions) {
     log(LogLevel::kWarning,
@@ -54,7 +74,7 @@ void log_loaded(const EngineOptions& options, const EngineInfo& info, double sec
   log(LogLevel::kInfo,
       "loaded {} ({:.0f}M parameters, {}) on {} in {:.1f} s: context {} tokens, KV cache {} "
       "tokens, {} sequences and {} tokens a step",
-      info.model.family, static_cast<double>(info.model.parameters) / 1e6, name_of(info.dtype),
+      info.model.family, static_cast<double>(info.model.parameters) / 1e6, precision_text(info),
       info.device, seconds, info.max_model_len, info.kv_cache_tokens, info.max_num_seqs,
       info.max_num_batched_tokens);
 }
@@ -66,7 +86,8 @@ LoadedModel load_model(const EngineOptions& options) {
   const Model model(options.folder, options.random_weights);
   auto [device, planned, backend] = open_device(options, model.info());
 
-  check_weights_fit(model.info(), planned.dtype, device, backend->free_bytes());
+  check_weights_fit(model.info(), planned.dtype, options.quantization, device,
+                    backend->free_bytes());
   std::unique_ptr<Decoder> decoder = model.load(*backend, options.quantization);
   const CachePlan cache = plan_cache(options, planned, device, backend->free_bytes());
   backend->start(cache.pages, [&decoder = *decoder] { decoder.forward(); });
@@ -84,7 +105,7 @@ LoadedModel load_model(const EngineOptions& options) {
   EngineInfo info{.model = model.info(),
                   .device = backend->description(),
                   .dtype = planned.dtype,
-                  .quantization = options.quantization,
+                  .quantization = quantization_of(options, model.info()),
                   .cache_dtype = planned.cache_dtype(),
                   .max_model_len = cache.context_tokens,
                   .max_num_seqs = planned.limits.slots,

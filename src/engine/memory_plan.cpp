@@ -98,35 +98,45 @@ BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model
       options.max_num_seqs.value_or(std::clamp(options.least_num_seqs, defaults.slots, kMaxSlots));
   const bool narrows = device == Device::kCuda && model.stored_dtype == DType::kFloat32;
   const DType dtype = options.dtype.value_or(narrows ? DType::kFloat16 : model.stored_dtype);
-  int longest = options.max_model_len.value_or(model.max_positions);
-  if (options.kv_cache_tokens) {
-    longest =
-        context_within(requested_pages(*options.kv_cache_tokens), model.cache.page_bytes(dtype),
-                       options, longest, "raise --kv-cache-tokens");
-  }
-  return {
+  BackendOptions planned{
       .dtype = dtype,
       .float8_cache = options.float8_cache,
       .limits = {.slots = slots,
                  .rows = options.max_num_batched_tokens.value_or(std::max(defaults.rows, slots)),
                  .outputs = std::max(defaults.outputs, slots),
-                 .sequence_tokens = longest},
+                 .sequence_tokens = options.max_model_len.value_or(model.max_positions)},
       .cache = model.cache,
       .query_heads = model.query_heads,
       .vocabulary = model.vocabulary,
       .threads = options.threads.value_or(usable_cores()),
       .memory_fraction = options.gpu_memory_utilization};
+  if (options.kv_cache_tokens) {
+    int& longest = planned.limits.sequence_tokens;
+    longest = context_within(requested_pages(*options.kv_cache_tokens),
+                             model.cache.page_bytes(planned.cache_dtype()), options, longest,
+                             "raise --kv-cache-tokens");
+  }
+  return planned;
 }
 
-void check_weights_fit(const ModelInfo& model, DType dtype, Device device, size_t free_bytes) {
-  const size_t bytes = model.parameters * size_of(dtype);
+void check_weights_fit(const ModelInfo& model, DType dtype, Quantization asked, Device device,
+                       size_t free_bytes) {
+  // An estimate: it leaves out the scales, and what INT8 saves on the head.
+  const size_t narrow =
+      asked == Quantization::kNone ? model.float8_parameters : model.layer_parameters;
+  const size_t bytes = narrow + (model.parameters - narrow) * size_of(dtype);
   if (bytes <= free_bytes) return;
+  std::string_view shrink;
+  if (dtype == DType::kFloat32) {
+    shrink = "use --dtype bfloat16, ";
+  } else if (narrow == 0) {
+    shrink = device == Device::kCuda ? "use --quantization fp8, " : "use --quantization int8, ";
+  }
   throw InputError(
       "the model does not fit: its weights take {} in {}, and {} of {} memory is free; {}{} or "
       "choose a smaller model",
-      size_text(bytes), name_of(dtype), size_text(free_bytes),
-      device == Device::kCuda ? "GPU" : "host",
-      dtype == DType::kFloat32 ? "use --dtype bfloat16, " : "", how_to_get_memory(device));
+      size_text(bytes), narrow > 0 ? "8 bits" : name_of(dtype), size_text(free_bytes),
+      device == Device::kCuda ? "GPU" : "host", shrink, how_to_get_memory(device));
 }
 
 CachePlan plan_cache(const EngineOptions& options, const BackendOptions& backend, Device device,

@@ -14,7 +14,8 @@ namespace warploom {
 BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model, Device device);
 
 // Before any weight is read.
-void check_weights_fit(const ModelInfo& model, DType dtype, Device device, size_t free_bytes);
+void check_weights_fit(const ModelInfo& model, DType dtype, Quantization asked, Device device,
+                       size_t free_bytes);
 
 struct CachePlan {
   int pages = 0;

@@ -17,7 +17,8 @@ ModelInfo llama() {
   return {.vocabulary = 128256,
           .max_positions = 131072,
           .cache = {.layers = 32, .kv_heads = 8, .head_dim = 128},
-          .parameters = 8'030'261'248};
+          .parameters = 8'030'261'248,
+          .layer_parameters = 6'979'321'856};
 }
 
 CachePlan cache_for(const EngineOptions& options, Device device, size_t free_bytes) {
@@ -69,8 +70,11 @@ TEST(MemoryPlan, LowersTheDefaultContextToWhatTheCacheHolds) {
 }
 
 TEST(MemoryPlan, RefusesWhatDoesNotFitWithSizesAndARemedy) {
-  expect_refusal([] { check_weights_fit(llama(), DType::kFloat32, Device::kCpu, 8 * kGiB); },
-                 {"29.92 GiB", "8.00 GiB", "--dtype bfloat16"});
+  expect_refusal(
+      [] {
+        check_weights_fit(llama(), DType::kFloat32, Quantization::kNone, Device::kCpu, 8 * kGiB);
+      },
+      {"29.92 GiB", "8.00 GiB", "--dtype bfloat16"});
   expect_refusal([] { cache_for({.max_model_len = 16384}, Device::kCuda, kGiB); },
                  {"--max-model-len is 16384", "2.00 GiB", "8192", "--gpu-memory-utilization"});
   expect_refusal(
@@ -79,6 +83,31 @@ TEST(MemoryPlan, RefusesWhatDoesNotFitWithSizesAndARemedy) {
   expect_refusal([] { cache_for({.kv_cache_tokens = 8193}, Device::kCpu, kGiB); },
                  {"--kv-cache-tokens is 8193", "lower it to 8192"});
   expect_refusal([] { cache_for({}, Device::kCuda, 1 << 20); }, {"does not fit", "8.0 MiB"});
+}
+
+TEST(MemoryPlan, CountsAByteForEachQuantizedWeight) {
+  ModelInfo model = llama();
+  const auto fitting = [&](Quantization asked, size_t gibibytes) {
+    return [&model, asked, gibibytes] {
+      check_weights_fit(model, DType::kBFloat16, asked, Device::kCuda, gibibytes * kGiB);
+    };
+  };
+  expect_refusal(fitting(Quantization::kNone, 9), {"14.96 GiB", "use --quantization fp8"});
+  EXPECT_NO_THROW(fitting(Quantization::kFloat8, 9)());
+  expect_refusal(fitting(Quantization::kFloat8, 8), {"8.46 GiB in 8 bits"});
+  model.float8_parameters = model.layer_parameters;
+  EXPECT_NO_THROW(fitting(Quantization::kNone, 9)());
+}
+
+TEST(MemoryPlan, AnFp8CacheHoldsNearlyTwiceTheTokens) {
+  // A head's 128 values take 130 bytes with their scale, against 256.
+  EXPECT_EQ(cache_for({.float8_cache = true}, Device::kCuda, kGiB).pages, kPagesInAGiB * 256 / 130);
+  expect_refusal(
+      [] {
+        cache_for({.float8_cache = true, .max_model_len = 65, .kv_cache_tokens = 64}, Device::kCpu,
+                  kGiB);
+      },
+      {"takes 8.1 MiB", "has 4.1 MiB"});
 }
 
 TEST(MemoryPlan, RefusesOptionsOutOfRange) {
