@@ -61,7 +61,7 @@ void add_model_arguments(CLI::App& command, ModelArguments& arguments) {
               {"int8", Quantization::kInt8}},
              "Convert the weights to 8 bits while they load; int8 is for the CPU");
   add_choice(command, "--kv-cache-dtype", engine.float8_cache,
-             {{"auto", false}, {"fp8", true}, {"fp8_e4m3", true}},
+             {{"auto", false}, {"fp8", true}, {"fp8_e4m3", true}, {"fp8_e4m3fn", true}},
              "Type of the KV cache; auto is that of --dtype");
   command.add_option("--threads", engine.threads, "CPU threads that run the model");
   command.add_option("--max-model-len", engine.max_model_len,

@@ -202,6 +202,22 @@ def test_info_and_health(server, smollm):
         assert httpx.get(server.url + path, trust_env=False).status_code == 200
 
 
+@pytest.mark.parametrize(
+    ("flags", "env"),
+    [
+        (["--quantize", "fp8", "--kv-cache-dtype", "fp8_e4m3fn"], {}),
+        ([], {"QUANTIZE": "fp8", "KV_CACHE_DTYPE": "fp8_e4m3fn"}),
+    ],
+    ids=["flags", "variables"],
+)
+def test_the_launchers_fp8_settings(warploom, tiny, flags, env):
+    flags = ["--model-id", tiny, "--random-weights", "--device", "cpu", *flags]
+    with Server(warploom, None, *flags, env=env) as server:
+        info = server.get("/info").json()
+    precision = info["model_dtype"], info["quantization"], info["kv_cache_dtype"]
+    assert precision == ("bfloat16", "fp8", "float8_e4m3fn")
+
+
 def test_each_route_has_its_shape_and_headers(server, tokenizer):
     inputs = "Zoë counts: " + COUNTING
     body = {"inputs": inputs, "parameters": {"max_new_tokens": 2}}
