@@ -1,29 +1,19 @@
-"""Every family, on random checkpoints that transformers wrote, agrees with transformers.
-
-We sample a continuation, and the reference scores the same tokens, so one near tie cannot send the
-two down different paths. Prompt and generated tokens take different kernels and are judged apart.
-"""
+"""Every family, on random checkpoints that transformers wrote, agrees with transformers."""
 
 import copy
-import random
+import functools
 import shutil
 
 import pytest
 import torch
-from harness.checkpoints import TINY, edit_config, write_tiny
+from harness.checkpoints import TINY, edit_config, heads, write_tiny
+from harness.parity import TINY_FLAGS, Run, check_half
 from harness.reference import Reference
 from harness.server import Server
 
 FLOAT32_TOLERANCE = 1e-3
-MAX_RATIO = 1.5  # Of our mean error to that of transformers in the same dtype.
 HALF_DTYPES = ["bfloat16", "float16"]
-NEW_TOKENS = 64
 PROMPT_LENGTHS = [3, 70, 330]  # The last is past every window and original RoPE length below.
-TINY_FLAGS = ["--max-num-batched-tokens", 192, "--kv-cache-tokens", 2048]
-
-
-def heads(query, kv, size):
-    return {"num_attention_heads": query, "num_key_value_heads": kv, "head_dim": size}
 
 
 def rope(kind, theta, **settings):
@@ -120,63 +110,20 @@ LONG_SIZES = {
 }
 
 
-class Run:
-    """Our logprobs for random prompts and their continuations, beside those of FP32."""
-
-    def __init__(self, server, folder, device, vocabulary, lengths):
-        draw = random.Random(0)
-        prompts = [draw.choices(range(vocabulary), k=length) for length in lengths]
-        with server:
-            choices = server.complete(
-                prompt=prompts,
-                max_tokens=NEW_TOKENS,
-                temperature=1,
-                seed=1,
-                ignore_eos=True,
-                echo=True,
-                logprobs=0,
-                return_token_ids=True,
-            )["choices"]
-        self._folder, self._device = folder, device
-        self._sequences, ours, generated = [], [], []
-        for prompt, choice in zip(prompts, choices, strict=True):
-            assert len(choice["token_ids"]) == NEW_TOKENS
-            self._sequences.append(prompt + choice["token_ids"])
-            ours += choice["logprobs"]["token_logprobs"][1:]
-            generated += [False] * (len(prompt) - 1) + [True] * NEW_TOKENS
-        self.generated = torch.tensor(generated)
-        self.exact = self.reference_logprobs("float32")
-        self.errors = (torch.tensor(ours) - self.exact).abs()
-
-    def reference_logprobs(self, dtype):
-        reference = Reference(self._folder, dtype, self._device)
-        return torch.cat([reference.logprobs(tokens) for tokens in self._sequences])
-
-
 def write_case(folder, case):
     return write_tiny(folder, case.split("-")[0], **copy.deepcopy(CASES[case]))
 
 
 def run_tiny(warploom, folder, device, dtype):
-    flags = ["--device", device, "--dtype", dtype, "--max-num-seqs", 4, *TINY_FLAGS]
-    return Run(Server(warploom, folder, *flags), folder, device, TINY["vocab_size"], PROMPT_LENGTHS)
+    server = Server(warploom, folder, "--device", device, "--dtype", dtype, *TINY_FLAGS)
+    reference = functools.partial(Reference, folder, device=device)
+    return Run(server, reference, TINY["vocab_size"], PROMPT_LENGTHS)
 
 
 def check_float32(warploom, folder, report):
     error = run_tiny(warploom, folder, "cpu", "float32").errors.max().item()
     report(max_error=error)
     assert error <= FLOAT32_TOLERANCE
-
-
-def check_half(run, dtype, report):
-    theirs = (run.reference_logprobs(dtype) - run.exact).abs()
-    figures = {}
-    for part, rows in {"prompt": ~run.generated, "generated": run.generated}.items():
-        error = run.errors[rows].mean().item()
-        figures |= {f"{part}_error": error, f"{part}_ratio": error / theirs[rows].mean().item()}
-    report(**figures)
-    assert figures["prompt_ratio"] <= MAX_RATIO
-    assert figures["generated_ratio"] <= MAX_RATIO
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -198,7 +145,8 @@ def test_long_prompt_with_outliers(warploom, tmp_path, device, dtype, report):
         flags = ["--max-model-len", 4608, "--kv-cache-tokens", 8192, "--max-num-seqs", 4]
         server = Server(warploom, folder, "--device", device, "--dtype", dtype, *flags)
         vocabulary = (TINY | settings)["vocab_size"]
-        run = Run(server, folder, device, vocabulary, [LONG_PROMPT_TOKENS, 200])
+        reference = functools.partial(Reference, folder, device=device)
+        run = Run(server, reference, vocabulary, [LONG_PROMPT_TOKENS, 200])
         check_half(run, dtype, report)
     finally:
         shutil.rmtree(folder)  # Gigabytes, which pytest would keep.

@@ -11,7 +11,7 @@ from .tally import Tally
 _GOOGLETESTS = ("backend_test", "engine_test")
 _PROGRAMS = ("warploom", *_GOOGLETESTS)
 # By name, as the other files import clients that the GPU's machine need not have.
-_PYTHON_TESTS = "tests/python/test_parity_random.py"
+_PYTHON_TESTS = ("tests/python/test_parity_random.py", "tests/python/test_parity_quantized.py")
 _CASES = "--gtest_filter=*cuda*"
 _TIMEOUT_S = 15 * MINUTE_S
 
@@ -56,7 +56,7 @@ def _run(programs: Path, python: Path) -> Tally:
         say(name)
         total += _judge(name, tally.googletest([programs / name, _CASES], _TIMEOUT_S))
 
-    arguments: Command = [_PYTHON_TESTS, "-m", "gpu", f"--warploom={programs / 'warploom'}"]
+    arguments: Command = [*_PYTHON_TESTS, "-m", "gpu", f"--warploom={programs / 'warploom'}"]
     if cuda.gpu_present():
         has_xdist = capture([python, "-c", "import xdist"]).returncode == 0
         arguments = [*arguments, "--require-gpu", *(["-n", "4"] if has_xdist else [])]

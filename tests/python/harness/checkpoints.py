@@ -18,6 +18,10 @@ TINY_LLAMA = {
 OUTLIER_GAIN = 30
 
 
+def heads(query, kv, size):
+    return {"num_attention_heads": query, "num_key_value_heads": kv, "head_dim": size}
+
+
 def write_tiny(
     folder,
     family,

@@ -20,7 +20,10 @@ class Reference:
     def distributions(self, tokens):
         """Row i holds the logprobs of what follows tokens[: i + 1]."""
         ids = torch.tensor([tokens], device=self._model.device)
-        return self._model(ids, use_cache=False).logits[0].float().log_softmax(-1)
+        return self._logits(ids)[0].float().log_softmax(-1)
+
+    def _logits(self, ids):
+        return self._model(ids, use_cache=False).logits
 
     def logprobs(self, tokens):
         """The logprob of each token but the first."""

@@ -1,0 +1,140 @@
+"""FP8 checkpoints in their published formats, and 8-bit arithmetic simulated in transformers."""
+
+import json
+import re
+from dataclasses import dataclass, field
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from .checkpoints import edit_config
+from .reference import Reference
+
+FP8 = torch.float8_e4m3fn
+LARGEST = {"fp8": 448, "int8": 127}
+BLOCK = 128
+LAYER_MATRICES = r"_proj$"
+AFTER_A_NORM = r"([qkv]_proj|gate_proj|up_proj|lm_head)$"
+
+
+@dataclass(frozen=True)
+class Format:
+    """How a tool stores FP8. The fields after `shared_by` default to DeepSeek's choices."""
+
+    config: dict
+    shared_by: str  # What has one scale: a "tensor", a "row" or a "block".
+    name: str = "weight_scale_inv"
+    dtype: torch.dtype = torch.float32
+    shape: tuple | None = None  # Of the scales, if it is not a grid of two dimensions.
+    key: str | None = "quantization_config"  # None: the config is hf_quant_config.json.
+    unused: dict = field(default_factory=dict)  # Further scalars: their names by module pattern.
+
+
+def _expand(scales, shared_by, shape):
+    if shared_by == "block":
+        scales = scales.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
+    return scales[: shape[0], : shape[1]].float()
+
+
+def _choose_scales(weight, form, generator):
+    """They differ severalfold, so that the wrong one shows. Some are tiny or zero, as in Qwen3."""
+    tile = {"tensor": weight.shape, "row": (1, weight.shape[1]), "block": (BLOCK, BLOCK)}
+    largest = torch.max_pool2d(weight.abs()[None], tuple(tile[form.shared_by]), ceil_mode=True)[0]
+    scales = largest / LARGEST["fp8"] * (1.5 + 4 * torch.rand(largest.shape, generator=generator))
+    used = scales.to(form.dtype, copy=True)
+    if scales.numel() > 8:
+        scales[1, 0], scales[-1, -1] = 0, 1e-30
+    return used, scales.to(form.dtype)
+
+
+def write_float8(source, folder, form, modules=LAYER_MATRICES):
+    """Writes the model in `source` to `folder` in FP8, and returns the weights that it means."""
+    tensors = load_file(source / "model.safetensors")
+    generator = torch.Generator().manual_seed(0)
+    meant = {}
+    for name in sorted(tensors):
+        module = name.removesuffix(".weight")
+        if not re.search(modules, module):
+            continue
+        weight = tensors[name].float()
+        used, scales = _choose_scales(weight, form, generator)
+        tensors[name] = (weight / _expand(used, form.shared_by, weight.shape)).to(FP8)
+        shape = scales.shape if form.shape is None else form.shape
+        tensors[f"{module}.{form.name}"] = scales.reshape(shape)
+        meant[module] = tensors[name].float() * _expand(scales, form.shared_by, weight.shape)
+        for pattern, extra in form.unused.items():
+            if re.search(pattern, module):
+                tensors[re.sub(pattern, extra, module)] = torch.tensor(1e-3)
+    folder.mkdir()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text((source / "config.json").read_text())
+    if form.key:
+        edit_config(folder, **{form.key: form.config})
+    else:
+        (folder / "hf_quant_config.json").write_text(json.dumps(form.config))
+    return meant
+
+
+def rounded(values, kind, run=None, scale_dtype=torch.float32):
+    """`values` as they come back from 8 bits, with a scale for each `run` of a row or all of it."""
+    parts = []
+    for part in values.float().split(run or values.shape[-1], -1):
+        scale = part.abs().amax(-1, keepdim=True).clamp(min=2**-40) * (1 / LARGEST[kind])
+        if scale_dtype == torch.float16:
+            scale = scale.clamp(min=2**-24).half().float()
+        codes = (part * (1 / scale)).clamp(-LARGEST[kind], LARGEST[kind])
+        parts.append((codes.to(FP8).float() if kind == "fp8" else codes.round()) * scale)
+    return torch.cat(parts, -1)
+
+
+class _Float8Cache(transformers.DynamicCache):
+    def update(self, keys, values, *rest, **named):
+        pair = (rounded(it, "fp8", scale_dtype=torch.float16).to(it.dtype) for it in (keys, values))
+        return super().update(*pair, *rest, **named)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """What the engine is to compute: see src/backend/quantization.h."""
+
+    kind: str = "fp8"
+    modules: str = LAYER_MATRICES  # Those whose weights and inputs are in 8 bits.
+    stored: dict | None = None  # From write_float8. Without it, the weights are converted.
+    by_blocks: bool = False
+    float8_cache: bool = False
+
+    def input_run(self, module):
+        if self.kind == "int8":
+            return 64
+        return None if re.search(AFTER_A_NORM, module) and not self.by_blocks else BLOCK
+
+
+class QuantizedReference(Reference):
+    """A quantized product is taken in FP32, and only its result is rounded to `dtype`."""
+
+    @torch.no_grad()
+    def __init__(self, folder, dtype, device, scheme):
+        super().__init__(folder, dtype, device)
+        self._scheme = scheme
+        own_dtype = getattr(torch, dtype)
+        originals = load_file(folder / "model.safetensors")
+        for name, module in self._model.named_modules():
+            if name in (scheme.stored or {}):
+                weight = scheme.stored[name]
+            elif re.search(scheme.modules, name):
+                weight = rounded(originals[f"{name}.weight"], scheme.kind)
+            else:
+                continue
+            if re.search(scheme.modules, name):
+                self._round_inputs(module.float(), scheme.input_run(name), own_dtype)
+            module.weight.copy_(weight)
+
+    def _round_inputs(self, module, run, dtype):
+        module.register_forward_pre_hook(lambda _, x: rounded(x[0], self._scheme.kind, run))
+        module.register_forward_hook(lambda _, __, y: y.to(dtype))
+
+    def _logits(self, ids):
+        if not self._scheme.float8_cache:
+            return super()._logits(ids)
+        return self._model(ids, past_key_values=_Float8Cache()).logits
