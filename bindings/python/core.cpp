@@ -72,6 +72,8 @@ struct Options : warploom_engine_options {
   Options() : warploom_engine_options{.struct_size = sizeof(warploom_engine_options)} {}
   std::string device_name;
   std::string dtype_name;
+  std::string quantization_name = "none";
+  std::string kv_cache_dtype_name;
 };
 
 struct Request : warploom_request {
@@ -149,6 +151,8 @@ class Engine {
     warploom_engine_options options = given;
     options.device = c_string(given.device_name, "device");
     options.dtype = c_string(given.dtype_name, "dtype");
+    options.quantization = c_string(given.quantization_name, "quantization");
+    options.kv_cache_dtype = c_string(given.kv_cache_dtype_name, "kv_cache_dtype");
     options.download = Download::report;
     options.download_user_data = &download;
     warploom_engine* engine = nullptr;
@@ -224,6 +228,8 @@ void bind_inputs(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("device", &Options::device_name)
       .def_rw("dtype", &Options::dtype_name)
+      .def_rw("quantization", &Options::quantization_name)
+      .def_rw("kv_cache_dtype", &Options::kv_cache_dtype_name)
       .def_rw("threads", &Options::threads)
       .def_rw("max_model_len", &Options::max_model_len)
       .def_rw("max_num_seqs", &Options::max_num_seqs)

@@ -92,6 +92,8 @@ typedef struct warploom_engine_options {
   void* download_user_data;
   warploom_notify_fn notify;
   void* notify_user_data;
+  const char* quantization;   /* "none", "fp8" or "int8". Weights stored in FP8 need none. */
+  const char* kv_cache_dtype; /* "auto" or "fp8" ("fp8_e4m3", "fp8_e4m3fn"). */
 } warploom_engine_options;
 
 /* Loads `model`, a folder or a Hugging Face id. `options` may be NULL. */
@@ -122,6 +124,8 @@ typedef struct warploom_engine_info {
   bool has_chat_template;
   const int32_t* end_tokens;
   size_t end_token_count;
+  const char* quantization;   /* Asked for, or stored. */
+  const char* kv_cache_dtype; /* The same as `dtype`, or "float8_e4m3fn". */
 } warploom_engine_info;
 
 WARPLOOM_API warploom_error* warploom_engine_get_info(warploom_engine* engine,

@@ -55,6 +55,8 @@ struct Options {
   // An exception fails the opening.
   std::function<void(std::string_view file, uint64_t done_bytes, uint64_t total_bytes)> download{};
   std::function<void(RequestId)> notify{};  // An exception is ignored.
+  std::string quantization = "none";
+  std::string kv_cache_dtype = "auto";
 };
 
 struct ChatJson {
@@ -147,6 +149,9 @@ class Executor {
     raw.struct_size = sizeof raw;
     raw.device = kept.device.c_str();
     raw.dtype = kept.dtype.c_str();
+    // The defaults stay null, so that a library that lacks these fields accepts the struct.
+    if (kept.quantization != "none") raw.quantization = kept.quantization.c_str();
+    if (kept.kv_cache_dtype != "auto") raw.kv_cache_dtype = kept.kv_cache_dtype.c_str();
     raw.threads = kept.threads;
     raw.max_model_len = kept.max_model_len;
     raw.max_num_seqs = kept.max_num_seqs;

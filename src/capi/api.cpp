@@ -17,6 +17,8 @@ struct warploom_engine : Dispatcher {  // NOLINT(readability-identifier-naming)
 
   const std::vector<TokenId> end_tokens = usable_end_tokens(model());
   const std::string dtype{name_of(model().info().dtype)};
+  const std::string quantization{name_of(model().info().quantization)};
+  const std::string cache_dtype{name_of(model().info().cache_dtype)};
 };
 
 namespace {
@@ -36,21 +38,42 @@ std::optional<DType> read_dtype(std::string_view name) {
   throw FieldError("dtype", "dtype is '{}'; it must be auto, bfloat16, float16 or float32", name);
 }
 
+Quantization read_quantization(std::string_view name) {
+  for (const Quantization known :
+       {Quantization::kNone, Quantization::kFloat8, Quantization::kInt8}) {
+    if (name == name_of(known)) return known;
+  }
+  throw FieldError("quantization", "quantization is '{}'; it must be none, fp8 or int8", name);
+}
+
+bool read_float8_cache(std::string_view name) {
+  if (name == "auto") return false;
+  if (name == "fp8" || name == "fp8_e4m3" || name == "fp8_e4m3fn") return true;
+  throw FieldError("kv_cache_dtype", "kv_cache_dtype is '{}'; it must be auto or fp8", name);
+}
+
+const char* unless_null(const char* name, const char* fallback) {
+  return name != nullptr ? name : fallback;
+}
+
 template <typename T>
 std::optional<T> unless_zero(T value) {
   return value != 0 ? std::optional(value) : std::nullopt;
 }
 
 EngineOptions read_options(const char* model, const warploom_engine_options& given) {
-  EngineOptions options{.random_weights = given.random_weights,
-                        .device = read_device(given.device != nullptr ? given.device : "auto"),
-                        .dtype = read_dtype(given.dtype != nullptr ? given.dtype : "auto"),
-                        .max_model_len = unless_zero(given.max_model_len),
-                        .max_num_seqs = unless_zero(given.max_num_seqs),
-                        .max_num_batched_tokens = unless_zero(given.max_num_batched_tokens),
-                        .kv_cache_tokens = unless_zero(given.kv_cache_tokens),
-                        .threads = unless_zero(given.threads),
-                        .enable_prefix_caching = !given.disable_prefix_caching};
+  EngineOptions options{
+      .random_weights = given.random_weights,
+      .device = read_device(unless_null(given.device, "auto")),
+      .dtype = read_dtype(unless_null(given.dtype, "auto")),
+      .quantization = read_quantization(unless_null(given.quantization, "none")),
+      .float8_cache = read_float8_cache(unless_null(given.kv_cache_dtype, "auto")),
+      .max_model_len = unless_zero(given.max_model_len),
+      .max_num_seqs = unless_zero(given.max_num_seqs),
+      .max_num_batched_tokens = unless_zero(given.max_num_batched_tokens),
+      .kv_cache_tokens = unless_zero(given.kv_cache_tokens),
+      .threads = unless_zero(given.threads),
+      .enable_prefix_caching = !given.disable_prefix_caching};
   if (given.gpu_memory_utilization != 0) {
     options.gpu_memory_utilization = given.gpu_memory_utilization;
   }
@@ -140,7 +163,9 @@ warploom_error* warploom_engine_get_info(warploom_engine* engine, warploom_engin
                   .has_tokenizer = model.tokenizer() != nullptr,
                   .has_chat_template = model.can_chat(),
                   .end_tokens = engine->end_tokens.data(),
-                  .end_token_count = engine->end_tokens.size()},
+                  .end_token_count = engine->end_tokens.size(),
+                  .quantization = engine->quantization.c_str(),
+                  .kv_cache_dtype = engine->cache_dtype.c_str()},
                  info, non_null(info, "info")->struct_size, "info");
   });
 }

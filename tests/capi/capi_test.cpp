@@ -38,13 +38,17 @@ struct TinyModel {
       fs::temp_directory_path() / ("warploom-capi-" + std::to_string(std::random_device()()));
 };
 
-Executor open(Options options = {}) {
+const fs::path& tiny_model() {
   static const TinyModel model;
+  return model.folder;
+}
+
+Executor open(Options options = {}) {
   options.device = "cpu";
   options.threads = 1;
   options.kv_cache_tokens = 32768;
   options.random_weights = true;
-  return Executor(model.folder, std::move(options));
+  return Executor(tiny_model(), std::move(options));
 }
 
 Request greedy(int32_t max_tokens = 8) {
@@ -298,9 +302,31 @@ TEST(Library, TakesOlderAndNewerStructs) {
   EXPECT_EQ(stats.pages_in_use, -7);
 }
 
+TEST(Library, QuantizesOnRequestButNotForAnOlderProgram) {
+  Executor executor = open({.quantization = "int8", .kv_cache_dtype = "fp8"});
+  EXPECT_STREQ(executor.info().quantization, "int8");
+  EXPECT_STREQ(executor.info().kv_cache_dtype, "float8_e4m3fn");
+  EXPECT_EQ(executor.generate(greedy())->total_generated_tokens, 8);
+
+  const warploom_engine_options older{
+      .struct_size = offsetof(warploom_engine_options, quantization),
+      .device = "cpu",
+      .random_weights = true,
+      .quantization = "beyond its end"};
+  warploom_engine* engine = nullptr;
+  ASSERT_EQ(warploom_engine_open(tiny_model().c_str(), &older, &engine), nullptr);
+  warploom_engine_info info{.struct_size = sizeof info};
+  ASSERT_EQ(warploom_engine_get_info(engine, &info), nullptr);
+  EXPECT_STREQ(info.quantization, "none");
+  EXPECT_STREQ(info.kv_cache_dtype, "float32");
+  warploom_engine_close(engine);
+}
+
 TEST(Library, ReportsBadInputAsValues) {
   EXPECT_EQ(fault_of([] { Executor("/no/such/folder"); }), invalid(""));
   EXPECT_EQ(fault_of([] { open({.dtype = "int3"}); }), invalid("dtype"));
+  EXPECT_EQ(fault_of([] { open({.quantization = "awq"}); }), invalid("quantization"));
+  EXPECT_EQ(fault_of([] { open({.kv_cache_dtype = "fp8_e5m2"}); }), invalid("kv_cache_dtype"));
   EXPECT_EQ(fault_of(warploom_engine_open(nullptr, nullptr, nullptr)), invalid("engine"));
   Executor executor = open();
   uint64_t id = 0;

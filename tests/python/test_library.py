@@ -173,6 +173,15 @@ def test_one_bad_request_refuses_the_call(wl, llm, prompt, settings, error, caus
     wait_until(lambda: llm.stats().generated_tokens == 3)
 
 
+def test_quantization_reaches_the_engine(wl, tiny, caplog):
+    options = {"device": "cpu", "random_weights": True}
+    with caplog.at_level("INFO", "warploom"):
+        wl.LLM(tiny, quantization="int8", kv_cache_dtype="fp8", **options).shutdown()
+    assert "int8 weights, fp8 cache" in caplog.text
+    with pytest.raises(ValueError, match="quantization is 'awq'"):
+        wl.LLM(tiny, quantization="awq", **options)
+
+
 def test_a_bad_model_is_named(wl, tmp_path):
     with pytest.raises(ValueError, match=r"config\.json"):
         wl.LLM(tmp_path)

@@ -1,3 +1,4 @@
+use std::ffi::CStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -17,6 +18,10 @@ pub struct Options {
     pub device: Option<String>,
     /// "auto", "bfloat16", "float16" or "float32".
     pub dtype: Option<String>,
+    /// "none", "fp8" or "int8". Weights stored in FP8 need none.
+    pub quantization: Option<String>,
+    /// "auto" or "fp8".
+    pub kv_cache_dtype: Option<String>,
     pub threads: Option<u32>,
     pub max_model_len: Option<u32>,
     pub max_num_seqs: Option<u32>,
@@ -36,6 +41,10 @@ pub struct Info {
     pub family: String,
     pub device: String,
     pub dtype: String,
+    /// Asked for, or stored.
+    pub quantization: String,
+    /// The same as `dtype`, or "float8_e4m3fn".
+    pub kv_cache_dtype: String,
     pub vocabulary_size: u32,
     pub max_model_len: u32,
     pub max_num_seqs: u32,
@@ -94,10 +103,17 @@ impl Engine {
         let model = c_string("model", model.as_ref().as_os_str().as_bytes())?;
         let device = c_string("device", options.device.as_deref().unwrap_or("auto"))?;
         let dtype = c_string("dtype", options.dtype.as_deref().unwrap_or("auto"))?;
+        let name = |field, given: &Option<String>| {
+            given.as_deref().map(|it| c_string(field, it)).transpose()
+        };
+        let quantization = name("quantization", &options.quantization)?;
+        let kv_cache_dtype = name("kv_cache_dtype", &options.kv_cache_dtype)?;
         let options = ffi::warploom_engine_options {
             struct_size: size_of::<ffi::warploom_engine_options>(),
             device: device.as_ptr(),
             dtype: dtype.as_ptr(),
+            quantization: quantization.as_deref().map_or(ptr::null(), CStr::as_ptr),
+            kv_cache_dtype: kv_cache_dtype.as_deref().map_or(ptr::null(), CStr::as_ptr),
             threads: signed("threads", options.threads, 0)?,
             max_model_len: signed("max_model_len", options.max_model_len, 0)?,
             max_num_seqs: signed("max_num_seqs", options.max_num_seqs, 0)?,
@@ -178,6 +194,8 @@ impl Engine {
                 family: ffi::string(raw.family),
                 device: ffi::string(raw.device),
                 dtype: ffi::string(raw.dtype),
+                quantization: ffi::string(raw.quantization),
+                kv_cache_dtype: ffi::string(raw.kv_cache_dtype),
                 vocabulary_size: raw.vocabulary_size,
                 max_model_len: raw.max_model_len,
                 max_num_seqs: raw.max_num_seqs,

@@ -110,6 +110,8 @@ mirror! {
         download_user_data: *mut c_void,
         notify: *const c_void,
         notify_user_data: *mut c_void,
+        quantization: *const c_char,
+        kv_cache_dtype: *const c_char,
     }
 
     struct warploom_engine_info {
@@ -126,6 +128,8 @@ mirror! {
         has_chat_template: bool,
         end_tokens: *const u32,
         end_token_count: usize,
+        quantization: *const c_char,
+        kv_cache_dtype: *const c_char,
     }
 
     struct warploom_stats {
@@ -310,8 +314,11 @@ pub unsafe fn slice<'a, T>(items: *const T, count: usize) -> &'a [T] {
 }
 
 /// # Safety
-/// `text` ends with NUL.
+/// `text` is null or ends with NUL.
 pub unsafe fn string(text: *const c_char) -> String {
+    if text.is_null() {
+        return String::new(); // An older library lacks the field.
+    }
     unsafe { CStr::from_ptr(text) }
         .to_string_lossy()
         .into_owned()

@@ -14,7 +14,10 @@ const PATIENCE: Duration = Duration::from_secs(60);
 static ENGINE: LazyLock<Engine> = LazyLock::new(open);
 
 fn open() -> Engine {
-    let mut options = Options::default();
+    open_with(Options::default())
+}
+
+fn open_with(mut options: Options) -> Engine {
     options.device = Some("cpu".into());
     options.threads = Some(1);
     options.kv_cache_tokens = Some(16384);
@@ -58,6 +61,17 @@ impl Wake for Wakes {
     fn wake(self: Arc<Self>) {
         self.0.send(()).ok();
     }
+}
+
+#[test]
+fn quantization_reaches_the_engine() {
+    let mut options = Options::default();
+    options.quantization = Some("int8".into());
+    options.kv_cache_dtype = Some("fp8".into());
+    let info = open_with(options).info().unwrap();
+    assert_eq!(info.quantization, "int8");
+    assert_eq!(info.kv_cache_dtype, "float8_e4m3fn");
+    assert_eq!(ENGINE.info().unwrap().quantization, "none");
 }
 
 #[test]
