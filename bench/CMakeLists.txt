@@ -1,4 +1,4 @@
 if(WARPLOOM_CUDA)
-  add_executable(kernel_bench kernel_bench.cpp)
-  target_link_libraries(kernel_bench PRIVATE warploom_cuda_internals)
+  add_executable(kernel_bench kernels/attention.cpp kernels/gemm.cpp kernels/main.cpp)
+  target_link_libraries(kernel_bench PRIVATE warploom_checkpoint warploom_cuda_internals)
 endif()

@@ -14,6 +14,7 @@
 #include "cuda/kernels/attention.h"
 #include "cuda/kernels/rows.h"
 #include "cuda/kernels/sample.h"
+#include "cuda/matrices.h"
 #include "cuda/profiler_range.h"
 #include "cuda/step_queue.h"
 
@@ -26,6 +27,7 @@ constexpr size_t kGraphBytes = size_t{128} << 20;  // Kept free for graphs and a
 
 // Kernels read the true row count from the device, so a graph's own only sizes its grids and tiles.
 int next_graph_rows(int rows) {
+  if (rows == 0) return 1;
   if (rows < 128) return std::max(8, 2 * rows);
   return rows + (rows < 1024 ? 128 : static_cast<int>(std::bit_floor(unsigned(rows)) / 2));
 }
@@ -81,14 +83,26 @@ class CudaBackend final : public Backend {
     return matrix;
   }
 
-  Matrix input_for(const Linear&, const Matrix& matrix, Writer) override { return matrix; }
+  Matrix input_for(const Linear& reader, const Matrix& matrix, Writer writer) override {
+    Matrix input = matrix;
+    if (reader.quantization == Quantization::kNone) return input;
+    Codes& codes = codes_[matrix.data];
+    if (codes.data == nullptr) {
+      codes = {.quantization = Quantization::kFloat8,
+               .data = zeroed<uint8_t>(code_count(matrix)),
+               .scales = zeroed<float>(scale_count(matrix))};
+    }
+    input.codes = codes;
+    input.codes.scaling = input_scaling(reader, writer);
+    return input;
+  }
 
   void start(int pages, std::function<void()> forward) override {
     Gpu::use();
     loader_.reset();
     stream_.load("reset_slots");
     stream_.load("sample");
-    cache_ = allocate_device(pages * options_.cache.page_bytes(options_.dtype));
+    cache_ = allocate_device(pages * options_.cache.page_bytes(options_.cache_dtype()));
     const size_t parts = size_t{kMaxParts} * options_.cache.kv_heads;
     parts_ = zeroed<float>(parts * group() * part_floats(options_.cache.head_dim));
     arrivals_ = zeroed<int32_t>(parts);
@@ -134,7 +148,7 @@ class CudaBackend final : public Backend {
     stream_.launch(typed("embed"), {graph_rows_, threads_for_row(out)},
                    EmbedParams{steps_.device_step(), slots_.tokens, packed(tokens).weight.get(),
                                positions != nullptr ? packed(*positions).weight.get() : nullptr,
-                               out.data, out.stride, out.cols});
+                               out.data, packed(tokens).stride, out.stride, out.cols});
   }
 
   void rotary_angles(const Rotary& rotary, const Matrix& angles) override {
@@ -151,6 +165,7 @@ class CudaBackend final : public Backend {
                                  .residual = residual.data,
                                  .branch = branch != nullptr ? branch->data : nullptr,
                                  .out = out.data,
+                                 .codes = codes_of(out),
                                  .weight = norm.weight,
                                  .bias = norm.bias,
                                  .stride = out.stride,
@@ -162,16 +177,16 @@ class CudaBackend final : public Backend {
 
   void linear(Rows rows, const Linear& weight, const Matrix& in, const Matrix& out) override {
     const DeviceStep* step = steps_.device_step();
-    const GemmShape shape{max_rows(rows), packed(weight).weight_rows, weight.inputs};
-    launch_gemm(stream_, plan_gemm(shape, gpu_.multiprocessors()),
-                rows == Rows::kTokens ? &step->row_count : &step->output_count, shape.max_rows,
-                packed(weight), in, out);
+    const Product product{packed(weight), in, out,
+                          rows == Rows::kTokens ? &step->row_count : &step->output_count,
+                          max_rows(rows)};
+    launch_gemm(stream_, product, plan_gemm(product.shape(), gpu_.multiprocessors()));
   }
 
   void attention(const Attention& layer, const Matrix& qkv, const Matrix* angles,
                  const Matrix& out) override {
     const CacheSpec& spec = options_.cache;
-    const auto page_bytes = static_cast<int64_t>(spec.page_bytes(options_.dtype));
+    const auto page_bytes = static_cast<int64_t>(spec.page_bytes(options_.cache_dtype()));
     const CacheView cache{
         reinterpret_cast<char*>(cache_.get()) + page_bytes / spec.layers * layer.layer, page_bytes,
         spec.kv_heads};
@@ -180,16 +195,19 @@ class CudaBackend final : public Backend {
                            angles != nullptr ? static_cast<const float*>(angles->data) : nullptr,
                            angles != nullptr ? angles->stride : 0};
     };
-    stream_.launch(typed(fmt::format("store_kv_{}", spec.head_dim)), {graph_rows_, kStoreKvThreads},
+    const std::string form =
+        typed(fmt::format("{}{}", spec.head_dim, options_.float8_cache ? "_fp8" : ""));
+    stream_.launch("store_kv_" + form, {graph_rows_, kStoreKvThreads},
                    StoreKvParams{steps_.device_step(), qkv.data, qkv.stride, options_.query_heads,
                                  transform(layer.key_norm), cache});
     stream_.launch(
-        typed(fmt::format("attend_{}", spec.head_dim)),
+        "attend_" + form,
         {gpu_.multiprocessors(), kAttentionThreads, attention_shared_bytes(spec.head_dim)},
         AttendParams{
             .step = steps_.device_step(),
             .qkv = qkv.data,
             .out = out.data,
+            .codes = codes_of(out),
             .parts = parts_,
             .arrivals = arrivals_,
             .qkv_stride = qkv.stride,
@@ -199,6 +217,10 @@ class CudaBackend final : public Backend {
             .scale_log2 = layer.scale * std::numbers::log2e_v<float>,
             .queries = transform(layer.query_norm),
             .cache = cache});
+    // A narrower head is only part of a block.
+    if (out.codes.data != nullptr && spec.head_dim != kFloat8Block) {
+      launch_quantize(stream_, &steps_.device_step()->row_count, graph_rows_, out);
+    }
   }
 
   // Sampling stays out of the graphs, so that masks can come after the forward pass has begun.
@@ -206,24 +228,12 @@ class CudaBackend final : public Backend {
 
   void write(const Matrix& matrix, std::span<const float> values) override {
     Gpu::use();
-    const size_t size = size_of(matrix.dtype);
-    std::vector<std::byte> bytes(values.size() * size);
-    convert(values.data(), DType::kFloat32, bytes.data(), matrix.dtype, values.size());
-    stream_.copy({matrix.data, matrix.stride * size, bytes.data(), matrix.cols * size,
-                  matrix.cols * size, values.size() / matrix.cols});
-    stream_.synchronize();
+    write_matrix(stream_, matrix, values);
   }
 
   std::vector<float> read(const Matrix& matrix, int rows) override {
     Gpu::use();
-    const size_t size = size_of(matrix.dtype);
-    std::vector<float> values(static_cast<size_t>(rows) * matrix.cols);
-    std::vector<std::byte> bytes(values.size() * size);
-    stream_.copy({bytes.data(), matrix.cols * size, matrix.data, matrix.stride * size,
-                  matrix.cols * size, static_cast<size_t>(rows)});
-    stream_.synchronize();
-    convert(bytes.data(), matrix.dtype, values.data(), DType::kFloat32, values.size());
-    return values;
+    return read_matrix(stream_, matrix, rows);
   }
 
  private:
@@ -274,6 +284,7 @@ class CudaBackend final : public Backend {
   std::unique_ptr<WeightLoader> loader_;  // Until `start`.
   std::deque<PackedLinear> linears_;
   std::vector<DeviceMemory> memory_;
+  std::map<const void*, Codes> codes_;  // By the data of their matrix.
   DeviceMemory cache_;
   SlotState slots_{};
   Matrix logits_;  // Without data if `forward` does not sample.

@@ -1,42 +1,23 @@
-// Choosing a tile for a product, and launching it. No choice here changes a bit of the result.
+// Launching a product.
 #pragma once
 
-#include <span>
-
+#include "cuda/gemm_plan.h"
 #include "cuda/stream.h"
 #include "cuda/weights.h"
 
 namespace warploom::cuda {
 
-struct GemmTile {
-  int warpgroups;
-  int cols;
-  int chunks;
-};
-
-std::span<const GemmTile> gemm_tiles();
-
-// The fields are those of GemmParams.
-struct GemmPlan {
-  GemmTile tile;
-  int x_rows;
-  int x_sharers;
-  int weight_sharers;
-  int stages;
-};
-
-struct GemmShape {
+struct Product {
+  const PackedLinear& weight;
+  const Matrix& in;
+  const Matrix& out;
+  const int32_t* rows;  // In device memory.
   int max_rows;
-  int weight_rows;
-  int inputs;
+
+  GemmShape shape() const;
 };
 
-// The plan for a given tile and cluster, and the one that we expect to be fastest.
-GemmPlan plan_gemm(const GemmShape& shape, GemmTile tile, int x_sharers, int weight_sharers);
-GemmPlan plan_gemm(const GemmShape& shape, int multiprocessors);
-
-// `rows` is in device memory, and at most `max_rows`.
-void launch_gemm(Stream& stream, const GemmPlan& plan, const int32_t* rows, int max_rows,
-                 const PackedLinear& weight, const Matrix& in, const Matrix& out);
+// If `out` has codes that the product cannot write, a second kernel makes them.
+void launch_gemm(Stream& stream, const Product& product, const GemmPlan& plan);
 
 }  // namespace warploom::cuda

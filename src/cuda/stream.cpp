@@ -7,6 +7,7 @@
 namespace warploom::cuda {
 
 Stream::Stream() {
+  Gpu::use();
   CUstream stream = nullptr;
   check(driver().cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
   stream_.reset(stream);

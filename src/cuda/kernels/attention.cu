@@ -1,4 +1,5 @@
-#include "cuda/kernels/attention.h"
+#include "cuda/kernels/attention_feed.cuh"
+#include "cuda/kernels/head.cuh"
 #include "cuda/kernels/wgmma.cuh"
 
 namespace warploom::cuda {
@@ -32,126 +33,9 @@ class Merge {
   float of_segment_;
 };
 
-// An item with one KV head, and the tiles that it covers in this layer.
-struct Work {
-  AttentionItem item;
-  int head;
-  int first_key;  // That any of its rows sees.
-  int first_tile;
-  int end_tile;
-
-  __device__ int last_position() const { return item.first_position + item.rows - 1; }
-};
-
-// Blocks take the sorted work back and forth, which evens out their loads.
-template <typename Visit>
-__device__ void for_each_work(const AttendParams& p, Visit visit) {
-  const int count = p.step->item_count * p.cache.kv_heads;
-  for (int round = 0;; ++round) {
-    const int index =
-        round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
-    if (index >= count) return;
-    Work work{p.step->items[index / p.cache.kv_heads], index % p.cache.kv_heads};
-    work.first_key = max(0, work.item.first_position + 1 - p.window);
-    work.first_tile = work.first_key / kKeyTile;
-    work.end_tile = work.last_position() / kKeyTile + 1;
-    if (work.item.segment != kAllSegments) {
-      work.first_tile = max(work.first_tile, work.item.segment * kSegmentTiles);
-      work.end_tile = min(work.end_tile, (work.item.segment + 1) * kSegmentTiles);
-    }
-    if (work.first_tile < work.end_tile) visit(work);
-  }
-}
-
-// A stage is one tile of K or of V: kDim / 64 blocks of [128 keys, 64 values].
-template <int kDim>
-struct Ring {
-  static constexpr int kBlockBytes = 2 * kCacheBlockBytes;
-  static constexpr int kStageBytes = kDim / 64 * kBlockBytes;
-
-  Barrier* full;
-  Barrier* empty;
-  uint32_t base;
-  RingCursor cursor;
-
-  __device__ uint32_t address(int stage) const { return base + stage * kStageBytes; }
-
-  __device__ RingCursor next() {
-    const RingCursor at = cursor;
-    cursor.advance(kAttentionStages);
-    return at;
-  }
-
-  __device__ int wait_full(RingCursor at) const {
-    const int stage = warp_uniform(at.stage);
-    full[stage].wait(at.lap);
-    return stage;
-  }
-
-  __device__ int next_empty() {
-    const int stage = cursor.stage;
-    empty[stage].wait(cursor.lap ^ 1);
-    cursor.advance(kAttentionStages);
-    return stage;
-  }
-
-  // A warpgroup that works alone arrives for the other too.
-  __device__ void release(int stage, bool alone) const {
-    if (threadIdx.x % 32 == 0) empty[stage].arrive(alone ? 2 : 1);
-  }
-};
-
-// Fills the ring with K and V of each tile in turn.
-template <int kDim>
-__device__ void produce(const AttendParams& p, Ring<kDim> ring) {
-  constexpr int kHeadBytes = kDim / 64 * kCacheBlockBytes;
-  const int values_offset = p.cache.kv_heads * kHeadBytes;
-  bool waited = false;
-  for_each_work(p, [&](const Work& work) {
-    const PageId* pages = p.step->pages + work.item.first_page;
-    const int first_page = work.first_key / kPageTokens;
-    const int last_page = work.last_position() / kPageTokens;
-    const auto keys_of = [&](int page) {
-      return p.cache.base + pages[min(max(page, first_page), last_page)] * p.cache.page_stride +
-             work.head * kHeadBytes;
-    };
-    if (!waited) {
-      // The kernel ahead still writes to the cache, but L2 stays coherent.
-      const int end_page = min(last_page + 1, 2 * (work.first_tile + kSegmentTiles));
-      for (int page = 2 * work.first_tile; page < end_page; ++page) {
-        prefetch_bulk(keys_of(page), kHeadBytes);
-        prefetch_bulk(keys_of(page) + values_offset, kHeadBytes);
-      }
-      wait_for_previous_kernel();
-      waited = true;
-    }
-    for (int row = 0; row < work.item.rows; ++row) {
-      const int64_t query =
-          int64_t{work.item.first_row + row} * p.qkv_stride + work.head * p.group * kDim;
-      prefetch_bulk(static_cast<const uint16_t*>(p.qkv) + query, 2 * p.group * kDim);
-    }
-    const uint64_t policy = l2_policy(work.item.rows == 1);
-    for (int tile = work.first_tile; tile < work.end_tile; ++tile) {
-      const char* low = keys_of(2 * tile);
-      const char* high = keys_of(2 * tile + 1);
-#pragma unroll
-      for (int operand = 0; operand < 2; ++operand) {
-        const int stage = ring.next_empty();
-        ring.full[stage].arrive_expecting(Ring<kDim>::kStageBytes);
-#pragma unroll
-        for (int block = 0; block < kDim / 64; ++block) {
-          const uint32_t to = ring.address(stage) + block * Ring<kDim>::kBlockBytes;
-          const int from = operand * values_offset + block * kCacheBlockBytes;
-          copy_bulk(to, low + from, kCacheBlockBytes, ring.full[stage], policy);
-          copy_bulk(to + kCacheBlockBytes, high + from, kCacheBlockBytes, ring.full[stage], policy);
-        }
-      }
-    }
-  });
-}
-
 // One warpgroup's 64 query rows of one Work. Each thread has two of them, called its halves.
-template <typename T, int kDim>
+// Operand is the type of the stages, and so of the queries and weights.
+template <typename T, typename Operand, int kDim>
 class Rows {
  public:
   // `merged` is this thread's column of [kDim / 8, 256 threads] in shared memory.
@@ -168,10 +52,6 @@ class Rows {
   // and its next wait could otherwise take an earlier lap for its own.
   __device__ void attend() {
     load_queries();
-#pragma unroll
-    for (float& value : values_) value = 0;
-
-    float shrink[2] = {};
     take_turn(warpgroup_);
     int keys = ring_.wait_full(ring_.next());
     start_scores(keys);
@@ -179,51 +59,60 @@ class Rows {
     wait_for_products<0>();
     pin(scores_);
     ring_.release(keys, alone_);
-    weigh(work_.first_tile, shrink);
-    round_weights();
+    if (warp_in_use_) {
+      begin_weights(work_.first_tile);
+      end_weights();
+    }
 
+    bool new_segment = true;  // Whether the weights are the first of theirs.
     for (int tile = work_.first_tile + 1; tile < work_.end_tile; ++tile) {
       const RingCursor values_at = ring_.next();
       keys = ring_.wait_full(ring_.next());
       take_turn(warpgroup_, !alone_);
       start_scores(keys);
       const int values = ring_.wait_full(values_at);
-      start_values(values);
+      start_values(values, new_segment);
       pass_turn(warpgroup_, !alone_);
       wait_for_products<1>();
       pin(scores_);
       ring_.release(keys, alone_);
 
-      const bool new_segment = tile % kSegmentTiles == 0;
+      new_segment = tile % kSegmentTiles == 0;
       const Softmax ended[2] = {softmax_[0], softmax_[1]};
       if (new_segment) softmax_[0] = softmax_[1] = {};
-      weigh(tile, shrink);
+      if (warp_in_use_) begin_weights(tile);
       wait_for_values(values);
+      if (!warp_in_use_) continue;
       if (new_segment) {
         merge_segment(ended);
         set_aside();
+        end_weights();
       } else {
 #pragma unroll
-        for (int i = 0; i < kDim / 2; ++i) values_[i] *= shrink[i / 2 % 2];
+        for (int i = 0; i < kDim / 2; ++i) values_[i] *= shrink_[i / 2 % 2];
+        end_weights();
       }
-      round_weights();
     }
 
     const int values = ring_.wait_full(ring_.next());
     take_turn(warpgroup_, !alone_);
-    start_values(values);
+    start_values(values, new_segment);
     pass_turn(warpgroup_);
     wait_for_values(values);
-    merge_segment(softmax_);
-    if (work_.item.segment == kAllSegments) {
-      store_output();
-    } else {
+    if (warp_in_use_) merge_segment(softmax_);
+    if (work_.item.segment != kAllSegments) {
       store_part();
+    } else if (warp_in_use_) {
+      store_output();
     }
+    __syncwarp();  // The compiler otherwise takes the ring's place to differ between lanes.
   }
 
  private:
+  using Head = cuda::Head<kDim, 4>;
   static constexpr int kConsumers = 256;
+  // The scores that become weights while the products still run.
+  static constexpr int kEarlyScores = kKeyTile / 4;
 
   __device__ int row(int half) const {
     return (alone_ ? threadIdx.x % 128 : threadIdx.x) / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half;
@@ -232,60 +121,38 @@ class Rows {
   __device__ int token(int half) const { return row(half) / p_.group; }
   __device__ bool in_use(int half) const { return token(half) < work_.item.rows; }
 
+  __device__ bool writes_codes() const { return kDim == kFloat8Block && p_.codes.data != nullptr; }
+
   // Where this half's head starts in q or in the output.
-  __device__ int64_t offset(int half, int stride) const {
-    return static_cast<int64_t>(work_.item.first_row + token(half)) * stride +
-           (work_.head * p_.group + row(half) % p_.group) * kDim;
+  __device__ int first_col(int half) const {
+    return (work_.head * p_.group + row(half) % p_.group) * kDim;
   }
 
-  // Normalizes and rotates them. A thread holds both members of each of its rotary pairs.
+  // Rows that are not in use repeat the last token, so that no branch holds a load back. Whole
+  // warps of them take zeros, which draw less power.
   __device__ void load_queries() {
-    constexpr int kPairs = kDim / 8;
-    const HeadTransform& transform = p_.queries;
-    const auto floats = [](const float* from, int j) {
-      return *reinterpret_cast<const float2*>(from + 8 * j + pair());
-    };
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const T* query = static_cast<const T*>(p_.qkv) + offset(half, p_.qkv_stride) + pair();
-      const bool used = in_use(half);
-#pragma unroll
-      for (int j = 0; j < kPairs; ++j) {
-        queries_[2 * j + half] = used ? *reinterpret_cast<const uint32_t*>(query + 8 * j) : 0;
-      }
-      position_[half] = work_.item.first_position + token(half);
-    }
+    Head queries[2] = {}, angles[2];
     warp_in_use_ = __any_sync(kWholeWarp, in_use(0));
-    if (!warp_in_use_) return;
-
+    if (warp_in_use_) {
+      int rows[2];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float2 query[kPairs];
-#pragma unroll
-      for (int j = 0; j < kPairs; ++j) query[j] = unpack<T>(queries_[2 * j + half]);
-      if (transform.norm_weight != nullptr) {
-        float squares = 0;
-#pragma unroll
-        for (const float2 own : query) squares = fmaf(own.x, own.x, fmaf(own.y, own.y, squares));
-        const float inverse = rsqrtf(reduce_lanes<4>(squares, Sum{}) / kDim + transform.epsilon);
-#pragma unroll
-        for (int j = 0; j < kPairs; ++j) {
-          const float2 weight = floats(transform.norm_weight, j);
-          query[j] = {query[j].x * (inverse * weight.x), query[j].y * (inverse * weight.y)};
-        }
-      }
-      if (transform.angles != nullptr) {
-        const int row = work_.item.first_row + min(token(half), work_.item.rows - 1);
-        const float* angles = transform.angles + row * transform.angles_stride;
-#pragma unroll
-        for (int j = 0; j < kPairs / 2; ++j) {
-          const float2 cos = floats(angles, j), sin = floats(angles + kDim / 2, j);
-          rotate(query[j].x, query[j + kPairs / 2].x, cos.x, sin.x);
-          rotate(query[j].y, query[j + kPairs / 2].y, cos.y, sin.y);
-        }
+      for (int half = 0; half < 2; ++half) {
+        position_[half] = work_.item.first_position + token(half);
+        rows[half] = work_.item.first_row + min(token(half), work_.item.rows - 1);
+        queries[half] = Head::load(static_cast<const T*>(p_.qkv) +
+                                   int64_t{rows[half]} * p_.qkv_stride + first_col(half));
       }
 #pragma unroll
-      for (int j = 0; j < kPairs; ++j) queries_[2 * j + half] = pack<T>(query[j].x, query[j].y);
+      for (int half = 0; half < 2; ++half) angles[half] = Head::angles_of(p_.queries, rows[half]);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        queries[half] = queries[half].transformed(p_.queries, angles[half]);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kDim / 4; ++i) {
+      const float* pair = queries[i % 2].vectors[i / 8].at + i / 2 % 4 * 2;
+      queries_[i] = pack<Operand>(pair[0], pair[1]);
     }
   }
 
@@ -295,20 +162,21 @@ class Rows {
     begin_products();
 #pragma unroll
     for (int k = 0; k < kDim / 16; ++k) {
-      multiply<T>(scores_, queries_ + 4 * k,
-                  offset_by(keys, k / 4 * Ring<kDim>::kBlockBytes + k % 4 * 32), k > 0);
+      multiply<Operand>(scores_, queries_ + 4 * k,
+                        offset_by(keys, k / 4 * Ring<kDim>::kBlockBytes + k % 4 * 32), k > 0);
     }
     commit_products();
   }
 
-  __device__ void start_values(int stage) {
+  __device__ void start_values(int stage, bool new_segment) {
     const uint64_t values = describe(ring_.address(stage), Ring<kDim>::kBlockBytes);
     pin(values_);
     pin(weights_);
     begin_products();
 #pragma unroll
     for (int k = 0; k < kKeyTile / 16; ++k) {
-      multiply_transposed<T>(values_, weights_ + 4 * k, offset_by(values, k * 16 * 128));
+      multiply_transposed<Operand>(values_, weights_ + 4 * k, offset_by(values, k * 16 * 128),
+                                   k > 0 || !new_segment);
     }
     commit_products();
   }
@@ -320,9 +188,9 @@ class Rows {
     ring_.release(stage, alone_);
   }
 
-  // Turns the scores into weights. `shrink` is what the values so far must be multiplied by.
-  __device__ void weigh(int tile, float (&shrink)[2]) {
-    if (!warp_in_use_) return;
+  // Scores become weights in two parts, so that the exponentials, which are the slowest, overlap
+  // first the products and then the work on their results.
+  __device__ void begin_weights(int tile) {
     const int first_key = tile * kKeyTile;
     if (first_key + kKeyTile - 1 > work_.item.first_position ||
         first_key <= work_.last_position() - p_.window) {
@@ -339,33 +207,36 @@ class Rows {
     for (int i = 0; i < kKeyTile / 2; ++i) {
       peaks[i % 8] = i < 8 ? scores_[i] : fmaxf(peaks[i % 8], scores_[i]);
     }
-    float shift[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float* own = peaks + 2 * half;
       const float of_tile = fmaxf(fmaxf(own[0], own[1]), fmaxf(own[4], own[5]));
       const float peak = fmaxf(softmax_[half].peak, reduce_lanes<4>(of_tile, Max{}));
-      shrink[half] = fast_exp2((softmax_[half].peak - peak) * p_.scale_log2);
-      shift[half] = -peak * p_.scale_log2;
+      shrink_[half] = fast_exp2((softmax_[half].peak - peak) * p_.scale_log2);
       softmax_[half].peak = peak;
     }
-    float sums[4];
 #pragma unroll
-    for (int i = 0; i < kKeyTile / 2; ++i) {
-      scores_[i] = fast_exp2(fmaf(scores_[i], p_.scale_log2, shift[i / 2 % 2]));
-      sums[i % 4] = i < 4 ? scores_[i] : sums[i % 4] + scores_[i];
+    for (int i = 0; i < kEarlyScores; ++i) weigh(i);
+  }
+
+  __device__ void weigh(int i) {
+    const float shift = -softmax_[i / 2 % 2].peak * p_.scale_log2;
+    scores_[i] = fast_exp2(fmaf(scores_[i], p_.scale_log2, shift));
+    sums_[i % 4] = i < 4 ? scores_[i] : sums_[i % 4] + scores_[i];
+  }
+
+  __device__ void end_weights() {
+#pragma unroll
+    for (int i = kEarlyScores; i < kKeyTile / 2; ++i) weigh(i);
+#pragma unroll
+    for (int i = 0; i < kKeyTile / 4; ++i) {
+      weights_[i] = pack<Operand>(scores_[2 * i], scores_[2 * i + 1]);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       softmax_[half].sum =
-          fmaf(softmax_[half].sum, shrink[half], sums[2 * half] + sums[2 * half + 1]);
+          fmaf(softmax_[half].sum, shrink_[half], sums_[2 * half] + sums_[2 * half + 1]);
     }
-  }
-
-  __device__ void round_weights() {
-#pragma unroll
-    for (int i = 0; i < kKeyTile / 4; ++i)
-      weights_[i] = pack<T>(scores_[2 * i], scores_[2 * i + 1]);
   }
 
   // Merges the segments that were set aside into values_, which holds the one that ended.
@@ -392,19 +263,35 @@ class Rows {
       merged_[j * kConsumers] = {values_[4 * j], values_[4 * j + 1], values_[4 * j + 2],
                                  values_[4 * j + 3]};
     }
-#pragma unroll
-    for (float& value : values_) value = 0;
     any_set_aside_ = true;
+  }
+
+  __device__ Head values_of(int half, float factor) const {
+    Head head;
+#pragma unroll
+    for (int i = 0; i < kDim / 4; ++i) {
+      head.vectors[i / 8].at[i % 8] = values_[i / 2 * 4 + 2 * half + i % 2] * factor;
+    }
+    return head;
   }
 
   __device__ void store_output() const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float* values = values_ + 2 * half;
-      const float inverse = __fdividef(1, total_[half].sum);
-      store_row<kDim / 8>(
-          static_cast<T*>(p_.out) + offset(half, p_.out_stride), in_use(half) ? kDim : 0,
-          [&](int j) { return pack<T>(values[4 * j] * inverse, values[4 * j + 1] * inverse); });
+      const Head head = values_of(half, fast_inverse(total_[half].sum));
+      const int row = work_.item.first_row + token(half);
+      if (writes_codes()) {
+        const Quantizer quantize(float8_scale(head.largest()));
+        if (!in_use(half)) continue;
+#pragma unroll
+        for (int i = 0; i < Head::kVectors; ++i) {
+          *reinterpret_cast<uint2*>(codes_at(p_.codes, row, first_col(half) + Head::col(i))) =
+              quantize(head.vectors[i]);
+        }
+        if (pair() == 0) scale_at(p_.codes, row, first_col(half)) = quantize.scale();
+      } else if (in_use(half)) {
+        head.store(static_cast<T*>(p_.out) + int64_t{row} * p_.out_stride + first_col(half));
+      }
     }
   }
 
@@ -420,11 +307,7 @@ class Rows {
     for (int half = 0; half < 2; ++half) {
       if (!in_use(half)) continue;
       float* part = part_of(work_.item.segment, row(half));
-#pragma unroll
-      for (int j = 0; j < kDim / 8; ++j) {
-        *reinterpret_cast<float2*>(part + 8 * j + pair()) = {values_[4 * j + 2 * half],
-                                                             values_[4 * j + 2 * half + 1]};
-      }
+      values_of(half, 1).store(part);
       if (pair() == 0) {
         *reinterpret_cast<float2*>(part + kDim) = {total_[half].peak, total_[half].sum};
       }
@@ -461,13 +344,25 @@ class Rows {
         sum = {merge(sum.x, values.x), merge(sum.y, values.y), merge(sum.z, values.z),
                merge(sum.w, values.w)};
       }
-      const float inverse = __fdividef(1, total.sum);
-      T* out = static_cast<T*>(p_.out) +
-               static_cast<int64_t>(work_.item.first_row) * p_.out_stride +
-               (work_.head * p_.group + head) * kDim + col;
-      *reinterpret_cast<uint2*>(out) = {pack<T>(sum.x * inverse, sum.y * inverse),
-                                        pack<T>(sum.z * inverse, sum.w * inverse)};
+      const float inverse = fast_inverse(total.sum);
+      store_merged((work_.head * p_.group + head) * kDim + col,
+                   {sum.x * inverse, sum.y * inverse, sum.z * inverse, sum.w * inverse});
     }
+  }
+
+  // For codes, a warp holds one head.
+  __device__ void store_merged(int col, float4 out) const {
+    const int row = work_.item.first_row;
+    if (!writes_codes()) {
+      *reinterpret_cast<uint2*>(static_cast<T*>(p_.out) + int64_t{row} * p_.out_stride + col) = {
+          pack<T>(out.x, out.y), pack<T>(out.z, out.w)};
+      return;
+    }
+    const Quantizer quantize(
+        float8_scale(reduce_lanes<32>(Vector{out.x, out.y, out.z, out.w}.largest(), Max{})));
+    *reinterpret_cast<uint32_t*>(codes_at(p_.codes, row, col)) =
+        quantize(out.x, out.y, out.z, out.w);
+    if (col % kDim == 0) scale_at(p_.codes, row, col) = quantize.scale();
   }
 
   const AttendParams& p_;
@@ -481,14 +376,16 @@ class Rows {
 
   uint32_t queries_[kDim / 4];
   float scores_[kKeyTile / 2];
-  uint32_t weights_[kKeyTile / 4];
+  uint32_t weights_[kKeyTile / 4] = {};
   float values_[kDim / 2];
+  float sums_[4];       // Of this tile's weights.
+  float shrink_[2];     // What the values before this tile must be multiplied by.
   Softmax softmax_[2];  // Of this segment; the sum is over this thread's columns only.
   Softmax total_[2];    // Of the segments that have ended.
   bool any_set_aside_ = false;
 };
 
-template <typename T, int kDim>
+template <typename T, typename Operand, int kDim>
 __device__ void consume(const AttendParams& p, Ring<kDim> ring, float4* merged) {
   const int warpgroup = warp_index() / 4;
   bool is_next = warpgroup == 0;
@@ -497,7 +394,7 @@ __device__ void consume(const AttendParams& p, Ring<kDim> ring, float4* merged) 
     wait_for_previous_kernel();
     const bool alone = work.item.rows * p.group <= 64;
     if (!alone || is_next) {
-      Rows<T, kDim>(p, work, ring, merged + threadIdx.x, warpgroup, alone).attend();
+      Rows<T, Operand, kDim>(p, work, ring, merged + threadIdx.x, warpgroup, alone).attend();
     } else {
       ring.cursor.skip(2 * (work.end_tile - work.first_tile), kAttentionStages);
     }
@@ -505,42 +402,46 @@ __device__ void consume(const AttendParams& p, Ring<kDim> ring, float4* merged) 
   });
 }
 
-template <typename T, int kDim>
+template <typename T, int kDim, bool kFloat8>
 __device__ void attend(const AttendParams& p) {
-  __shared__ Barrier barriers[2 * kAttentionStages];
-  extern __shared__ char shared[];
-  const uint32_t base = warp_uniform(round_up(shared_address(shared), 1024U));
-  const Ring<kDim> ring{barriers, barriers + kAttentionStages, base};
-  char* merged = shared + (ring.address(kAttentionStages) - shared_address(shared));
+  __shared__ RingState state;
+  extern __shared__ __align__(1024) char shared[];
+  const Ring<kDim> ring{static_cast<uint32_t>(warp_uniform(shared_address(shared))),
+                        Barrier::first_of(state.barriers)};
 
   let_next_kernel_start();
   if (threadIdx.x < kAttentionStages) {
-    ring.full[threadIdx.x].init(1);
-    ring.empty[threadIdx.x].init(8);
+    ring.full(threadIdx.x).init(kFloat8 ? kUnfoldWarps : 1);
+    ring.empty(threadIdx.x).init(8);
+    ring.landed(threadIdx.x).init(1);
+    state.filled = -1;
     Barrier::publish();
   }
   __syncthreads();
 
   // A block without work leaves at once, to make room for the next kernel's weights.
-  if (warp_index() >= 8) {
+  const int warp = warp_index();
+  if (warp >= 8) {
     shrink_registers<24>();
-    if (threadIdx.x == 256) produce(p, ring);
+    if (warp == 8) {
+      if (elect_one()) produce<kDim, kFloat8>(p, ring);
+    } else if constexpr (kFloat8) {
+      unfold(ring, threadIdx.x - 9 * 32);
+    }
   } else {
     grow_registers<240>();
-    consume<T>(p, ring, reinterpret_cast<float4*>(merged));
+    consume<T, std::conditional_t<kFloat8, float16, T>>(
+        p, ring, &in_shared<float4>(ring.address(kAttentionStages)));
   }
 }
 
 }  // namespace
 
-#define WL_ATTEND(T, dim)                                                                          \
-  extern "C" __global__ __launch_bounds__(                                                         \
-      kAttentionThreads, 1) void attend_##dim##_##T(const __grid_constant__ AttendParams params) { \
-    attend<T, dim>(params);                                                                        \
+#define WL_ATTEND(name, T, dim, float8)                                                   \
+  extern "C" __global__ __launch_bounds__(kAttentionThreads, 1) void attend_##name##_##T( \
+      const __grid_constant__ AttendParams params) {                                      \
+    attend<T, dim, float8>(params);                                                       \
   }
-WL_ATTEND(float16, 64)
-WL_ATTEND(float16, 128)
-WL_ATTEND(bfloat16, 64)
-WL_ATTEND(bfloat16, 128)
+WARPLOOM_ATTENTION_FORMS(WL_ATTEND)
 
 }  // namespace warploom::cuda

@@ -1,67 +1,115 @@
 // out = activation(x W^T + bias), from one row to thousands.
 //
-//   x    [rows, inputs]         16-bit
-//   W    [weight_rows, inputs]  16-bit; if gated, 8 gate rows and 8 up rows in turn
-//   out  [rows, outputs]        16-bit or fp32; its stride is a multiple of 8
+//   x    [rows, inputs]         16-bit, or FP8 with scales as in codes.h
+//   W    [weight_rows, inputs]  as x is; if gated, 8 gate rows and 8 up rows in turn
+//   out  [rows, outputs]        16-bit or fp32 with a stride that is a multiple of 8, or FP8
 //
 // Work:   a persistent grid takes tiles of 64 or 128 tokens by 16 to 256 weight rows. One thread
 //         copies operands through a ring of stages; each warpgroup multiplies 64 tokens. The
 //         blocks of a cluster take neighbouring tiles and load the operand they share once.
-// Order:  every output is one chain of wgmma steps of 16, from input 0 upwards, in fp32. Nothing
-//         splits K, so tile shape and batch cannot change a bit. Few rows fill the GPU with narrow
-//         tiles instead.
+// Order:  every output is one chain of wgmma steps of 32 bytes, from input 0 upwards. With
+//         Scaling::kBlocks each chunk is a chain of its own, which is scaled and added in fp32.
+//         Nothing splits K, so tile shape and batch cannot change a bit. Few rows fill the GPU with
+//         narrow tiles instead.
 // Launch: weights start to load before the kernel ahead has finished.
 // Graphs: the row count comes from device memory. Rows past it are not written.
-// Floor:  weight bytes / memory bandwidth, or operations / tensor rate; measured by gemm_bench.
-// Needs:  sm_90a; inputs a multiple of 8.
+// Floor:  weight bytes / memory bandwidth, or operations / tensor rate; measured by kernel_bench.
+// Needs:  sm_90a; rows of x and W padded with zeros to whole chunks.
 #pragma once
 
 #include <cuda.h>
 
 #include <cstdint>
 
+#include "base/math.h"
+#include "cuda/kernels/codes.h"
+
 namespace warploom::cuda {
 
-// X(warpgroups, tile columns, chunks of kGemmChunk inputs in a stage)
+// X(warpgroups, tile columns, chunks in a stage), for each Scaling of x.
+// clang-format off
 #ifdef WARPLOOM_FAST
-// A tile of one chunk leaves room for enough stages at any shape, so either could run them all.
+// Each of these could run every shape.
 #define WARPLOOM_GEMM_TILES(X) X(1, 96, 1) X(2, 128, 1)
+#define WARPLOOM_GEMM_TILES_BY_ROWS(X) X(1, 256, 1)
+#define WARPLOOM_GEMM_TILES_BY_BLOCKS(X) X(1, 256, 1)
 #else
-#define WARPLOOM_GEMM_TILES(X) \
-  X(1, 16, 4)                  \
-  X(1, 32, 4)                  \
-  X(1, 32, 2)                  \
-  X(1, 48, 2)                  \
-  X(1, 64, 2)                  \
-  X(1, 96, 1)                  \
-  X(1, 112, 1)                 \
-  X(1, 128, 1)                 \
-  X(1, 224, 1)                 \
-  X(2, 32, 2)                  \
-  X(2, 48, 2)                  \
-  X(2, 64, 2)                  \
-  X(2, 96, 1)                  \
-  X(2, 128, 1)                 \
-  X(2, 192, 1)                 \
-  X(2, 224, 1)                 \
+#define WARPLOOM_GEMM_TILES(X)                                                              \
+  X(1, 16, 4) X(1, 32, 4) X(1, 32, 2) X(1, 48, 2) X(1, 64, 2) X(1, 96, 1) X(1, 112, 1)      \
+  X(1, 128, 1) X(1, 224, 1)                                                                 \
+  X(2, 32, 2) X(2, 48, 2) X(2, 64, 2) X(2, 96, 1) X(2, 128, 1) X(2, 192, 1) X(2, 224, 1)    \
   X(2, 256, 1)
+#define WARPLOOM_GEMM_TILES_BY_ROWS(X)                                                      \
+  X(1, 32, 4) X(1, 48, 2) X(1, 96, 1) X(1, 256, 1)                                          \
+  X(2, 48, 2) X(2, 96, 1) X(2, 128, 1) X(2, 160, 1) X(2, 192, 1) X(2, 256, 1)
+#define WARPLOOM_GEMM_TILES_BY_BLOCKS(X)                                                    \
+  X(1, 16, 4) X(1, 32, 4) X(1, 64, 2) X(1, 128, 1) X(1, 256, 1)                             \
+  X(2, 64, 2) X(2, 96, 1) X(2, 128, 1) X(2, 160, 1) X(2, 192, 1) X(2, 256, 1)
 #endif
+// clang-format on
 
-inline constexpr int kGemmChunk = 64;  // Inputs in one 128-byte swizzled row.
-inline constexpr int kGemmChunkBytes = 2 * kGemmChunk;
+inline constexpr int kGemmChunkBytes = 128;  // One swizzled row, and one block of FP8.
+inline constexpr int kGemmMaxChunks = 4;
 inline constexpr int kGemmMaxStages = 16;
+inline constexpr int kGemmMaxCols = 256;
 inline constexpr int kGateRows = 8;
+// Only a gated tile this wide has a whole block of the output, which it needs to quantize it.
+inline constexpr int kCodesTileCols = 2 * kFloat8Block;
 
-constexpr int gemm_threads(int warpgroups) { return 128 * warpgroups + 32; }
+// The scales of one chunk of kScaleRunRows rows of W. Groups of kGateRows take them in turn.
+struct alignas(16) RunScales {
+  float of_group[2];
+};
+
+// Shared memory holds the stages' operands, then the stages' scales, then each warp's copy of the
+// scales that finish a tile.
+struct GemmTile {
+  Scaling scaling;
+  int warpgroups;
+  int cols;
+  int chunks;
+
+  // The widest tiles that sum by blocks take registers from a whole warpgroup of producers.
+  constexpr bool trades_registers() const { return scaling == Scaling::kBlocks && cols > 128; }
+  constexpr int threads() const { return 128 * warpgroups + (trades_registers() ? 128 : 32); }
+
+  // A tile reads RunScales only if its columns divide a run or are whole runs.
+  constexpr int runs() const { return ceil_div(cols, kScaleRunRows); }
+  constexpr bool fits_runs() const {
+    return cols % kScaleRunRows == 0 || kScaleRunRows % cols == 0;
+  }
+
+  constexpr int operand_bytes(int x_rows) const {
+    return chunks * (x_rows + cols) * kGemmChunkBytes;
+  }
+  // Those of W in the first 128 bytes, then those of x.
+  constexpr int scale_bytes(int x_rows) const {
+    return scaling == Scaling::kBlocks ? 128 + round_up(4 * chunks * x_rows, 128) : 0;
+  }
+  constexpr int stage_bytes(int x_rows) const {
+    return operand_bytes(x_rows) + scale_bytes(x_rows);
+  }
+  constexpr int warp_bytes() const { return scaling == Scaling::kNone ? 0 : 4 * (cols + 16); }
+};
+
+enum class GemmOutput : uint8_t { kFloat16, kBFloat16, kFloat32, kCodes };
 
 struct GemmParams {
-  CUtensorMap x;       // Boxes of kGemmChunk by x_rows / x_sharers.
-  CUtensorMap weight;  // Boxes of kGemmChunk by tile columns / weight_sharers.
+  // Both are [chunk, row, byte]. Those who share a box load a slice each: of its chunks if it has
+  // several, or else of its rows.
+  CUtensorMap x;
+  CUtensorMap weight;
+  CUtensorMap x_scales;    // [chunk, 1, row], with Scaling::kBlocks.
+  CUtensorMap run_scales;  // [chunk, 1, floats of RunScales], if `has_run_scales`.
   const int32_t* rows;
-  const float* bias;  // [weight_rows rounded up to 8], in W's order, or null.
+  // In W's order, with kGemmMaxCols zeros after them, or null.
+  const float* bias;
+  const float* column_scales;
+  const float* row_scales;  // Of x, with Scaling::kRows: a multiple of 16.
   void* out;
+  DeviceCodes codes;
   int32_t out_stride;
-  int32_t inputs;
+  int32_t chunks;
   int32_t weight_rows;
   int32_t outputs;
 
@@ -69,15 +117,16 @@ struct GemmParams {
   // its result are dropped.
   int32_t x_rows;
   int32_t stages;
-  int32_t x_sharers;  // The cluster's size is their product, and one of them is 1.
+  int32_t x_sharers;  // The cluster's size is their product, which is 1 or 2.
   int32_t weight_sharers;
 
   // activation(v) = v * sigmoid(v * (linear + cubic * v^2)), which covers SiLU and tanh-GELU. There
   // is none if `linear` is 0.
   float linear;
   float cubic;
+  GemmOutput output;
   bool gated;
-  bool float_out;
+  bool has_run_scales;
   bool stream_weights;  // Each is read once, so it should not displace anything in L2.
 };
 

@@ -13,10 +13,24 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+template <typename V>
+__device__ V& in_shared(uint32_t address) {
+  return *static_cast<V*>(__cvta_shared_to_generic(address));
+}
+
 // Tells the compiler that the value is the same across the warp, so uniform registers can hold it.
 __device__ inline int warp_uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 
 __device__ inline int warp_index() { return warp_uniform(threadIdx.x / 32); }
+
+// True in one lane of the warp. Unlike a test of the lane's index, it tells the compiler so, which
+// otherwise wraps every copy in a loop over the lanes.
+__device__ inline bool elect_one() {
+  int elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.b32 %0, 1, 0, one; }"
+               : "=r"(elected));
+  return elected != 0;
+}
 
 // Dependent launch. Every kernel lets the next one start at once, and waits for the one ahead
 // before it touches anything that a kernel writes. At least one of its threads must wait, so that
@@ -67,8 +81,16 @@ __device__ void grow_registers() {
 
 class Barrier {
  public:
-  __device__ void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
+  // The first of an array. The whole warp must call it: an address that the compiler can see
+  // through is read from a special register again at every use.
+  __device__ static Barrier first_of(uint64_t* states) {
+    return Barrier(warp_uniform(shared_address(states)));
+  }
+
+  __device__ Barrier operator[](int index) const { return Barrier(address_ + 8 * index); }
+
+  __device__ void init(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address_), "r"(arrivals)
                  : "memory");
   }
 
@@ -78,33 +100,39 @@ class Barrier {
                      : "memory");
   }
 
-  __device__ void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  __device__ void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address_) : "memory");
   }
 
-  __device__ void arrive(int count) {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(count)
+  __device__ void arrive(int count) const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address_), "r"(count)
                  : "memory");
   }
 
-  // On this barrier's twin in another block of the cluster.
-  __device__ void arrive_in(int block) {
+  // Its twin in a block of the cluster, which takes only `arrive_in_cluster`.
+  __device__ Barrier in_block(int block) const {
+    uint32_t twin;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(twin) : "r"(address_), "r"(block));
+    return Barrier(twin);
+  }
+
+  __device__ void arrive_in_cluster(bool enabled) const {
     asm volatile(
-        "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
-        "  mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(address()),
-        "r"(block)
+        "{ .reg .pred on; setp.ne.b32 on, %1, 0;"
+        "  @on mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(address_),
+        "r"(int{enabled})
         : "memory");
   }
 
-  __device__ void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+  __device__ void arrive_expecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address_),
                  "r"(bytes)
                  : "memory");
   }
 
   // Until the phase of this parity is complete. After some 17 s it traps, which fails the step
   // instead of hanging the GPU.
-  __device__ void wait(int parity) {
+  __device__ void wait(int parity) const {
     asm volatile(
         "{ .reg .pred done; .reg .b32 start, now;\n"
         "  mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
@@ -118,15 +146,17 @@ class Barrier {
         "  setp.lt.u32 done, now, 4;\n"
         "  @done bra AGAIN;\n"
         "  trap;\n"
-        "FINISHED: }" ::"r"(address()),
+        "FINISHED: }" ::"r"(address_),
         "r"(parity)
         : "memory");
   }
 
-  __device__ uint32_t address() const { return shared_address(&state_); }
+  __device__ uint32_t address() const { return address_; }
 
  private:
-  uint64_t state_;
+  __device__ explicit Barrier(uint32_t address) : address_(address) {}
+
+  uint32_t address_;
 };
 
 // A place in a ring of stages, each with a `full` and an `empty` barrier. The consumer waits for
@@ -158,7 +188,7 @@ __device__ inline uint64_t l2_policy(bool read_once) {
   return policy;
 }
 
-__device__ inline void copy_bulk(uint32_t to, const void* from, int bytes, const Barrier& full,
+__device__ inline void copy_bulk(uint32_t to, const void* from, int bytes, Barrier full,
                                  uint64_t policy) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
@@ -171,23 +201,36 @@ __device__ inline void prefetch_bulk(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
-// To the same place, and the same barrier, in each of the cluster's first `blocks`.
-__device__ inline void copy_box(uint32_t to, const CUtensorMap& map, int col, int row,
-                                const Barrier& full, uint64_t policy, int blocks) {
+// To the same place, and the same barrier, in each of the cluster's first `blocks`. What lies
+// outside the tensor arrives as zeros.
+__device__ inline void copy_box(uint32_t to, const CUtensorMap& map, int3 at, Barrier full,
+                                uint64_t policy, int blocks) {
   if (blocks == 1) {
     asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
-        "l"(&map), "r"(col), "r"(row), "r"(full.address()), "l"(policy)
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+        "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(full.address()), "l"(policy)
         : "memory");
   } else {
     asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(to),
-        "l"(&map), "r"(col), "r"(row), "r"(full.address()),
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to),
+        "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(full.address()),
         "h"(static_cast<uint16_t>((1 << blocks) - 1)), "l"(policy)
         : "memory");
   }
+}
+
+// A thread's own copy of 16 bytes, which needs no register to wait in.
+__device__ inline void start_copy_16(uint32_t to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+__device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Before wgmma or the copy engine touches shared memory that this thread wrote.
+__device__ inline void publish_shared() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 __device__ inline void prefetch_map(const CUtensorMap& map) {

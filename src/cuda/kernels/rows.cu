@@ -1,5 +1,5 @@
+#include "cuda/kernels/codes.cuh"
 #include "cuda/kernels/rows.h"
-#include "cuda/kernels/values.cuh"
 
 namespace warploom::cuda {
 namespace {
@@ -13,10 +13,10 @@ __device__ void embed(const EmbedParams& p) {
 
   const int64_t token = row.token == kTokenFromSlot ? p.slot_tokens[row.slot] : row.token;
   for (int col = 8 * threadIdx.x; col < p.width; col += 8 * blockDim.x) {
-    Vector value = Vector::load(static_cast<const T*>(p.tokens) + token * p.width + col);
+    Vector value = Vector::load(static_cast<const T*>(p.tokens) + token * p.table_stride + col);
     if (p.positions != nullptr) {
-      value +=
-          Vector::load(static_cast<const T*>(p.positions) + int64_t{row.position} * p.width + col);
+      value += Vector::load(static_cast<const T*>(p.positions) +
+                            int64_t{row.position} * p.table_stride + col);
     }
     value.store(static_cast<T*>(p.out) + int64_t{blockIdx.x} * p.out_stride + col);
   }
@@ -30,12 +30,12 @@ __device__ void add_norm(const AddNormParams& p) {
     return;
   }
   const int64_t row = p.gather_outputs ? p.step->outputs[blockIdx.x].row : blockIdx.x;
+  const auto col_of = [](int i) -> int { return 8 * (i * blockDim.x + threadIdx.x); };
   // Calls visit(i, col) for each of this thread's vectors.
   const auto for_each_vector = [&](auto visit) {
 #pragma unroll
     for (int i = 0; i < kNormVectors; ++i) {
-      const int col = 8 * (i * blockDim.x + threadIdx.x);
-      if (col < p.width) visit(i, col);
+      if (col_of(i) < p.width) visit(i, col_of(i));
     }
   };
   Vector weights[kNormVectors];
@@ -70,7 +70,42 @@ __device__ void add_norm(const AddNormParams& p) {
 #pragma unroll
     for (int j = 0; j < 8; ++j) values[i].at[j] *= inverse * weights[i].at[j];
     if (p.bias != nullptr) values[i] += Vector::load(p.bias + col);
-    values[i].store(static_cast<T*>(p.out) + int64_t{blockIdx.x} * p.stride + col);
+  });
+  if (p.codes.data == nullptr) {
+    T* out = static_cast<T*>(p.out) + int64_t{blockIdx.x} * p.stride;
+    for_each_vector([&](int i, int col) { values[i].store(out + col); });
+    return;
+  }
+  float largest = 0;
+  if (p.codes.by_rows) {
+    for_each_vector([&](int i, int) { largest = fmaxf(largest, values[i].largest()); });
+    largest = reduce_block(largest, Max{});
+  }
+#pragma unroll
+  for (int i = 0; i < kNormVectors; ++i) {
+    store_codes(p.codes, blockIdx.x, col_of(i), p.width, values[i], largest);
+  }
+}
+
+template <typename T>
+__device__ void quantize(const QuantizeParams& p) {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  if (p.rows != nullptr && blockIdx.x >= *p.rows) return;
+  const T* row = static_cast<const T*>(p.values) + int64_t{blockIdx.x} * p.stride;
+  // Calls visit(col, values) for each of this thread's vectors, in whole warps.
+  const auto for_each_vector = [&](auto visit) {
+    for (int col = 8 * threadIdx.x; col < round_up(p.width, 8 * 32); col += 8 * kQuantizeThreads) {
+      visit(col, col < p.width ? Vector::load(row + col) : Vector{});
+    }
+  };
+  float largest = 0;
+  if (p.codes.by_rows) {
+    for_each_vector([&](int, const Vector& values) { largest = fmaxf(largest, values.largest()); });
+    largest = reduce_block(largest, Max{});
+  }
+  for_each_vector([&](int col, const Vector& values) {
+    store_codes(p.codes, blockIdx.x, col, p.width, values, largest);
   });
 }
 
@@ -91,13 +126,16 @@ extern "C" __global__ void rotary_angles(const RotaryAnglesParams p) {
   angles[blockDim.x] = sin * p.scale;
 }
 
-#define WL_ROW_KERNELS(T)                                                            \
-  extern "C" __global__ void embed_##T(const __grid_constant__ EmbedParams params) { \
-    embed<T>(params);                                                                \
-  }                                                                                  \
-  extern "C" __global__ __launch_bounds__(1024) void add_norm_##T(                   \
-      const __grid_constant__ AddNormParams params) {                                \
-    add_norm<T>(params);                                                             \
+#define WL_ROW_KERNELS(T)                                                                  \
+  extern "C" __global__ void embed_##T(const __grid_constant__ EmbedParams params) {       \
+    embed<T>(params);                                                                      \
+  }                                                                                        \
+  extern "C" __global__ __launch_bounds__(1024) void add_norm_##T(                         \
+      const __grid_constant__ AddNormParams params) {                                      \
+    add_norm<T>(params);                                                                   \
+  }                                                                                        \
+  extern "C" __global__ void quantize_##T(const __grid_constant__ QuantizeParams params) { \
+    quantize<T>(params);                                                                   \
   }
 WL_ROW_KERNELS(float16)
 WL_ROW_KERNELS(bfloat16)

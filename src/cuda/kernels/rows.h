@@ -1,4 +1,5 @@
-// The kernels that give each row a block: embedding, rotary angles, and the residual with its norm.
+// The kernels that give each row a block: embedding, rotary angles, the residual with its norm, and
+// quantization.
 //
 // Order:  a row's sums use a tree that depends on its width alone.
 // Graphs: row counts come from device memory, and blocks past them do nothing.
@@ -7,6 +8,7 @@
 
 #include <cstdint>
 
+#include "cuda/kernels/codes.h"
 #include "cuda/kernels/device_step.h"
 
 namespace warploom::cuda {
@@ -19,9 +21,10 @@ constexpr int row_threads(int width) { return round_up(ceil_div(width, 8 * kNorm
 struct EmbedParams {
   const DeviceStep* step;
   const TokenId* slot_tokens;
-  const void* tokens;     // [vocabulary, width]
-  const void* positions;  // [positions, width], or null.
+  const void* tokens;     // [vocabulary, table_stride]
+  const void* positions;  // [positions, table_stride], or null.
   void* out;
+  int32_t table_stride;
   int32_t out_stride;
   int32_t width;
 };
@@ -39,6 +42,7 @@ struct AddNormParams {
   void* residual;
   const void* branch;  // Or null.
   void* out;
+  DeviceCodes codes;  // If there are any, they are written instead of `out`.
   const float* weight;
   const float* bias;  // Or null.
   int32_t stride;     // Of all three matrices.
@@ -46,6 +50,17 @@ struct AddNormParams {
   float epsilon;
   bool subtract_mean;
   bool gather_outputs;
+};
+
+inline constexpr int kQuantizeThreads = 256;
+
+// For weights as they load, and for the few writers that cannot quantize by themselves.
+struct QuantizeParams {
+  const int32_t* rows;  // Or null, for as many as there are blocks.
+  const void* values;
+  int32_t stride;
+  int32_t width;
+  DeviceCodes codes;
 };
 
 }  // namespace warploom::cuda

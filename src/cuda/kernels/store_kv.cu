@@ -1,86 +1,104 @@
-#include "cuda/kernels/attention.h"
-#include "cuda/kernels/values.cuh"
+#include <type_traits>
+
+#include "cuda/kernels/codes.cuh"
+#include "cuda/kernels/head.cuh"
 
 namespace warploom::cuda {
 namespace {
 
-// Where 8 values from `col` of one token lie within a head of a page.
-__device__ int cache_offset(int token, int col) {
-  return col / 64 * kCacheBlockBytes + token * 128 + ((col % 64 / 8) ^ (token % 8)) * 16;
+// One head's K or V in one page.
+template <int kDim, bool kFloat8>
+struct CachedHead {
+  static constexpr int kCodeBytes = kPageTokens * kDim;
+  using Eight = std::conditional_t<kFloat8, uint2, uint4>;
+
+  char* base;
+
+  __device__ CachedHead(char* page, int head)
+      : base(page + head * cached_head_bytes(kDim, kFloat8)) {}
+
+  __device__ Eight& eight(int token, int col) const {
+    const int at = col / 64 * kCacheBlockBytes + token * 128 + ((col % 64 / 8) ^ (token % 8)) * 16;
+    return *reinterpret_cast<Eight*>(base + (kFloat8 ? at % kCodeBytes + at / kCodeBytes * 8 : at));
+  }
+
+  __device__ Float16& scale(int token) const {
+    return reinterpret_cast<Float16*>(base + kCodeBytes)[token];
+  }
+};
+
+// From a lane's 8 neighbouring values to 8 neighbouring columns of the cache.
+__device__ Vector in_cache_order(const Vector& values) {
+  Vector result;
+#pragma unroll
+  for (int member = 0; member < 2; ++member) {
+    const auto bits = [&](int pair) { return __float_as_uint(values.at[2 * pair + member]); };
+    const uint4 got = transpose_quad({bits(0), bits(1), bits(2), bits(3)});
+    result.at[member] = __uint_as_float(got.x);
+    result.at[2 + member] = __uint_as_float(got.y);
+    result.at[4 + member] = __uint_as_float(got.z);
+    result.at[6 + member] = __uint_as_float(got.w);
+  }
+  return result;
 }
 
-// A thread holds 8 values from each half of a head, so both members of its rotary pairs.
-template <typename T, int kDim>
+template <typename T, int kDim, bool kFloat8>
 __device__ void store_kv(const StoreKvParams& p) {
   constexpr int kLanes = kDim / 16;
-  constexpr int kHeadBytes = kDim / 64 * kCacheBlockBytes;
+  constexpr int kHeadsAtOnce = kStoreKvThreads / kLanes;
+  using Head = Head<kDim, kLanes>;
   let_next_kernel_start();
   if (blockIdx.x >= p.step->row_count) return;
   const DeviceRow row = p.step->rows[blockIdx.x];
   const int token = row.position % kPageTokens;
-  const int col = threadIdx.x % kLanes * 8;
   const int heads = 2 * p.cache.kv_heads;
-  const HeadTransform& keys = p.keys;
   char* page = p.cache.base + row.page * p.cache.page_stride;
   const T* kv =
       static_cast<const T*>(p.qkv) + int64_t{blockIdx.x} * p.qkv_stride + p.query_heads * kDim;
   wait_for_previous_kernel();
+  const Head angles = Head::angles_of(p.keys, blockIdx.x);
 
-  Vector cos{}, sin{};
-  if (keys.angles != nullptr) {
-    cos = Vector::load(keys.angles + blockIdx.x * keys.angles_stride + col);
-    sin = Vector::load(keys.angles + blockIdx.x * keys.angles_stride + kDim / 2 + col);
-  }
-
-  // Whole warps stay in the loop, for the reduction.
-  for (int head = threadIdx.x / kLanes; head < round_up(heads, 32 / kLanes);
-       head += kStoreKvThreads / kLanes) {
-    const T* own = kv + head * kDim + col;
-    Vector low{}, high{};
-    if (head < heads) {
-      low = Vector::load(own);
-      high = Vector::load(own + kDim / 2);
+  // Whole warps stay in the loop, for the shuffles.
+  for (int index = threadIdx.x / kLanes; index < round_up(heads, 32 / kLanes);
+       index += kHeadsAtOnce) {
+    Head head = Head::load(kv + min(index, heads - 1) * kDim);
+    if (__any_sync(kWholeWarp, index < p.cache.kv_heads)) {
+      const Head key = head.transformed(p.keys, angles);
+      if (index < p.cache.kv_heads) head = key;
     }
-    const float squares = reduce_lanes<kLanes>(low.sum_of_squares() + high.sum_of_squares(), Sum{});
-    if (head >= heads) continue;
-
-    if (head < p.cache.kv_heads && keys.norm_weight != nullptr) {
-      const float inverse = rsqrtf(squares / kDim + keys.epsilon);
-      const Vector low_weight = Vector::load(keys.norm_weight + col);
-      const Vector high_weight = Vector::load(keys.norm_weight + kDim / 2 + col);
+    const Float16 scale = kFloat8 ? cache_scale(head.largest()) : Float16{};
+    const CachedHead<kDim, kFloat8> cached(page, index);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        low.at[i] *= inverse * low_weight.at[i];
-        high.at[i] *= inverse * high_weight.at[i];
+    for (int i = 0; i < Head::kVectors; ++i) {
+      const Vector values = in_cache_order(head.vectors[i]);
+      if (index >= heads) continue;
+      if constexpr (kFloat8) {
+        cached.eight(token, Head::col(i)) = Quantizer(to_float(scale))(values);
+        if (Head::col(i) == 0) cached.scale(token) = scale;
+      } else {
+        values.store(reinterpret_cast<T*>(&cached.eight(token, Head::col(i))));
       }
     }
-    if (head < p.cache.kv_heads && keys.angles != nullptr) {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) rotate(low.at[i], high.at[i], cos.at[i], sin.at[i]);
-    }
-
-    char* cached = page + head * kHeadBytes;
-    low.store(reinterpret_cast<T*>(cached + cache_offset(token, col)));
-    high.store(reinterpret_cast<T*>(cached + cache_offset(token, kDim / 2 + col)));
   }
 
   if (row.clears_tail == 0) return;
-  char* values = page + p.cache.kv_heads * kHeadBytes;
-  for (int at = 16 * threadIdx.x; at < p.cache.kv_heads * kHeadBytes; at += 16 * kStoreKvThreads) {
-    if (at % kCacheBlockBytes / 128 > token) *reinterpret_cast<uint4*>(values + at) = {};
+  for (int head = p.cache.kv_heads; head < heads; ++head) {
+    const CachedHead<kDim, kFloat8> cached(page, head);
+    for (int later = token + 1 + threadIdx.x / kLanes; later < kPageTokens; later += kHeadsAtOnce) {
+      cached.eight(later, Head::col(0)) = {};
+      cached.eight(later, Head::col(1)) = {};
+      if (kFloat8 && Head::col(0) == 0) cached.scale(later) = {};
+    }
   }
 }
 
 }  // namespace
 
-#define WL_STORE_KV(T, dim)                                                              \
-  extern "C" __global__ __launch_bounds__(kStoreKvThreads, 6) void store_kv_##dim##_##T( \
-      const __grid_constant__ StoreKvParams params) {                                    \
-    store_kv<T, dim>(params);                                                            \
+#define WL_STORE_KV(name, T, dim, float8)                                                 \
+  extern "C" __global__ __launch_bounds__(kStoreKvThreads, 5) void store_kv_##name##_##T( \
+      const __grid_constant__ StoreKvParams params) {                                     \
+    store_kv<T, dim, float8>(params);                                                     \
   }
-WL_STORE_KV(float16, 64)
-WL_STORE_KV(float16, 128)
-WL_STORE_KV(bfloat16, 64)
-WL_STORE_KV(bfloat16, 128)
+WARPLOOM_ATTENTION_FORMS(WL_STORE_KV)
 
 }  // namespace warploom::cuda

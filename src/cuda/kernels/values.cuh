@@ -63,6 +63,11 @@ struct Vector {
                                      pack<T>(at[4], at[5]), pack<T>(at[6], at[7])};
   }
 
+  __device__ void store(float* to) const {
+    reinterpret_cast<float4*>(to)[0] = {at[0], at[1], at[2], at[3]};
+    reinterpret_cast<float4*>(to)[1] = {at[4], at[5], at[6], at[7]};
+  }
+
   __device__ void operator+=(const Vector& other) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) at[i] += other.at[i];
@@ -74,13 +79,14 @@ struct Vector {
     for (const float value : at) sum = fmaf(value, value, sum);
     return sum;
   }
-};
 
-__device__ inline void rotate(float& low, float& high, float cos, float sin) {
-  const float first = low;
-  low = fmaf(first, cos, -high * sin);
-  high = fmaf(high, cos, first * sin);
-}
+  __device__ float largest() const {
+    float magnitude = 0;
+#pragma unroll
+    for (const float value : at) magnitude = fmaxf(magnitude, fabsf(value));
+    return magnitude;
+  }
+};
 
 struct Sum {
   template <typename V>
@@ -116,6 +122,27 @@ __device__ V reduce_block(V value, Op op) {
   if (lane == 0) of_warp[threadIdx.x / 32] = value;
   __syncthreads();
   return reduce_lanes<32>(lane < blockDim.x / 32 ? of_warp[lane] : V{0}, op);
+}
+
+// Among four neighbouring lanes: word i of lane j trades places with word j of lane i.
+__device__ inline uint4 transpose_quad(uint4 words) {
+  const auto trade = [](uint32_t& a, uint32_t& b, int distance) {
+    const bool upper = (threadIdx.x & distance) != 0;
+    const uint32_t got = __shfl_xor_sync(kWholeWarp, upper ? a : b, distance);
+    a = upper ? got : a;
+    b = upper ? b : got;
+  };
+  trade(words.x, words.y, 1);
+  trade(words.z, words.w, 1);
+  trade(words.x, words.z, 2);
+  trade(words.y, words.w, 2);
+  return words;
+}
+
+__device__ inline float fast_inverse(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
 }
 
 __device__ inline float fast_exp2(float x) {

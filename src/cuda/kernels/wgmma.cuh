@@ -6,7 +6,9 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
+#include "base/float8.h"
 #include "cuda/kernels/values.cuh"
 
 namespace warploom::cuda {
@@ -84,22 +86,24 @@ __device__ void pin(uint32_t (&values)[kCount]) {
 #define WL_BIND_240 WL_BIND_224, WL_BIND_EIGHT(112)
 #define WL_BIND_256 WL_BIND_240, WL_BIND_EIGHT(120)
 
-#define WL_WGMMA(n, type, a, tail)                                                               \
+#define WL_WGMMA(n, form, a, tail)                                                                 \
   asm volatile("{ .reg .pred add; .reg .b64 left; setp.ne.b32 add, %5, 0; mov.b64 left, {%0, %1};" \
-               "  wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                 \
-               "  {" WL_NAMES_##n "}, " a ", %4, add, 1, 1, " tail "; }"                         \
+               "  wgmma.mma_async.sync.aligned.m64n" #n form                                       \
+               "  {" WL_NAMES_##n "}, " a ", %4, add, 1, 1" tail "; }"                             \
                : "+r"(a0), "+r"(a1), "+r"(a2), "+r"(a3), "+l"(b), "+r"(add), WL_BIND_##n)
-#define WL_WGMMA_IF(n, a, tail)               \
-  if constexpr (kCount == n / 2) {            \
-    if constexpr (kIsHalf<T>) {               \
-      WL_WGMMA(n, "f16", a, tail);            \
-    } else {                                  \
-      WL_WGMMA(n, "bf16", a, tail);           \
-    }                                         \
+#define WL_WGMMA_IF(n, a, transposes)                       \
+  if constexpr (kCount == n / 2) {                          \
+    if constexpr (std::is_same_v<T, Float8>) {              \
+      WL_WGMMA(n, "k32.f32.e4m3.e4m3", a, "");              \
+    } else if constexpr (kIsHalf<T>) {                      \
+      WL_WGMMA(n, "k16.f32.f16.f16", a, ", " transposes);   \
+    } else {                                                \
+      WL_WGMMA(n, "k16.f32.bf16.bf16", a, ", " transposes); \
+    }                                                       \
   }
 // clang-format on
 
-// d = (add ? d : 0) + A B^T, over 16 columns of A [64, *] and B [2 * kCount, *] in shared memory.
+// d = (add ? d : 0) + A B^T, over 32 bytes of A [64, *] and B [2 * kCount, *] in shared memory.
 template <typename T, int kCount>
 __device__ void multiply(float (&d)[kCount], uint64_t a, uint64_t b, int add) {
   uint32_t a0 = a, a1 = a >> 32, a2 = 0, a3 = 0;
@@ -120,42 +124,13 @@ __device__ void multiply(float (&d)[64], uint32_t* a, uint64_t b, int add) {
   WL_WGMMA_IF(128, "{%0, %1, %2, %3}", "0")
 }
 
-// d += A B, with A in registers and 16 rows of B [*, 2 * kCount] in shared memory.
+// d = (add ? d : 0) + A B, with A in registers and 16 rows of B [*, 2 * kCount] in shared memory.
 template <typename T, int kCount>
-__device__ void multiply_transposed(float (&d)[kCount], uint32_t* a, uint64_t b) {
+__device__ void multiply_transposed(float (&d)[kCount], uint32_t* a, uint64_t b, int add) {
   static_assert(kCount == 32 || kCount == 64);
   uint32_t &a0 = a[0], &a1 = a[1], &a2 = a[2], &a3 = a[3];
-  int add = 1;
   WL_WGMMA_IF(64, "{%0, %1, %2, %3}", "1")
   WL_WGMMA_IF(128, "{%0, %1, %2, %3}", "1")
-}
-
-// Writes one of this thread's two result rows as 16-bit values: `pair(j)` gives its packed pair of
-// column group j, and groups from `cols` on are skipped. The four threads of a row trade pairs, so
-// that each writes 16 bytes. The whole warp must call it.
-template <int kGroups, typename T, typename Pair>
-__device__ void store_row(T* row, int cols, Pair pair) {
-  const int quarter = threadIdx.x % 4;
-  const auto trade = [&](uint32_t& a, uint32_t& b, int distance) {
-    const bool upper = (quarter & distance) != 0;
-    const uint32_t got = __shfl_xor_sync(kWholeWarp, upper ? a : b, distance);
-    a = upper ? got : a;
-    b = upper ? b : got;
-  };
-#pragma unroll
-  for (int j = 0; j + 4 <= kGroups; j += 4) {
-    uint4 bits{pair(j), pair(j + 1), pair(j + 2), pair(j + 3)};
-    trade(bits.x, bits.y, 1);
-    trade(bits.z, bits.w, 1);
-    trade(bits.x, bits.z, 2);
-    trade(bits.y, bits.w, 2);
-    const int col = 8 * (j + quarter);
-    if (col < cols) *reinterpret_cast<uint4*>(row + col) = bits;
-  }
-#pragma unroll
-  for (int j = kGroups / 4 * 4; j < kGroups; ++j) {
-    if (8 * j < cols) *reinterpret_cast<uint32_t*>(row + 8 * j + 2 * quarter) = pair(j);
-  }
 }
 
 }  // namespace warploom::cuda

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <string_view>
+
+#include "cuda/gemm.h"
+
+namespace warploom::cuda {
+
+struct Projection {
+  std::string_view name;
+  int weight_rows;
+  int inputs;
+  Writer writer;  // Of its input.
+  bool gated = false;
+};
+
+// One product, on copies of its weight that together exceed the L2 cache.
+class GemmBench {
+ public:
+  // Without scaling, the weights are BF16.
+  GemmBench(const Projection& projection, Scaling scaling, int max_rows);
+
+  GemmShape shape(int rows) const { return product(weights_[0], rows).shape(); }
+  double weight_bytes() const;
+  double operations(int rows) const { return 2.0 * rows * weights_[0].weight_rows * in_.cols; }
+  double seconds(int rows, const GemmPlan& plan);
+
+ private:
+  Product product(const PackedLinear& weight, int rows) const {
+    return {weight, in_, out_, reinterpret_cast<const int32_t*>(rows_.get()), rows};
+  }
+  void add_codes(Matrix& matrix, Scaling scaling);
+
+  Stream stream_;
+  std::vector<PackedLinear> weights_;
+  std::vector<DeviceMemory> memory_;
+  DeviceMemory rows_ = allocate_device(sizeof(int32_t));
+  Matrix in_;
+  Matrix out_;
+};
+
+}  // namespace warploom::cuda

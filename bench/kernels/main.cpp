@@ -1,0 +1,132 @@
+// Times the GPU's products and attention on the shapes of Llama-3.1-8B. Each figure is the median
+// of graph replays over random inputs that together exceed the L2 cache.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <span>
+#include <string>
+
+#include "attention.h"
+#include "cuda/gpu.h"
+#include "gemm.h"
+
+namespace warploom::cuda {
+namespace {
+
+constexpr std::string_view kUsage = R"(usage: kernel_bench COMMAND
+  gemm bf16|fp8|fp8-blocks ROWS...        the plan that the engine picks
+  gemm-plans bf16|fp8|fp8-blocks ROWS...  every plan, to fit the cost model of gemm_plan.cpp
+  attention                               decode and prefill, with both kinds of cache
+  figures                                 those of docs/performance.md, as JSON Lines
+)";
+
+// A plan that leaves most of the GPU idle, or takes many small tiles, is not worth its time.
+bool is_hopeless(const GemmPlan& plan, const GemmShape& shape) {
+  const int multiprocessors = Gpu::use().multiprocessors();
+  const int tiles = plan.clusters_for(shape) * plan.cluster();
+  const bool small = plan.tile.cols * plan.tile.warpgroups < (shape.max_rows > 64 ? 256 : 96);
+  return (shape.max_rows <= 64 && plan.tile.warpgroups > 1) || tiles < multiprocessors / 3 ||
+         (tiles > 3 * multiprocessors && small);
+}
+
+void print_products(Scaling scaling, const std::vector<int>& row_counts, bool every_plan) {
+  for (const Projection& projection : {Projection{"qkv", 6144, 4096, Writer::kNorm},
+                                       {"out", 4096, 4096, Writer::kAttention},
+                                       {"gate_up", 28672, 4096, Writer::kNorm, true},
+                                       {"down", 4096, 14336, Writer::kLinear},
+                                       {"head", 128256, 4096, Writer::kNorm}}) {
+    GemmBench bench(projection, scaling, std::ranges::max(row_counts));
+    for (const int rows : row_counts) {
+      const auto print = [&](const GemmPlan& plan, std::string_view note) {
+        const double seconds = bench.seconds(rows, plan);
+        fmt::print(
+            "{:8} {:5} rows  tile {} {:3} {}  sharers {} {}  stages {:2}  {:8.2f} us {:5.0f} GB/s "
+            "{:4.0f} TFLOP/s{}\n",
+            projection.name, rows, plan.tile.warpgroups, plan.tile.cols, plan.tile.chunks,
+            plan.x_sharers, plan.weight_sharers, plan.stages, seconds * 1e6,
+            bench.weight_bytes() / seconds / 1e9, bench.operations(rows) / seconds / 1e12, note);
+      };
+      if (projection.name == "head" && rows > 512) continue;
+      const GemmShape shape = bench.shape(rows);
+      print(plan_gemm(shape, Gpu::use().multiprocessors()), every_plan ? "  picked" : "");
+      for (const GemmPlan& plan : gemm_plans(shape)) {
+        if (every_plan && !is_hopeless(plan, shape)) print(plan, "");
+      }
+    }
+  }
+}
+
+// As many tokens as 64 x 2,048: one of 32,768, four of 8,192, eleven of 4,096 and many short ones.
+AttentionCase uneven_decode() {
+  std::vector<int> lengths{32768};
+  lengths.insert(lengths.end(), 4, 8192);
+  lengths.insert(lengths.end(), 11, 4096);
+  for (int i = 0; i < 48; ++i) lengths.push_back(50 + 16 * i);
+  return {lengths, true};
+}
+
+void print_attention() {
+  const auto print = [](const AttentionCase& test) {
+    const AttentionTime time = time_attention(test);
+    fmt::print("{:7} {:4} x {:5}  {:4} cache  {:8.2f} us {:5.0f} GB/s {:4.0f} TFLOP/s\n",
+               test.decode ? "decode" : "prefill", test.lengths.size(), test.lengths[0],
+               test.float8_cache ? "fp8" : "bf16", time.seconds * 1e6, time.gigabytes_s,
+               time.teraflop_s);
+  };
+  for (const bool float8 : {false, true}) {
+    for (const auto& [batch, length] : {std::pair{1, 256}, {64, 1024}, {64, 2048}, {1024, 192}}) {
+      print({std::vector(batch, length), true, float8});
+    }
+    for (const auto& [batch, length] : {std::pair{64, 128}, {4, 2048}, {4, 4096}}) {
+      print({std::vector(batch, length), false, float8});
+    }
+  }
+}
+
+void print_figures() {
+  const auto print = [](std::string_view name, double value) {
+    fmt::print("{{\"name\": \"{}\", \"value\": {:.0f}}}\n", name, value);
+  };
+  GemmBench bench({"blocks", 7168, 16384, Writer::kNorm}, Scaling::kBlocks, 4096);
+  const GemmPlan plan = plan_gemm(bench.shape(4096), Gpu::use().multiprocessors());
+  print("gemm_block_fp8", bench.operations(4096) / bench.seconds(4096, plan) / 1e12);
+  print("attention_prefill", time_attention({std::vector(4, 4096), false}).teraflop_s);
+  print("attention_decode", time_attention({std::vector(64, 2048), true}).gigabytes_s);
+  print("attention_decode_fp8", time_attention({std::vector(64, 2048), true, true}).gigabytes_s);
+  print("attention_decode_uneven", time_attention(uneven_decode()).gigabytes_s);
+}
+
+bool run(const std::vector<std::string>& words) {
+  if (words.size() == 1 && words[0] == "attention") {
+    print_attention();
+  } else if (words.size() == 1 && words[0] == "figures") {
+    print_figures();
+  } else if (words.size() > 2 && (words[0] == "gemm" || words[0] == "gemm-plans")) {
+    const std::array<std::string_view, 3> forms{"bf16", "fp8", "fp8-blocks"};  // As in Scaling.
+    const auto* form = std::ranges::find(forms, words[1]);
+    if (form == forms.end()) return false;
+    std::vector<int> rows;
+    for (const std::string& word : std::span(words).subspan(2)) rows.push_back(std::stoi(word));
+    print_products(static_cast<Scaling>(form - forms.begin()), rows, words[0] == "gemm-plans");
+  } else {
+    return false;
+  }
+  return true;
+}
+
+}  // namespace
+}  // namespace warploom::cuda
+
+int main(int argc, char** argv) {
+  std::setvbuf(stdout, nullptr, _IOLBF, 0);  // A sweep that is cut short keeps its lines.
+  try {
+    if (warploom::cuda::run({argv + 1, argv + argc})) return 0;
+    fmt::print(stderr, "{}", warploom::cuda::kUsage);
+    return 2;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "error: %s\n", error.what());
+    return 1;
+  }
+}

@@ -1,0 +1,75 @@
+#include "cuda/gemm_plan.h"
+
+#include <algorithm>
+#include <array>
+
+namespace warploom::cuda {
+namespace {
+
+#define WARPLOOM_PLAIN(...) GemmTile{Scaling::kNone, __VA_ARGS__},
+#define WARPLOOM_BY_ROWS(...) GemmTile{Scaling::kRows, __VA_ARGS__},
+#define WARPLOOM_BY_BLOCKS(...) GemmTile{Scaling::kBlocks, __VA_ARGS__},
+constexpr std::array kTiles{WARPLOOM_GEMM_TILES(WARPLOOM_PLAIN)            //
+                            WARPLOOM_GEMM_TILES_BY_ROWS(WARPLOOM_BY_ROWS)  //
+                            WARPLOOM_GEMM_TILES_BY_BLOCKS(WARPLOOM_BY_BLOCKS)};
+
+// A whole multiprocessor's shared memory, or half of it, which leaves the next product room to load
+// its weights.
+constexpr int kWholeSharedBytes = 226 * 1024;
+constexpr int kHalfSharedBytes = 108 * 1024;
+constexpr int kFewestStages = 3;
+
+bool can_run(const GemmTile& tile, const GemmShape& shape) {
+  return tile.scaling == shape.scaling && (!shape.has_run_scales || tile.fits_runs()) &&
+         (!shape.writes_codes || tile.cols == kCodesTileCols);
+}
+
+GemmPlan plan_with(const GemmShape& shape, GemmTile tile, int x_sharers, int weight_sharers) {
+  const int x_rows =
+      tile.warpgroups == 1 ? std::min(64, round_up(shape.max_rows, 8 * x_sharers)) : 128;
+  GemmPlan plan{tile, x_rows, x_sharers, weight_sharers, 0};
+  const auto stages_in = [&](int bytes) {
+    return std::min((bytes - plan.shared_bytes()) / tile.stage_bytes(x_rows), kGemmMaxStages);
+  };
+  const bool half =
+      shape.max_rows <= 32 && tile.warpgroups == 1 && stages_in(kHalfSharedBytes) >= kFewestStages;
+  plan.stages = stages_in(half ? kHalfSharedBytes : kWholeSharedBytes);
+  return plan;
+}
+
+// A multiprocessor's clock cycles for each chunk of inputs, over all its tiles.
+double cost_of(const GemmPlan& plan, const GemmShape& shape, int multiprocessors) {
+  const GemmTile& tile = plan.tile;
+  const int waves = ceil_div(plan.clusters_for(shape), multiprocessors / plan.cluster());
+  const double cols = tile.cols;
+  double multiply = tile.warpgroups * std::max(2 * cols, 64 + cols);
+  if (tile.scaling == Scaling::kBlocks) {
+    multiply = std::max(1.05 * multiply, multiply / tile.warpgroups + cols + 150.0 / tile.chunks);
+  }
+  const double from_l2 = 4.0 * plan.x_rows / plan.x_sharers + 4 * cols / plan.weight_sharers;
+  const double from_memory = 6 * cols / ceil_div(shape.max_rows, 64 * tile.warpgroups);
+  return waves * (std::max({multiply, from_l2, from_memory}) + 0.1 * from_l2 + 4 * plan.cluster());
+}
+
+}  // namespace
+
+std::vector<GemmPlan> gemm_plans(const GemmShape& shape) {
+  std::vector<GemmPlan> plans;
+  for (const GemmTile& tile : kTiles) {
+    if (!can_run(tile, shape)) continue;
+    for (const auto& [x_sharers, weight_sharers] : {std::pair{1, 1}, {2, 1}, {1, 2}}) {
+      if (weight_sharers > 1 && shape.max_rows <= 64 * tile.warpgroups) continue;
+      const GemmPlan plan = plan_with(shape, tile, x_sharers, weight_sharers);
+      if (plan.stages >= kFewestStages) plans.push_back(plan);
+    }
+  }
+  return plans;
+}
+
+GemmPlan plan_gemm(const GemmShape& shape, int multiprocessors) {
+  return std::ranges::min(gemm_plans(shape), {}, [&](const GemmPlan& plan) {
+    return cost_of(plan, shape, multiprocessors);
+  });
+}
+
+}  // namespace warploom::cuda

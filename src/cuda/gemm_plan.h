@@ -1,0 +1,40 @@
+// Choosing a tile for a product. No choice here changes a bit of the result.
+#pragma once
+
+#include <vector>
+
+#include "cuda/kernels/gemm.h"
+
+namespace warploom::cuda {
+
+struct GemmShape {
+  int max_rows;
+  int weight_rows;
+  Scaling scaling;  // Of x.
+  bool has_run_scales;
+  bool writes_codes;
+};
+
+// The fields are those of GemmParams.
+struct GemmPlan {
+  GemmTile tile;
+  int x_rows;
+  int x_sharers;
+  int weight_sharers;
+  int stages;
+
+  int cluster() const { return x_sharers * weight_sharers; }
+  int shared_bytes() const {
+    return stages * tile.stage_bytes(x_rows) + 4 * tile.warpgroups * tile.warp_bytes();
+  }
+  int clusters_for(const GemmShape& shape) const {
+    return ceil_div(shape.max_rows, 64 * tile.warpgroups * weight_sharers) *
+           ceil_div(shape.weight_rows, tile.cols * x_sharers);
+  }
+};
+
+// Every plan that can run the shape, and the one that we expect to be fastest.
+std::vector<GemmPlan> gemm_plans(const GemmShape& shape);
+GemmPlan plan_gemm(const GemmShape& shape, int multiprocessors);
+
+}  // namespace warploom::cuda

@@ -1,0 +1,73 @@
+// Quantizing to FP8, with the same codes as the host's arithmetic gives.
+#pragma once
+
+#include "cuda/kernels/codes.h"
+#include "cuda/kernels/values.cuh"
+
+namespace warploom::cuda {
+
+class Quantizer {
+ public:
+  // One Newton step rounds the inverse correctly. It has to be: 16-bit values often fall exactly
+  // between two codes.
+  __device__ explicit Quantizer(float scale) : scale_(scale) {
+    const float guess = fast_inverse(scale);
+    inverse_ = fmaf(guess, fmaf(-scale, guess, 1), guess);
+  }
+
+  __device__ float scale() const { return scale_; }
+
+  __device__ uint32_t operator()(float a, float b, float c, float d) const {
+    uint32_t codes;
+    asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+        "  cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+        : "=r"(codes)
+        : "f"(a * inverse_), "f"(b * inverse_), "f"(c * inverse_), "f"(d * inverse_));
+    return codes;
+  }
+
+  __device__ uint2 operator()(const Vector& v) const {
+    return {(*this)(v.at[0], v.at[1], v.at[2], v.at[3]),
+            (*this)(v.at[4], v.at[5], v.at[6], v.at[7])};
+  }
+
+ private:
+  float scale_;
+  float inverse_;
+};
+
+// Eight codes times an FP16 scale, as FP16.
+__device__ inline uint4 widen(uint2 codes, uint16_t scale) {
+  const auto four = [scale](uint32_t word, uint32_t& low, uint32_t& high) {
+    asm("{ .reg .b16 a, b; .reg .b32 twice; mov.b32 {a, b}, %2; mov.b32 twice, {%3, %3};"
+        "  cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b;"
+        "  mul.rn.f16x2 %0, %0, twice; mul.rn.f16x2 %1, %1, twice; }"
+        : "=r"(low), "=r"(high)
+        : "r"(word), "h"(scale));
+  };
+  uint4 values;
+  four(codes.x, values.x, values.y);
+  four(codes.y, values.z, values.w);
+  return values;
+}
+
+__device__ inline uint8_t* codes_at(const DeviceCodes& codes, int row, int col) {
+  return codes.data + int64_t{row} * codes.stride + col;
+}
+
+__device__ inline float& scale_at(const DeviceCodes& codes, int row, int col) {
+  return codes.scales[col / kFloat8Block * codes.scale_stride + row];
+}
+
+// Neighbouring lanes hold neighbouring vectors, which are zero from `width` on. `row_largest`
+// counts only if the codes are by rows. The whole warp must call it.
+__device__ inline void store_codes(const DeviceCodes& codes, int row, int col, int width,
+                                   const Vector& values, float row_largest) {
+  const Quantizer quantize(float8_scale(
+      codes.by_rows ? row_largest : reduce_lanes<kFloat8Block / 8>(values.largest(), Max{})));
+  if (col >= width) return;
+  *reinterpret_cast<uint2*>(codes_at(codes, row, col)) = quantize(values);
+  if ((codes.by_rows ? col : col % kFloat8Block) == 0) scale_at(codes, row, col) = quantize.scale();
+}
+
+}  // namespace warploom::cuda

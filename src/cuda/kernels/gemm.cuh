@@ -1,0 +1,324 @@
+// The product of gemm.h, up to its sums. gemm.cu and gemm_fp8.cu compile it.
+#pragma once
+
+#include "cuda/kernels/gemm_finish.cuh"
+
+namespace warploom::cuda {
+
+template <typename T, Scaling kScaling, int kWarpgroups, int kCols, int kChunks>
+class Gemm {
+ public:
+  __device__ static void run(const GemmParams& params) {
+    __shared__ uint64_t barriers[2 * kGemmMaxStages];
+    extern __shared__ __align__(1024) char ring[];
+    Gemm(params, Barrier::first_of(barriers), warp_uniform(shared_address(ring))).run();
+  }
+
+ private:
+  __device__ static constexpr GemmTile shape() { return {kScaling, kWarpgroups, kCols, kChunks}; }
+  static constexpr bool kByBlocks = kScaling == Scaling::kBlocks;
+  static constexpr int kRows = 64 * kWarpgroups;
+  static constexpr int kWeightChunkBytes = kCols * kGemmChunkBytes;
+  // Tiles that run together cover this many rows, and so about as many weight rows: that shape
+  // reads the fewest bytes past L2.
+  static constexpr int kBandRows = 2048;
+
+  struct Tile {
+    int row;
+    int weight_row;
+  };
+
+  // An FP8 chain may be cut again at a step of zeros, so every tile takes as many of them.
+  __device__ Gemm(const GemmParams& params, Barrier barriers, uint32_t ring)
+      : p_(params),
+        full_(barriers),
+        empty_(barriers[kGemmMaxStages]),
+        ring_(ring),
+        rows_(*params.rows),
+        cluster_(params.x_sharers * params.weight_sharers),
+        x_chunk_bytes_(params.x_rows * kGemmChunkBytes),
+        steps_(ceil_div(round_up(params.chunks, kScaling == Scaling::kRows ? kGemmMaxChunks : 1),
+                        kChunks)) {}
+
+  __device__ void run() {
+    let_next_kernel_start();
+    const int warp = warp_index();
+    const int lane = threadIdx.x % 32;
+    if (warp == 4 * kWarpgroups && lane < p_.stages) {
+      full_[lane].init(1);
+      empty_[lane].init(4 * kWarpgroups * cluster_);
+      Barrier::publish();
+    }
+    if (warp == 0 && elect_one()) {
+      prefetch_map(p_.weight);
+      prefetch_map(p_.x);
+      if (kByBlocks) prefetch_map(p_.x_scales);
+    }
+    __syncthreads();
+    if (cluster_ > 1) sync_cluster();
+
+    if (warp >= 4 * kWarpgroups) {
+      if constexpr (shape().trades_registers()) shrink_registers<40>();
+      if (warp == 4 * kWarpgroups && elect_one()) produce();
+    } else {
+      if constexpr (shape().trades_registers()) grow_registers<kWarpgroups == 1 ? 216 : 232>();
+      consume();
+    }
+  }
+
+  // `blocks` is 1 or 2, which spares a division.
+  __device__ static int rank_among(int blocks) { return blockIdx.x & (blocks - 1); }
+  __device__ static int among(int count, int blocks) {
+    return (count + blocks - 1) >> (blocks - 1);
+  }
+
+  // A cluster's blocks always have the same number of tiles; some may lie past the edge.
+  template <typename Visit>
+  __device__ void for_each_tile(Visit visit) const {
+    const int rank = rank_among(cluster_);
+    const int down = among(ceil_div(rows_, kRows), p_.weight_sharers);
+    const int across = among(ceil_div(p_.weight_rows, kCols), p_.x_sharers);
+    const int band = among(kBandRows / kRows, p_.weight_sharers);
+    for (int index = among(blockIdx.x - rank, cluster_); index < down * across;
+         index += among(gridDim.x, cluster_)) {
+      const int top = index / (band * across) * band;
+      const int height = min(band, down - top);
+      const int within = index - top * across;
+      visit(Tile{
+          ((top + within % height) * p_.weight_sharers + rank_among(p_.weight_sharers)) * kRows,
+          (within / height * p_.x_sharers + rank_among(p_.x_sharers)) * kCols});
+    }
+  }
+
+  // A stage holds its chunks of x, then its chunks of weights.
+  __device__ uint32_t x_at(int stage) const {
+    return ring_ + stage * shape().operand_bytes(p_.x_rows);
+  }
+  __device__ uint32_t weights_at(int stage) const { return x_at(stage) + kChunks * x_chunk_bytes_; }
+  __device__ uint32_t run_scales_at(int stage) const {
+    return x_at(p_.stages) + stage * shape().scale_bytes(p_.x_rows);
+  }
+  __device__ uint32_t x_scales_at(int stage) const { return run_scales_at(stage) + 128; }
+
+  // This block's slice of one operand, which it loads for all who share it.
+  struct Slice {
+    const CUtensorMap& map;
+    int sharers;
+    int first_row;
+    int first_chunk;
+    int offset;
+    uint64_t policy;
+
+    __device__ Slice(const CUtensorMap& operand, int rows, int blocks, bool read_once)
+        : map(operand),
+          sharers(blocks),
+          first_row(kChunks == 1 ? rank_among(blocks) * rows / 2 : 0),
+          first_chunk(rank_among(blocks) * kChunks / 2),
+          offset((first_chunk * rows + first_row) * kGemmChunkBytes),
+          policy(l2_policy(read_once)) {}
+
+    __device__ void load(uint32_t to, int row, int step, Barrier full) const {
+      copy_box(to + offset, map, {0, row + first_row, step * kChunks + first_chunk}, full, policy,
+               sharers);
+    }
+  };
+
+  __device__ void produce() const {
+    const Slice x(p_.x, p_.x_rows, p_.x_sharers, false);
+    const Slice weights(p_.weight, kCols, p_.weight_sharers, p_.stream_weights);
+    const bool has_run_scales = kByBlocks && p_.has_run_scales;
+    const int bytes = shape().operand_bytes(p_.x_rows) + (kByBlocks ? 4 * kChunks * p_.x_rows : 0) +
+                      (has_run_scales ? kChunks * shape().runs() * sizeof(RunScales) : 0);
+    const auto load_weights = [&](Tile tile, int step, int stage) {
+      full_[stage].arrive_expecting(bytes);
+      weights.load(weights_at(stage), tile.weight_row, step, full_[stage]);
+      if (!has_run_scales) return;
+      const int first = tile.weight_row / kScaleRunRows * (sizeof(RunScales) / sizeof(float));
+      copy_box(run_scales_at(stage), p_.run_scales, {first, 0, step * kChunks}, full_[stage],
+               x.policy, 1);
+    };
+    const auto load_x = [&](Tile tile, int step, int stage) {
+      x.load(x_at(stage), tile.row, step, full_[stage]);
+      if (!kByBlocks) return;
+      copy_box(x_scales_at(stage), p_.x_scales, {tile.row, 0, step * kChunks}, full_[stage],
+               x.policy, 1);
+    };
+
+    RingCursor ring;
+    bool waited = false;
+    for_each_tile([&](Tile tile) {
+      int step = 0;
+      if (!waited) {
+        // Weights never change, so they fill the ring while the kernel ahead still runs.
+        const int early = min(p_.stages, steps_);
+#pragma unroll 1
+        for (int stage = 0; stage < early; ++stage) load_weights(tile, stage, stage);
+        wait_for_previous_kernel();
+        waited = true;
+#pragma unroll 1
+        for (; step < early; ++step, ring.advance(p_.stages)) load_x(tile, step, step);
+      }
+#pragma unroll 1
+      for (; step < steps_; ++step, ring.advance(p_.stages)) {
+        empty_[ring.stage].wait(ring.lap ^ 1);
+        load_weights(tile, step, ring.stage);
+        load_x(tile, step, ring.stage);
+      }
+    });
+    if (!waited && blockIdx.x == 0) wait_for_previous_kernel();
+    // Other blocks arrive on this one's barriers, so it must outlive their last arrivals.
+#pragma unroll 1
+    for (int i = 0; cluster_ > 1 && i < p_.stages; ++i, ring.advance(p_.stages)) {
+      empty_[ring.stage].wait(ring.lap ^ 1);
+    }
+  }
+
+  __device__ void release(int stage) const {
+    const int lane = threadIdx.x % 32;
+    empty_.in_block(lane % 2)[stage].arrive_in_cluster(lane < cluster_);
+  }
+
+  // Consumers wait for the kernel ahead only to read row scales: x arrives after the producer has.
+  __device__ void consume() const {
+    const int warp = warp_index();
+    const uint32_t scales = run_scales_at(p_.stages) + warp * shape().warp_bytes();
+    RingCursor ring;
+    for_each_tile([&](Tile tile) {
+      if (kScaling == Scaling::kRows) wait_for_previous_kernel();
+      const Finish<T, kScaling, kCols> finish(p_, rows_, tile.row + 16 * warp, tile.weight_row,
+                                              scales);
+      float sums[kCols / 2];
+      if constexpr (kByBlocks) {
+        sum_blocks(sums, ring, warp);
+      } else {
+        sum_chain(sums, ring, warp);
+      }
+      finish(sums);
+    });
+  }
+
+  // Starts one chunk's products with the weight rows from `first_col`.
+  template <int kCount>
+  __device__ void start_chunk(float (&sums)[kCount], uint64_t x, uint64_t weights, int chunk,
+                              int first_col, bool add) const {
+#pragma unroll
+    for (int byte = 0; byte < kGemmChunkBytes; byte += 32) {
+      multiply<T>(
+          sums, offset_by(x, chunk * x_chunk_bytes_ + byte),
+          offset_by(weights, chunk * kWeightChunkBytes + first_col * kGemmChunkBytes + byte),
+          add || byte > 0);
+    }
+  }
+
+  __device__ uint64_t describe_x(int stage, int warp) const {
+    return describe(x_at(stage) + warp / 4 * 64 * kGemmChunkBytes);
+  }
+
+  __device__ void sum_chain(float (&sums)[kCols / 2], RingCursor& ring, int warp) const {
+    int previous = 0;
+    for (int step = 0; step < steps_; ++step, ring.advance(p_.stages)) {
+      const uint64_t x = describe_x(ring.stage, warp);
+      const uint64_t weights = describe(weights_at(ring.stage));
+      full_[ring.stage].wait(ring.lap);
+      begin_products();
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        start_chunk(sums, x, weights, chunk, 0, step + chunk > 0);
+      }
+      commit_products();
+      wait_for_products<1>();
+      if (step > 0) release(previous);
+      previous = ring.stage;
+    }
+    wait_for_products<0>();
+    pin(sums);
+    release(previous);
+  }
+
+  // What a thread multiplies one chunk's sums by: [run][group's parity][half].
+  using ChunkScales = float[ceil_div(kCols, kScaleRunRows)][2][2];
+
+  __device__ void load_scales(ChunkScales& scales, int stage, int chunk, int warp) const {
+    // Rows that were not loaded read another's scale.
+    const int row = min(16 * warp, p_.x_rows - 8) + threadIdx.x % 32 / 4;
+    const uint32_t upper = x_scales_at(stage) + 4 * (chunk * p_.x_rows + row);
+    const float of_x[2] = {in_shared<float>(upper), in_shared<float>(upper + 4 * 8)};
+#pragma unroll
+    for (int run = 0; run < shape().runs(); ++run) {
+      float2 of_weights{1, 1};
+      if (shape().fits_runs() && p_.has_run_scales) {
+        of_weights = in_shared<float2>(run_scales_at(stage) +
+                                       (chunk * shape().runs() + run) * sizeof(RunScales));
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        scales[run][0][half] = of_x[half] * of_weights.x;
+        scales[run][1][half] = of_x[half] * of_weights.y;
+      }
+    }
+  }
+
+  // A warpgroup scales one piece of the tile while the other's products run. A wide tile has
+  // registers for half of its columns at a time, and a narrow one for all of a stage's chunks.
+  __device__ void sum_blocks(float (&sums)[kCols / 2], RingCursor& ring, int warp) const {
+    constexpr int kPiece = kCols > 128 ? kCols / 2 : kCols;
+    float chunk_sums[kChunks][kPiece / 2];
+#pragma unroll
+    for (float& sum : sums) sum = 0;
+    for (int step = 0; step < steps_; ++step, ring.advance(p_.stages)) {
+      const uint64_t x = describe_x(ring.stage, warp);
+      const uint64_t weights = describe(weights_at(ring.stage));
+      full_[ring.stage].wait(ring.lap);
+#pragma unroll
+      for (int first_col = 0; first_col < kCols; first_col += kPiece) {
+#pragma unroll
+        for (auto& piece : chunk_sums) pin(piece);
+        begin_products();
+#pragma unroll
+        for (int chunk = 0; chunk < kChunks; ++chunk) {
+          start_chunk(chunk_sums[chunk], x, weights, chunk, first_col, false);
+        }
+        commit_products();
+        ChunkScales scales[kChunks];
+#pragma unroll
+        for (int chunk = 0; chunk < kChunks; ++chunk) {
+          load_scales(scales[chunk], ring.stage, chunk, warp);
+        }
+        wait_for_products<0>();
+        if (first_col + kPiece == kCols) {
+          __syncwarp();  // Every lane has its scales.
+          release(ring.stage);
+        }
+#pragma unroll
+        for (int chunk = 0; chunk < kChunks; ++chunk) {
+          pin(chunk_sums[chunk]);
+#pragma unroll
+          for (int i = 0; i < kPiece / 2; ++i) {
+            const int group = first_col / 8 + i / 4;
+            float& sum = sums[first_col / 2 + i];
+            sum = fmaf(chunk_sums[chunk][i],
+                       scales[chunk][8 * group / kScaleRunRows][group % 2][i / 2 % 2], sum);
+          }
+        }
+      }
+    }
+  }
+
+  const GemmParams& p_;
+  Barrier full_;
+  Barrier empty_;
+  uint32_t ring_;
+  int rows_;
+  int cluster_;
+  int x_chunk_bytes_;
+  int steps_;
+};
+
+#define WL_GEMM(name, T, scaling, warpgroups, cols, chunks)                                        \
+  extern "C" __global__ __launch_bounds__((GemmTile{scaling, warpgroups, cols, chunks}.threads()), \
+                                          3 - warpgroups) void                                     \
+      gemm_##warpgroups##_##cols##_##chunks##_##name(const __grid_constant__ GemmParams params) {  \
+    Gemm<T, scaling, warpgroups, cols, chunks>::run(params);                                       \
+  }
+
+}  // namespace warploom::cuda

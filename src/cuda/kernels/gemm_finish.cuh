@@ -1,0 +1,215 @@
+// What follows a product's sums: scales, bias, activation and the store.
+#pragma once
+
+#include "cuda/kernels/codes.cuh"
+#include "cuda/kernels/gemm.h"
+#include "cuda/kernels/wgmma.cuh"
+
+namespace warploom::cuda {
+
+// Writes one of this thread's two result rows as 16-bit values: `pair(j)` gives its packed pair of
+// column group j, and groups from `cols` on are skipped. The four threads of a row trade pairs, so
+// that each writes 16 bytes. The whole warp must call it.
+template <int kGroups, typename T, typename Pair>
+__device__ void store_row(T* row, int cols, Pair pair) {
+  const int quarter = threadIdx.x % 4;
+#pragma unroll
+  for (int j = 0; j + 4 <= kGroups; j += 4) {
+    const uint4 bits = transpose_quad({pair(j), pair(j + 1), pair(j + 2), pair(j + 3)});
+    const int col = 8 * (j + quarter);
+    if (col < cols) *reinterpret_cast<uint4*>(row + col) = bits;
+  }
+#pragma unroll
+  for (int j = kGroups / 4 * 4; j < kGroups; ++j) {
+    if (8 * j < cols) *reinterpret_cast<uint32_t*>(row + 8 * j + 2 * quarter) = pair(j);
+  }
+}
+
+// The same as one block of FP8 from `col` on, where `pair(j)` gives two floats.
+template <typename Pair>
+__device__ void store_row_codes(const DeviceCodes& codes, int row, int col, bool in_use,
+                                Pair pair) {
+  constexpr int kGroups = kFloat8Block / 8;
+  float2 values[kGroups];
+  float largest[2] = {};
+#pragma unroll
+  for (int j = 0; j < kGroups; ++j) {
+    values[j] = pair(j);
+    largest[0] = fmaxf(largest[0], fabsf(values[j].x));
+    largest[1] = fmaxf(largest[1], fabsf(values[j].y));
+  }
+  const Quantizer quantize(float8_scale(reduce_lanes<4>(fmaxf(largest[0], largest[1]), Max{})));
+  const auto two_groups = [&](int j) {
+    return quantize(values[j].x, values[j].y, values[j + 1].x, values[j + 1].y);
+  };
+  const int quarter = threadIdx.x % 4;
+#pragma unroll
+  for (int j = 0; j < kGroups; j += 8) {
+    const uint4 got =
+        transpose_quad({two_groups(j), two_groups(j + 2), two_groups(j + 4), two_groups(j + 6)});
+    if (!in_use) continue;
+    *reinterpret_cast<uint4*>(codes_at(codes, row, col + 8 * j + 16 * quarter)) = {
+        __byte_perm(got.x, got.y, 0x5410), __byte_perm(got.z, got.w, 0x5410),
+        __byte_perm(got.x, got.y, 0x7632), __byte_perm(got.z, got.w, 0x7632)};
+  }
+  if (in_use && quarter == 0) scale_at(codes, row, col) = quantize.scale();
+}
+
+// For one warp's 16 rows of one tile. It is made before the sums, so that its scales arrive
+// meanwhile.
+template <typename T, Scaling kScaling, int kCols>
+class Finish {
+ public:
+  using Sums = float[kCols / 2];
+
+  // `scales` is this warp's own shared memory: the scales of kCols weight rows, then of its rows.
+  __device__ Finish(const GemmParams& params, int rows, int first_row, int weight_row,
+                    uint32_t scales)
+      : p_(params), rows_(rows), first_row_(first_row), weight_row_(weight_row), scales_(scales) {
+    if (!has_work() || !has_column_scales()) return;
+    __syncwarp();  // The previous tile's have been read.
+#pragma unroll
+    for (int first = 0; first < kCols; first += 128) {
+      const int col = first + threadIdx.x % 32 * 4;
+      if (col < kCols) start_copy_16(scales + 4 * col, p_.column_scales + weight_row + col);
+    }
+    if (const int row = threadIdx.x % 32 * 4; kScaling == Scaling::kRows && row < 16) {
+      start_copy_16(scales + 4 * (kCols + row), p_.row_scales + first_row + row);
+    }
+  }
+
+  __device__ void operator()(Sums& sums) const {
+    if (!has_work()) return;
+    if (has_column_scales()) scale(sums);
+    if (p_.bias != nullptr) add_bias(sums);
+    if (p_.linear != 0) activate(sums);
+    if (p_.gated) gate(sums);
+
+    if (p_.output == GemmOutput::kFloat32) {
+      store_floats(sums);
+    } else if constexpr (kScaling == Scaling::kNone) {
+      store<T>(sums);
+    } else if (kCols == kCodesTileCols && p_.output == GemmOutput::kCodes) {
+      if constexpr (kCols == kCodesTileCols) store_as_codes(sums);
+    } else if (p_.output == GemmOutput::kFloat16) {
+      store<float16>(sums);
+    } else {
+      store<bfloat16>(sums);
+    }
+  }
+
+ private:
+  __device__ bool has_work() const { return first_row_ < rows_ && weight_row_ < p_.weight_rows; }
+  // Tested at run time even where it always holds: ptxas otherwise scales the sums into a second
+  // set of registers.
+  __device__ bool has_column_scales() const {
+    return kScaling != Scaling::kNone && p_.column_scales != nullptr;
+  }
+
+  __device__ static int pair() { return threadIdx.x % 4 * 2; }
+  __device__ int row(int half) const { return first_row_ + threadIdx.x % 32 / 4 + 8 * half; }
+  __device__ int first_col() const { return p_.gated ? weight_row_ / 2 : weight_row_; }
+  __device__ int cols(int half) const { return row(half) < rows_ ? p_.outputs - first_col() : 0; }
+
+  template <typename Out>
+  __device__ Out* out(int half) const {
+    return static_cast<Out*>(p_.out) + int64_t{row(half)} * p_.out_stride + first_col();
+  }
+
+  __device__ void scale(Sums& sums) const {
+    wait_for_copies();
+    __syncwarp();
+    const float* of_rows = &in_shared<float>(scales_) + kCols + threadIdx.x % 32 / 4;
+#pragma unroll
+    for (int j = 0; j < kCols / 8; ++j) {
+      const float2 of_cols = in_shared<float2>(scales_ + 4 * (8 * j + pair()));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        sums[4 * j + i] *= i % 2 == 0 ? of_cols.x : of_cols.y;
+        if constexpr (kScaling == Scaling::kRows) sums[4 * j + i] *= of_rows[i / 2 * 8];
+      }
+    }
+  }
+
+  __device__ void add_bias(Sums& sums) const {
+#pragma unroll
+    for (int j = 0; j < kCols / 8; ++j) {
+      if (weight_row_ + 8 * j >= p_.weight_rows) continue;
+      const float2 bias = *reinterpret_cast<const float2*>(p_.bias + weight_row_ + 8 * j + pair());
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[4 * j + i] += i % 2 == 0 ? bias.x : bias.y;
+    }
+  }
+
+  __device__ void activate(Sums& sums) const {
+    const auto activate_groups = [&](int parity) {
+      constexpr float kLog2E = 1.4426950408889634F;
+#pragma unroll
+      for (int i = 0; i < kCols / 2; ++i) {
+        if (i / 4 % 2 != parity) continue;
+        const float slope = fmaf(sums[i] * sums[i], -kLog2E * p_.cubic, -kLog2E * p_.linear);
+        sums[i] *= fast_inverse(1 + fast_exp2(sums[i] * slope));
+      }
+    };
+    activate_groups(0);
+    if (!p_.gated) activate_groups(1);
+  }
+
+  // The results take the gates' places.
+  __device__ static void gate(Sums& sums) {
+#pragma unroll
+    for (int i = 0; i < kCols / 2; ++i) {
+      if (i / 4 % 2 == 0) sums[i] *= sums[i + 4];
+    }
+  }
+
+  __device__ static float2 gated_pair(const Sums& sums, int half, int j) {
+    return {sums[8 * j + 2 * half], sums[8 * j + 2 * half + 1]};
+  }
+
+  __device__ void store_floats(const Sums& sums) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int j = 0; j < kCols / 8; ++j) {
+        if (8 * j >= cols(half)) continue;
+        *reinterpret_cast<float2*>(out<float>(half) + 8 * j + pair()) = {
+            sums[4 * j + 2 * half], sums[4 * j + 2 * half + 1]};
+      }
+    }
+  }
+
+  template <typename Out>
+  __device__ void store(const Sums& sums) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (p_.gated) {
+        store_row<kCols / 16>(out<Out>(half), cols(half), [&](int j) {
+          const float2 values = gated_pair(sums, half, j);
+          return pack<Out>(values.x, values.y);
+        });
+      } else {
+        store_row<kCols / 8>(out<Out>(half), cols(half), [&](int j) {
+          return pack<Out>(sums[4 * j + 2 * half], sums[4 * j + 2 * half + 1]);
+        });
+      }
+    }
+  }
+
+  // Weight rows past the last are zeros, so they fill the last block with zeros.
+  __device__ void store_as_codes(const Sums& sums) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      store_row_codes(p_.codes, row(half), first_col(), row(half) < rows_,
+                      [&](int j) { return gated_pair(sums, half, j); });
+    }
+  }
+
+  const GemmParams& p_;
+  int rows_;
+  int first_row_;
+  int weight_row_;
+  uint32_t scales_;
+};
+
+}  // namespace warploom::cuda

@@ -1,0 +1,79 @@
+// One query, key or value head, spread over neighbouring lanes.
+#pragma once
+
+#include "cuda/kernels/attention.h"
+#include "cuda/kernels/values.cuh"
+
+namespace warploom::cuda {
+
+// A lane holds the same columns of both halves of the head, so both members of its rotary pairs.
+template <int kDim, int kLanes>
+struct Head {
+  static constexpr int kVectors = kDim / 8 / kLanes;
+
+  Vector vectors[kVectors];
+
+  __device__ static int col(int vector) { return 8 * (vector * kLanes + threadIdx.x % kLanes); }
+
+  template <typename T>
+  __device__ static Head load(const T* head) {
+    Head loaded;
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) loaded.vectors[i] = Vector::load(head + col(i));
+    return loaded;
+  }
+
+  template <typename T>
+  __device__ void store(T* head) const {
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) vectors[i].store(head + col(i));
+  }
+
+  // Zeros if there are none.
+  __device__ static Head angles_of(const HeadTransform& transform, int row) {
+    if (transform.angles == nullptr) return {};
+    return load(transform.angles + row * transform.angles_stride);
+  }
+
+  // The whole warp must call these two.
+
+  __device__ float largest() const {
+    float magnitude = 0;
+#pragma unroll
+    for (const Vector& vector : vectors) magnitude = fmaxf(magnitude, vector.largest());
+    return reduce_lanes<kLanes>(magnitude, Max{});
+  }
+
+  __device__ Head transformed(const HeadTransform& transform, const Head& angles) const {
+    Head head = *this;
+    if (transform.norm_weight != nullptr) head.normalize(transform);
+    if (transform.angles != nullptr) head.rotate(angles);
+    return head;
+  }
+
+ private:
+  __device__ void normalize(const HeadTransform& transform) {
+    const Head weights = load(transform.norm_weight);
+    float squares = 0;
+#pragma unroll
+    for (const Vector& vector : vectors) squares += vector.sum_of_squares();
+    const float inverse = rsqrtf(reduce_lanes<kLanes>(squares, Sum{}) / kDim + transform.epsilon);
+#pragma unroll
+    for (int i = 0; i < 8 * kVectors; ++i) {
+      vectors[i / 8].at[i % 8] *= inverse * weights.vectors[i / 8].at[i % 8];
+    }
+  }
+
+  __device__ void rotate(const Head& angles) {
+#pragma unroll
+    for (int i = 0; i < 4 * kVectors; ++i) {
+      const int lower = i / 8, upper = lower + kVectors / 2;
+      const float cos = angles.vectors[lower].at[i % 8], sin = angles.vectors[upper].at[i % 8];
+      const float low = vectors[lower].at[i % 8], high = vectors[upper].at[i % 8];
+      vectors[lower].at[i % 8] = fmaf(low, cos, -high * sin);
+      vectors[upper].at[i % 8] = fmaf(high, cos, low * sin);
+    }
+  }
+};
+
+}  // namespace warploom::cuda

@@ -1,0 +1,71 @@
+#include "cuda/matrices.h"
+
+#include <fmt/format.h>
+
+#include "cuda/kernels/rows.h"
+
+namespace warploom::cuda {
+namespace {
+
+// Dense floats of [rows, cols], from a device array whose rows are `stride` elements apart.
+std::vector<float> download(Stream& stream, const void* data, DType dtype, size_t rows, size_t cols,
+                            size_t stride) {
+  const size_t size = size_of(dtype);
+  std::vector<float> values(rows * cols);
+  std::vector<std::byte> bytes(values.size() * size);
+  stream.copy({bytes.data(), cols * size, data, stride * size, cols * size, rows});
+  stream.synchronize();
+  convert(bytes.data(), dtype, values.data(), DType::kFloat32, values.size());
+  return values;
+}
+
+}  // namespace
+
+DeviceCodes codes_of(const Matrix& matrix) {
+  return {static_cast<uint8_t*>(matrix.codes.data), matrix.codes.scales,
+          round_up(matrix.cols, kFloat8Block), round_up(matrix.rows, 16),
+          matrix.codes.scaling == Scaling::kRows};
+}
+
+size_t code_count(const Matrix& matrix) {
+  return static_cast<size_t>(matrix.rows) * codes_of(matrix).stride;
+}
+
+size_t scale_count(const Matrix& matrix) {
+  return static_cast<size_t>(codes_of(matrix).scale_stride) * ceil_div(matrix.cols, kFloat8Block);
+}
+
+void launch_quantize(Stream& stream, const int32_t* rows, int max_rows, const Matrix& matrix) {
+  stream.launch(fmt::format("quantize_{}", name_of(matrix.dtype)), {max_rows, kQuantizeThreads},
+                QuantizeParams{rows, matrix.data, matrix.stride, matrix.cols, codes_of(matrix)});
+}
+
+void write_matrix(Stream& stream, const Matrix& matrix, std::span<const float> values) {
+  const size_t size = size_of(matrix.dtype);
+  const size_t rows = values.size() / matrix.cols;
+  std::vector<std::byte> bytes(values.size() * size);
+  convert(values.data(), DType::kFloat32, bytes.data(), matrix.dtype, values.size());
+  stream.copy({matrix.data, matrix.stride * size, bytes.data(), matrix.cols * size,
+               matrix.cols * size, rows});
+  if (matrix.codes.data != nullptr)
+    launch_quantize(stream, nullptr, static_cast<int>(rows), matrix);
+  stream.synchronize();
+}
+
+std::vector<float> read_matrix(Stream& stream, const Matrix& matrix, int rows) {
+  const DeviceCodes codes = codes_of(matrix);
+  if (codes.data == nullptr) {
+    return download(stream, matrix.data, matrix.dtype, rows, matrix.cols, matrix.stride);
+  }
+  const int run = codes.by_rows ? matrix.cols : kFloat8Block;
+  const std::vector<float> scales = download(stream, codes.scales, DType::kFloat32,
+                                             ceil_div(matrix.cols, run), rows, codes.scale_stride);
+  std::vector<float> values =
+      download(stream, codes.data, DType::kFloat8, rows, matrix.cols, codes.stride);
+  for (size_t i = 0; i < values.size(); ++i) {
+    values[i] *= scales[i % matrix.cols / run * rows + i / matrix.cols];
+  }
+  return values;
+}
+
+}  // namespace warploom::cuda

@@ -1,0 +1,25 @@
+// Activations on the GPU: the layout of their codes, and copies to and from the host.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "backend/backend.h"
+#include "cuda/kernels/codes.h"
+#include "cuda/stream.h"
+
+namespace warploom::cuda {
+
+// The strides follow from the matrix's shape alone.
+DeviceCodes codes_of(const Matrix& matrix);
+size_t code_count(const Matrix& matrix);
+size_t scale_count(const Matrix& matrix);  // Enough for either scaling.
+
+// Makes the matrix's codes from its data. `rows` is in device memory; null stands for `max_rows`.
+void launch_quantize(Stream& stream, const int32_t* rows, int max_rows, const Matrix& matrix);
+
+// As in Backend. Both wait for the stream.
+void write_matrix(Stream& stream, const Matrix& matrix, std::span<const float> values);
+std::vector<float> read_matrix(Stream& stream, const Matrix& matrix, int rows);
+
+}  // namespace warploom::cuda
