@@ -6,9 +6,12 @@
 #include <cstdint>
 #include <exception>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <utility>
 #include <vector>
+
+#include "base/math.h"
 
 namespace warploom {
 namespace {
@@ -33,14 +36,48 @@ bool spin(const Ready& ready) {
   return false;
 }
 
+// One thread's tasks that nobody has taken. It has a cache line of its own, so the owner takes them
+// without a word with the other cores.
+class alignas(kCacheLineBytes) Share {
+ public:
+  void assign(uint32_t begin, uint32_t end) {
+    range_.store({begin, end}, std::memory_order_release);
+  }
+
+  bool has_tasks() const {
+    const Range range = range_.load();
+    return range.begin < range.end;
+  }
+
+  // The owner takes the first, and others the last.
+  std::optional<int> take(bool first) {
+    for (Range range = range_.load(); range.begin < range.end;) {
+      const Range rest =
+          first ? Range{range.begin + 1, range.end} : Range{range.begin, range.end - 1};
+      if (range_.compare_exchange_weak(range, rest))
+        return static_cast<int>(first ? range.begin : rest.end);
+    }
+    return std::nullopt;
+  }
+
+ private:
+  struct alignas(uint64_t) Range {
+    uint32_t begin;
+    uint32_t end;
+  };
+  std::atomic<Range> range_{};
+};
+
 }  // namespace
 
 // A job ends when its tasks have, so it never waits for a worker that is asleep or has no core.
 struct ThreadPool::State {
-  // The job's count above the next index. Whoever draws an index below the count knows that the
-  // job cannot end without it, and may then read `task` and `call`.
-  alignas(kCacheLineBytes) std::atomic<uint64_t> ticket = 0;
-  const void* task = nullptr;
+  explicit State(int threads) : shares(threads) {}
+
+  // Whoever takes a task knows that the job cannot end without it, and may then read `task` and
+  // `call`.
+  std::vector<Share> shares;
+  alignas(kCacheLineBytes) const void* task = nullptr;
   Call call = nullptr;
   alignas(kCacheLineBytes) std::atomic<int> finished = 0;
 
@@ -51,24 +88,25 @@ struct ThreadPool::State {
   std::exception_ptr failure;
   std::vector<std::jthread> workers;  // Last, so that they stop before the rest is destroyed.
 
-  static bool is_valid(uint64_t drawn) { return static_cast<uint32_t>(drawn) < (drawn >> 32); }
-  bool has_work() const { return is_valid(ticket.load()); }
-
   void work(int thread) {
     int done = 0;
-    for (uint64_t drawn = ticket++; is_valid(drawn); drawn = ticket++, ++done) {
-      try {
-        call(task, static_cast<int>(static_cast<uint32_t>(drawn)), thread);
-      } catch (...) {
-        const std::lock_guard lock(mutex);
-        if (!failure) failure = std::current_exception();
+    for (size_t i = 0; i < shares.size(); ++i) {
+      Share& share = shares[(thread + i) % shares.size()];
+      while (const std::optional<int> index = share.take(i == 0)) {
+        try {
+          call(task, *index, thread);
+        } catch (...) {
+          const std::lock_guard lock(mutex);
+          if (!failure) failure = std::current_exception();
+        }
+        ++done;
       }
     }
     if (done > 0) finished += done;
   }
 
-  void await_work(const std::stop_token& stop) {
-    const auto ready = [&] { return has_work(); };
+  void await_work(int thread, const std::stop_token& stop) {
+    const auto ready = [&] { return shares[thread].has_tasks(); };
     const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
     while (std::chrono::steady_clock::now() < deadline) {
       if (spin(ready)) return;
@@ -77,16 +115,16 @@ struct ThreadPool::State {
     ++sleepers;
     // Any new job ends the sleep, even one that is over by then: more are likely to follow.
     const uint64_t seen = wakings;
-    wake.wait(lock, stop, [&] { return wakings != seen || has_work(); });
+    wake.wait(lock, stop, [&] { return wakings != seen || ready(); });
     --sleepers;
   }
 };
 
-ThreadPool::ThreadPool(int threads) : state_(std::make_unique<State>()) {
+ThreadPool::ThreadPool(int threads) : state_(std::make_unique<State>(threads)) {
   for (int thread = 1; thread < threads; ++thread) {
     state_->workers.emplace_back([state = state_.get(), thread](const std::stop_token& stop) {
       while (!stop.stop_requested()) {
-        state->await_work(stop);
+        state->await_work(thread, stop);
         state->work(thread);
       }
     });
@@ -97,7 +135,7 @@ ThreadPool::~ThreadPool() {
   for (std::jthread& worker : state_->workers) worker.request_stop();
 }
 
-int ThreadPool::threads() const { return static_cast<int>(state_->workers.size()) + 1; }
+int ThreadPool::threads() const { return static_cast<int>(state_->shares.size()); }
 
 void ThreadPool::run_erased(int count, const void* task, Call call) {
   if (count <= 0) return;
@@ -106,8 +144,14 @@ void ThreadPool::run_erased(int count, const void* task, Call call) {
   state.task = task;
   state.call = call;
   state.finished.store(0, std::memory_order_relaxed);
-  state.ticket = static_cast<uint64_t>(count) << 32;
-  if (state.sleepers > 0) {
+  const auto edge = [&](int64_t thread) {
+    return static_cast<uint32_t>(ceil_div<int64_t>(count * thread, threads()));
+  };
+  for (int thread = 0; thread < threads(); ++thread) {
+    state.shares[thread].assign(edge(thread), edge(thread + 1));
+  }
+  // A write, so that a worker is either counted here or sees its share before it sleeps.
+  if (state.sleepers.fetch_add(0) > 0) {
     const std::lock_guard lock(state.mutex);
     ++state.wakings;
     state.wake.notify_all();

@@ -14,8 +14,9 @@ class ThreadPool {
 
   int threads() const;
 
-  // Calls task(index, thread) for each index in [0, count), handed out in rising order, and waits
-  // for all. `thread` is in [0, threads()). The first exception is rethrown here.
+  // Calls task(index, thread) for each index in [0, count), and waits for all. Thread t goes up
+  // through the t-th equal share of the indices, so like jobs find their data in the same core's
+  // cache. It then helps with the other shares, from their ends. The first exception is rethrown.
   template <typename Task>
   void run(int count, const Task& task) {
     run_erased(count, &task, [](const void* erased, int index, int thread) {

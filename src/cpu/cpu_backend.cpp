@@ -160,9 +160,9 @@ class CpuBackend final : public Backend {
     const PackedLinear& weight = packed(linear);
     const int count = count_of(rows);
     if (count == 0) return;
-    // A task starts its stream of weights cold, so a small product gets one task a thread. A large
-    // one gets several, which lets the others make up for a slow thread.
-    constexpr int64_t kTaskProducts = int64_t{16} << 20;
+    // A thread's tasks are one stream of weights. It has several, so that the others can make up
+    // for a slow thread.
+    constexpr int64_t kTaskProducts = int64_t{512} << 10;
     constexpr int kRowsForFree = 8;  // Up to here, reading the weights takes longer than the sums.
     const int64_t products =
         int64_t{2} * kernels_.lanes * weight.panels * weight.depth * std::max(count, kRowsForFree);
@@ -198,8 +198,7 @@ class CpuBackend final : public Backend {
       }
     });
     pool_.run(static_cast<int>(plan_.size()), [&](int index, int thread) {
-      const QueryBlock& block = plan_[index];
-      kernels_.attend(call, *block.sequence, block.kv_head, block.queries, scratch(thread));
+      kernels_.attend(call, plan_[index], plan_[(index + 1) % plan_.size()], scratch(thread));
     });
     quantize(Rows::kTokens, out);
   }
@@ -219,13 +218,6 @@ class CpuBackend final : public Backend {
   struct Place {
     const StepSequence* sequence;
     int position;
-  };
-
-  struct QueryBlock {
-    const StepSequence* sequence;
-    int kv_head;
-    Range queries;
-    int64_t cost;
   };
 
   static const PackedLinear& packed(const Linear& linear) {
@@ -268,7 +260,8 @@ class CpuBackend final : public Backend {
     });
   }
 
-  // Once a step: blocks as large as leaves every thread one, the most expensive first.
+  // Once a step: blocks as large as leaves every thread one. They go by row, as other operations'
+  // tasks do.
   void plan_attention() {
     const int query_heads = options_.query_heads;
     const int kv_heads = options_.cache.kv_heads;
@@ -278,15 +271,12 @@ class CpuBackend final : public Backend {
     plan_.clear();
     for (const StepSequence& sequence : step_->sequences) {
       const int queries = sequence.rows * group;
-      for (int head = 0; head < kv_heads; ++head) {
-        for (int begin = 0; begin < queries; begin += size) {
-          const int end = std::min(begin + size, queries);
-          const int64_t keys = sequence.first_position + ceil_div(end, group);
-          plan_.push_back({&sequence, head, {begin, end}, keys * (end - begin)});
+      for (int begin = 0; begin < queries; begin += size) {
+        for (int head = 0; head < kv_heads; ++head) {
+          plan_.push_back({&sequence, head, {begin, std::min(begin + size, queries)}});
         }
       }
     }
-    std::ranges::stable_sort(plan_, std::greater(), &QueryBlock::cost);
   }
 
   void grow_scratch(int floats) {

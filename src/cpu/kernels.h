@@ -57,6 +57,13 @@ struct AttentionCall {
   const PageId* pages;  // Step::pages.
 };
 
+// A sequence's queries for one kv head are numbered by row, then by head within the group.
+struct QueryBlock {
+  const StepSequence* sequence;
+  int kv_head;
+  Range queries;
+};
+
 inline constexpr int kMaxPanelWidth = 32;   // 2 * lanes, for the widest vectors.
 inline constexpr int kMaxLinearRows = 128;  // For one call of `linear`.
 inline constexpr int kMaxQueries = 48;      // For one call of `attend`.
@@ -86,10 +93,10 @@ struct Kernels {
 
   // Normalizes and rotates one key, and stores it with its value.
   void (*store)(const AttentionCall& call, const StepSequence& sequence, int row, int kv_head);
-  // A sequence's queries for one kv head are numbered by row, then by head within the group.
+  // `following` is the block that this thread is likely to attend to next.
   // scratch: [kAttentionScratchRows][head_dim, rounded up to kMaxPanelWidth]
-  void (*attend)(const AttentionCall& call, const StepSequence& sequence, int kv_head,
-                 Range queries, float* scratch);
+  void (*attend)(const AttentionCall& call, const QueryBlock& block, const QueryBlock& following,
+                 float* scratch);
 
   // Turns NaN into minus infinity, and infinity into the largest float. Returns the largest logit.
   float (*clean_logits)(float* logits, int count);

@@ -129,6 +129,24 @@ TEST(ThreadPool, RunsEveryTaskOnceWhetherWorkersSpinOrSleep) {
   }
 }
 
+TEST(ThreadPool, FinishesTheShareOfAThreadThatIsHeldUp) {
+  constexpr int kTasks = 12;
+  ThreadPool pool(3);
+  for (int held = 0; held < kTasks; ++held) {
+    std::atomic<int> done = 0;
+    pool.run(kTasks, [&](int index, int) {
+      if (index == held) {
+        const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(10);
+        while (done < kTasks - 1 && std::chrono::steady_clock::now() < deadline) {
+          std::this_thread::yield();
+        }
+        EXPECT_EQ(done, kTasks - 1) << "while task " << held << " ran";
+      }
+      ++done;
+    });
+  }
+}
+
 TEST(ThreadPool, RethrowsAndKeepsWorking) {
   ThreadPool pool(2);
   EXPECT_THROW(pool.run(8, [](int index, int) { throw InputError("task {}", index); }), InputError);

@@ -154,9 +154,19 @@ struct RunningSoftmax {
   }
 };
 
+// The positions that query `i` of the block sees.
+inline Range visible_to(const AttentionCall& call, const QueryBlock& block, int i) {
+  const int group = call.query_heads / call.kv_heads;
+  const int end = block.sequence->first_position + (block.queries.begin + i) / group + 1;
+  return {call.layer.window > 0 ? max(0, end - call.layer.window) : 0, end};
+}
+
 template <typename T, typename Cached>
-void attend(const AttentionCall& call, const StepSequence& sequence, int kv_head, Range queries,
+void attend(const AttentionCall& call, const QueryBlock& own, const QueryBlock& following,
             float* scratch) {
+  const StepSequence& sequence = *own.sequence;
+  const int kv_head = own.kv_head;
+  const Range queries = own.queries;
   const Attention& layer = call.layer;
   const int dim = call.head_dim;
   const int width = divide_up(dim, kPanelWidth) * kPanelWidth;
@@ -186,16 +196,19 @@ void attend(const AttentionCall& call, const StepSequence& sequence, int kv_head
     float* query = head_of(call, row, head_of_query(i));
     normalize_and_rotate(call, layer.query_norm, row, query);
     copy_scaled(query, layer.scale, dim, scaled(i));
-    const int end = sequence.first_position + row - sequence.first_row + 1;
-    visible[i] = {layer.window > 0 ? max(0, end - layer.window) : 0, end};
+    visible[i] = visible_to(call, own, i);
     softmax[i] = {.total = Vec{}, .largest = -kLargest};
   }
   std::memset(sums(0), 0, sizeof(float) * count * width);
 
+  const CacheBlock<Cached> after(call, *following.sequence,
+                                 visible_to(call, following, 0).begin / kPageTokens,
+                                 following.kv_head);
   const int last_page = (visible[count - 1].end - 1) / kPageTokens;
   for (int page = visible[0].begin / kPageTokens; page <= last_page; ++page) {
     const CacheBlock<Cached> block(call, sequence, page, kv_head);
-    const CacheBlock<Cached> next(call, sequence, min(page + 1, last_page), kv_head);
+    const CacheBlock<Cached> next =
+        page < last_page ? CacheBlock<Cached>(call, sequence, page + 1, kv_head) : after;
     const int first = page * kPageTokens;
     // The keys of this page that any of the queries sees, in whole groups.
     const int begin = max(visible[0].begin - first, 0) / kGroup<T> * kGroup<T>;
