@@ -25,7 +25,7 @@ constexpr std::string_view kUsage = R"(usage: kernel_bench COMMAND
 // A plan that leaves most of the GPU idle, or takes many small tiles, is not worth its time.
 bool is_hopeless(const GemmPlan& plan, const GemmShape& shape) {
   const int multiprocessors = Gpu::use().multiprocessors();
-  const int tiles = plan.clusters_for(shape) * plan.cluster();
+  const int tiles = plan.tiles_for(shape);
   const bool small = plan.tile.cols * plan.tile.warpgroups < (shape.max_rows > 64 ? 256 : 96);
   return (shape.max_rows <= 64 && plan.tile.warpgroups > 1) || tiles < multiprocessors / 3 ||
          (tiles > 3 * multiprocessors && small);
@@ -51,7 +51,7 @@ void print_products(Scaling scaling, const std::vector<int>& row_counts, bool ev
       if (projection.name == "head" && rows > 512) continue;
       const GemmShape shape = bench.shape(rows);
       print(plan_gemm(shape, Gpu::use().multiprocessors()), every_plan ? "  picked" : "");
-      for (const GemmPlan& plan : gemm_plans(shape)) {
+      for (const GemmPlan& plan : gemm_plans(shape, Gpu::use().multiprocessors())) {
         if (every_plan && !is_hopeless(plan, shape)) print(plan, "");
       }
     }

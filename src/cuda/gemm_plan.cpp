@@ -14,25 +14,32 @@ constexpr std::array kTiles{WARPLOOM_GEMM_TILES(WARPLOOM_PLAIN)            //
                             WARPLOOM_GEMM_TILES_BY_BLOCKS(WARPLOOM_BY_BLOCKS)};
 
 // A whole multiprocessor's shared memory, or half of it, which leaves the next product room to load
-// its weights.
+// its weights. A product of several waves takes it whole, or two of its blocks might share one.
 constexpr int kWholeSharedBytes = 226 * 1024;
 constexpr int kHalfSharedBytes = 108 * 1024;
 constexpr int kFewestStages = 3;
+
+// With so few rows, so many blocks stream weights as fast as all would. The next product's blocks
+// then find free multiprocessors, instead of crowding two to each of the first that finish.
+constexpr int kStreamingRows = 8;
+constexpr int kStreamingBlocks = 64;
 
 bool can_run(const GemmTile& tile, const GemmShape& shape) {
   return tile.scaling == shape.scaling && (!shape.has_run_scales || tile.fits_runs()) &&
          (!shape.writes_codes || tile.cols == kCodesTileCols);
 }
 
-GemmPlan plan_with(const GemmShape& shape, GemmTile tile, int x_sharers, int weight_sharers) {
+GemmPlan plan_with(const GemmShape& shape, GemmTile tile, int x_sharers, int weight_sharers,
+                   int multiprocessors) {
   const int x_rows =
       tile.warpgroups == 1 ? std::min(64, round_up(shape.max_rows, 8 * x_sharers)) : 128;
   GemmPlan plan{tile, x_rows, x_sharers, weight_sharers, 0};
   const auto stages_in = [&](int bytes) {
     return std::min((bytes - plan.shared_bytes()) / tile.stage_bytes(x_rows), kGemmMaxStages);
   };
-  const bool half =
-      shape.max_rows <= 32 && tile.warpgroups == 1 && stages_in(kHalfSharedBytes) >= kFewestStages;
+  const bool half = shape.max_rows <= 32 && tile.warpgroups == 1 &&
+                    plan.tiles_for(shape) <= multiprocessors &&
+                    stages_in(kHalfSharedBytes) >= kFewestStages;
   plan.stages = stages_in(half ? kHalfSharedBytes : kWholeSharedBytes);
   return plan;
 }
@@ -53,13 +60,13 @@ double cost_of(const GemmPlan& plan, const GemmShape& shape, int multiprocessors
 
 }  // namespace
 
-std::vector<GemmPlan> gemm_plans(const GemmShape& shape) {
+std::vector<GemmPlan> gemm_plans(const GemmShape& shape, int multiprocessors) {
   std::vector<GemmPlan> plans;
   for (const GemmTile& tile : kTiles) {
     if (!can_run(tile, shape)) continue;
     for (const auto& [x_sharers, weight_sharers] : {std::pair{1, 1}, {2, 1}, {1, 2}}) {
       if (weight_sharers > 1 && shape.max_rows <= 64 * tile.warpgroups) continue;
-      const GemmPlan plan = plan_with(shape, tile, x_sharers, weight_sharers);
+      const GemmPlan plan = plan_with(shape, tile, x_sharers, weight_sharers, multiprocessors);
       if (plan.stages >= kFewestStages) plans.push_back(plan);
     }
   }
@@ -67,8 +74,12 @@ std::vector<GemmPlan> gemm_plans(const GemmShape& shape) {
 }
 
 GemmPlan plan_gemm(const GemmShape& shape, int multiprocessors) {
-  return std::ranges::min(gemm_plans(shape), {}, [&](const GemmPlan& plan) {
-    return cost_of(plan, shape, multiprocessors);
+  return std::ranges::min(gemm_plans(shape, multiprocessors), {}, [&](const GemmPlan& plan) {
+    const int tiles = plan.tiles_for(shape);
+    const bool streams = shape.max_rows <= kStreamingRows && plan.tile.warpgroups == 1 &&
+                         plan.cluster() == 1 && tiles >= kStreamingBlocks &&
+                         tiles <= multiprocessors;
+    return std::pair{streams ? tiles : multiprocessors + 1, cost_of(plan, shape, multiprocessors)};
   });
 }
 

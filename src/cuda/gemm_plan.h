@@ -31,10 +31,11 @@ struct GemmPlan {
     return ceil_div(shape.max_rows, 64 * tile.warpgroups * weight_sharers) *
            ceil_div(shape.weight_rows, tile.cols * x_sharers);
   }
+  int tiles_for(const GemmShape& shape) const { return clusters_for(shape) * cluster(); }
 };
 
 // Every plan that can run the shape, and the one that we expect to be fastest.
-std::vector<GemmPlan> gemm_plans(const GemmShape& shape);
+std::vector<GemmPlan> gemm_plans(const GemmShape& shape, int multiprocessors);
 GemmPlan plan_gemm(const GemmShape& shape, int multiprocessors);
 
 }  // namespace warploom::cuda

@@ -55,7 +55,7 @@ TEST(Memory, NothingIsAllocatedAfterStartUpOn_cuda) {
     run_alone(engine, requests.back());
   }
   run_together(engine, requests);
-  EXPECT_EQ(gauge->free_bytes(), free_bytes);
+  EXPECT_EQ(gauge->free_bytes(), free_bytes) << "or another process is using this GPU";
 }
 
 TEST_P(Requests, StopAtAStopToken) {

@@ -41,7 +41,6 @@ class Gemm {
                         kChunks)) {}
 
   __device__ void run() {
-    let_next_kernel_start();
     const int warp = warp_index();
     const int lane = threadIdx.x % 32;
     if (warp == 4 * kWarpgroups && lane < p_.stages) {
@@ -165,6 +164,7 @@ class Gemm {
         load_x(tile, step, ring.stage);
       }
     });
+    let_next_kernel_start();
     if (!waited && blockIdx.x == 0) wait_for_previous_kernel();
     // Other blocks arrive on this one's barriers, so it must outlive their last arrivals.
 #pragma unroll 1

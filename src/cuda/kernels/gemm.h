@@ -11,7 +11,9 @@
 //         Scaling::kBlocks each chunk is a chain of its own, which is scaled and added in fp32.
 //         Nothing splits K, so tile shape and batch cannot change a bit. Few rows fill the GPU with
 //         narrow tiles instead.
-// Launch: weights start to load before the kernel ahead has finished.
+// Launch: weights start to load before the kernel ahead has finished. The next kernel may start
+//         once the last load is issued: any sooner, and its loads would only delay these, where
+//         now they keep memory busy between the two products.
 // Graphs: the row count comes from device memory. Rows past it are not written.
 // Floor:  weight bytes / memory bandwidth, or operations / tensor rate; measured by kernel_bench.
 // Needs:  sm_90a; rows of x and W padded with zeros to whole chunks.
