@@ -8,6 +8,10 @@ from ..commands import DevError
 from .figures import HEADLINES, TABLES, Table
 from .results import Result, number
 
+_BULLET = textwrap.TextWrapper(
+    100, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False
+)
+
 
 def _markdown(table: Table, results: Mapping[str, Result]) -> str:
     rows = []
@@ -58,5 +62,5 @@ def rewrite_headlines(readme: str, results: Mapping[str, Result]) -> str:
     for name, sentence in HEADLINES.items():
         if result := results.get(name):
             filled = sentence.format(ours=number(result.ours), baseline=number(result.baseline))
-            text += textwrap.fill(filled, 100, initial_indent="- ", subsequent_indent="  ") + "\n"
+            text += _BULLET.fill(filled) + "\n"
     return _replace(readme, "headlines", text)
