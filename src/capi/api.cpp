@@ -7,6 +7,7 @@
 #include "backend/step.h"
 #include "capi/boundary.h"
 #include "capi/dispatcher.h"
+#include "engine/option_names.h"
 #include "text/hub.h"
 
 using namespace warploom;        // NOLINT(google-build-using-namespace)
@@ -23,37 +24,16 @@ struct warploom_engine : Dispatcher {  // NOLINT(readability-identifier-naming)
 
 namespace {
 
-Device read_device(std::string_view name) {
-  if (name == "auto") return Device::kAuto;
-  if (name == "cpu") return Device::kCpu;
-  if (name == "cuda") return Device::kCuda;
-  throw FieldError("device", "device is '{}'; it must be auto, cpu or cuda", name);
-}
-
-std::optional<DType> read_dtype(std::string_view name) {
-  if (name == "auto") return std::nullopt;
-  if (name == "bfloat16") return DType::kBFloat16;
-  if (name == "float16" || name == "half") return DType::kFloat16;
-  if (name == "float32" || name == "float") return DType::kFloat32;
-  throw FieldError("dtype", "dtype is '{}'; it must be auto, bfloat16, float16 or float32", name);
-}
-
-Quantization read_quantization(std::string_view name) {
-  for (const Quantization known :
-       {Quantization::kNone, Quantization::kFloat8, Quantization::kInt8}) {
-    if (name == name_of(known)) return known;
+// Null leaves `value` at its default.
+template <typename Value>
+void read_choice(const char* field, const char* name, const OptionNames<Value>& names,
+                 Value& value) {
+  if (name == nullptr) return;
+  const auto found = names.values.find(name);
+  if (found == names.values.end()) {
+    throw FieldError(field, "{} is '{}'; it must be {}", field, name, names.usual);
   }
-  throw FieldError("quantization", "quantization is '{}'; it must be none, fp8 or int8", name);
-}
-
-bool read_float8_cache(std::string_view name) {
-  if (name == "auto") return false;
-  if (name == "fp8" || name == "fp8_e4m3" || name == "fp8_e4m3fn") return true;
-  throw FieldError("kv_cache_dtype", "kv_cache_dtype is '{}'; it must be auto or fp8", name);
-}
-
-const char* unless_null(const char* name, const char* fallback) {
-  return name != nullptr ? name : fallback;
+  value = found->second;
 }
 
 template <typename T>
@@ -62,18 +42,17 @@ std::optional<T> unless_zero(T value) {
 }
 
 EngineOptions read_options(const char* model, const warploom_engine_options& given) {
-  EngineOptions options{
-      .random_weights = given.random_weights,
-      .device = read_device(unless_null(given.device, "auto")),
-      .dtype = read_dtype(unless_null(given.dtype, "auto")),
-      .quantization = read_quantization(unless_null(given.quantization, "none")),
-      .float8_cache = read_float8_cache(unless_null(given.kv_cache_dtype, "auto")),
-      .max_model_len = unless_zero(given.max_model_len),
-      .max_num_seqs = unless_zero(given.max_num_seqs),
-      .max_num_batched_tokens = unless_zero(given.max_num_batched_tokens),
-      .kv_cache_tokens = unless_zero(given.kv_cache_tokens),
-      .threads = unless_zero(given.threads),
-      .enable_prefix_caching = !given.disable_prefix_caching};
+  EngineOptions options{.random_weights = given.random_weights,
+                        .max_model_len = unless_zero(given.max_model_len),
+                        .max_num_seqs = unless_zero(given.max_num_seqs),
+                        .max_num_batched_tokens = unless_zero(given.max_num_batched_tokens),
+                        .kv_cache_tokens = unless_zero(given.kv_cache_tokens),
+                        .threads = unless_zero(given.threads),
+                        .enable_prefix_caching = !given.disable_prefix_caching};
+  read_choice("device", given.device, device_names(), options.device);
+  read_choice("dtype", given.dtype, dtype_names(), options.dtype);
+  read_choice("quantization", given.quantization, quantization_names(), options.quantization);
+  read_choice("kv_cache_dtype", given.kv_cache_dtype, float8_cache_names(), options.float8_cache);
   if (given.gpu_memory_utilization != 0) {
     options.gpu_memory_utilization = given.gpu_memory_utilization;
   }

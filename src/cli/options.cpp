@@ -4,8 +4,8 @@
 
 #include <CLI/CLI.hpp>
 #include <cstdio>
-#include <map>
 
+#include "engine/option_names.h"
 #include "text/hub.h"
 
 namespace warploom {
@@ -13,11 +13,11 @@ namespace {
 
 template <typename Value>
 void add_choice(CLI::App& command, const std::string& flag, Value& value,
-                const std::map<std::string, Value>& choices, const std::string& help) {
+                const OptionNames<Value>& names, const std::string& help) {
   command
       .add_option_function<std::string>(
-          flag, [&value, choices](const std::string& name) { value = choices.at(name); }, help)
-      ->check(CLI::IsMember(choices));
+          flag, [&value, names](const std::string& name) { value = names.values.at(name); }, help)
+      ->check(CLI::IsMember(names.values));
 }
 
 class ProgressBar {
@@ -44,24 +44,13 @@ class ProgressBar {
 void add_model_arguments(CLI::App& command, ModelArguments& arguments) {
   EngineOptions& engine = arguments.engine;
   command.add_option("MODEL", arguments.model, "A Hugging Face id or a folder")->required();
-  add_choice(command, "--device", engine.device,
-             {{"auto", Device::kAuto}, {"cpu", Device::kCpu}, {"cuda", Device::kCuda}},
+  add_choice(command, "--device", engine.device, device_names(),
              "Where to run; auto takes a GPU if there is one");
-  add_choice(command, "--dtype", engine.dtype,
-             {{"auto", std::nullopt},
-              {"bfloat16", DType::kBFloat16},
-              {"float16", DType::kFloat16},
-              {"half", DType::kFloat16},
-              {"float32", DType::kFloat32},
-              {"float", DType::kFloat32}},
+  add_choice(command, "--dtype", engine.dtype, dtype_names(),
              "Type of the weights and the KV cache");
-  add_choice(command, "--quantization", engine.quantization,
-             {{"none", Quantization::kNone},
-              {"fp8", Quantization::kFloat8},
-              {"int8", Quantization::kInt8}},
+  add_choice(command, "--quantization", engine.quantization, quantization_names(),
              "Convert the weights to 8 bits while they load; int8 is for the CPU");
-  add_choice(command, "--kv-cache-dtype", engine.float8_cache,
-             {{"auto", false}, {"fp8", true}, {"fp8_e4m3", true}, {"fp8_e4m3fn", true}},
+  add_choice(command, "--kv-cache-dtype", engine.float8_cache, float8_cache_names(),
              "Type of the KV cache; auto is that of --dtype");
   command.add_option("--threads", engine.threads, "CPU threads that run the model");
   command.add_option("--max-model-len", engine.max_model_len,
