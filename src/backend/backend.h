@@ -40,6 +40,8 @@ struct LinearSource {
   bool gated = false;
   // How the back end holds it. kFloat8 keeps the codes and scales of a weight that has them.
   Quantization quantization = Quantization::kNone;
+  // If not gated: y is added to a Role::kHidden matrix, perhaps after rounding to its dtype.
+  bool adds = false;
 };
 
 // A LinearSource in the layout of the back end that packed it, which extends and owns it.
@@ -70,8 +72,8 @@ struct Matrix {
 
 // What a matrix holds. The back end chooses its dtype from this.
 enum class Role {
-  kLinearInput,  // Written by add_norm, attention or linear; read by linear.
-  kHidden,       // The residual stream, a branch's output, or q, k and v.
+  kLinearInput,  // Written by normalize, attention or linear; read by linear.
+  kHidden,       // The residual stream, or q, k and v.
   kFloat32,      // Logits and rotary angles.
 };
 
@@ -118,8 +120,7 @@ struct CacheSpec {
   int head_dim = 0;
 
   size_t page_bytes(DType dtype) const {
-    const size_t scale_bytes = dtype == DType::kFloat8 ? sizeof(Float16) : 0;
-    return (size_of(dtype) * head_dim + scale_bytes) * 2 * kPageTokens * layers * kv_heads;
+    return size_t{2} * layers * kv_heads * cached_head_bytes(head_dim, dtype);
   }
 };
 
@@ -177,10 +178,9 @@ class Backend {
   virtual void embed(const Linear& tokens, const Linear* positions, const Matrix& out) = 0;
   // angles = [cos | sin] of float(position) * frequency, times the scale. [tokens, head_dim]
   virtual void rotary_angles(const Rotary& rotary, const Matrix& angles) = 0;
-  // Rows::kTokens: residual += branch (if any); out = norm(residual).
-  // Rows::kOutputs: out[i] = norm((residual + branch)[outputs[i].row]); residual stays as it is.
-  virtual void add_norm(Rows rows, const Norm& norm, const Matrix& residual, const Matrix* branch,
-                        const Matrix& out) = 0;
+  // Copies each output's row. Both are of Role::kHidden.
+  virtual void gather(const Matrix& tokens, const Matrix& outputs) = 0;
+  virtual void normalize(Rows rows, const Norm& norm, const Matrix& in, const Matrix& out) = 0;
   virtual void linear(Rows rows, const Linear& weight, const Matrix& in, const Matrix& out) = 0;
   // Normalizes and rotates (if there are angles) q and k, stores k and v in the cache, and attends.
   // All rows are stored first, so a sequence may read a page that another fills in the same step.

@@ -6,12 +6,19 @@
 #include <vector>
 
 #include "backend/sampling.h"
+#include "base/dtype.h"
 
 namespace warploom {
 
 using PageId = int32_t;
 
 inline constexpr int kPageTokens = 64;
+
+// Of one head's K or V in one page. In FP8, each token has an FP16 scale.
+constexpr int cached_head_bytes(int head_dim, DType dtype) {
+  const size_t scale_bytes = dtype == DType::kFloat8 ? size_of(DType::kFloat16) : 0;
+  return static_cast<int>(size_of(dtype) * head_dim + scale_bytes) * kPageTokens;
+}
 
 // In Step::tokens: the token last sampled for the sequence's slot, which the host has not seen yet.
 inline constexpr TokenId kTokenFromSlot = -1;

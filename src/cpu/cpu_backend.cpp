@@ -21,8 +21,6 @@ namespace warploom {
 namespace cpu {
 namespace {
 
-constexpr int kCacheLineBytes = 64;
-
 // Part `index` of [0, count) in `parts` nearly equal parts.
 Range part_of(int count, int parts, int index) {
   const auto edge = [&](int i) { return static_cast<int>(int64_t{count} * i / parts); };
@@ -43,9 +41,9 @@ class CpuBackend final : public Backend {
         pool_(options.threads),
         weights_(options.dtype, kernels_),
         matrices_(kernels_),
-        sampler_(options, kernels_) {
-    grow_scratch(kAttentionScratchRows * round_up(options.cache.head_dim, kMaxPanelWidth));
-  }
+        sampler_(options, kernels_),
+        scratch_floats_(kAttentionScratchRows * round_up(options.cache.head_dim, kMaxPanelWidth)),
+        scratch_(sizeof(float) * scratch_floats_ * pool_.threads(), HostMemory::Pages::kSmall) {}
 
   std::string description() const override {
     return fmt::format("CPU, {}, {} thread{}", title_, pool_.threads(),
@@ -66,7 +64,6 @@ class CpuBackend final : public Backend {
   Matrix allocate(Rows rows, int cols, Role role) override {
     const DType dtype = role == Role::kLinearInput ? kernels_.input_dtype : DType::kFloat32;
     const int capacity = rows == Rows::kTokens ? options_.limits.rows : options_.limits.outputs;
-    if (role == Role::kHidden) grow_scratch(cols);
     return matrices_.allocate(capacity, cols, dtype);
   }
 
@@ -145,13 +142,16 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void add_norm(Rows rows, const Norm& norm, const Matrix& residual, const Matrix* branch,
-                const Matrix& out) override {
-    for_each_row(rows, 4, [&](int row, int thread) {
-      const int from = rows == Rows::kTokens ? row : step_->outputs[row].row;
-      float* stream = row_floats(residual, from);
-      kernels_.add_norm(norm, stream, branch != nullptr ? row_floats(*branch, from) : nullptr,
-                        rows == Rows::kTokens ? stream : scratch(thread), out, row);
+  void gather(const Matrix& tokens, const Matrix& outputs) override {
+    for_each_row(Rows::kOutputs, 4, [&](int row, int) {
+      std::copy_n(row_floats(tokens, step_->outputs[row].row), tokens.cols,
+                  row_floats(outputs, row));
+    });
+  }
+
+  void normalize(Rows rows, const Norm& norm, const Matrix& in, const Matrix& out) override {
+    for_each_row(rows, 4, [&](int row, int) {
+      kernels_.normalize_row(norm, row_floats(in, row), out, row);
       if (out.codes.data != nullptr) kernels_.quantize_row(out, row);
     });
   }
@@ -279,13 +279,6 @@ class CpuBackend final : public Backend {
     }
   }
 
-  void grow_scratch(int floats) {
-    if (floats <= scratch_floats_) return;
-    scratch_floats_ = round_up<int>(floats, kCacheLineBytes / sizeof(float));
-    scratch_ =
-        HostMemory(sizeof(float) * scratch_floats_ * pool_.threads(), HostMemory::Pages::kSmall);
-  }
-
   float* scratch(int thread) const {
     return reinterpret_cast<float*>(scratch_.data()) + ptrdiff_t{scratch_floats_} * thread;
   }
@@ -302,8 +295,8 @@ class CpuBackend final : public Backend {
 
   // On small pages, so that only what steps touch becomes resident.
   HostMemory cache_;
+  int scratch_floats_;  // For each thread; whole cache lines.
   HostMemory scratch_;
-  int scratch_floats_ = 0;  // For each thread.
 
   // Valid inside `submit`.
   const Step* step_ = nullptr;

@@ -25,6 +25,7 @@ struct PackedLinear : Linear {
   int scale_blocks = 0;  // 1 for Scaling::kRows.
   Activation activation = Activation::kNone;
   bool gated = false;
+  bool adds = false;
 };
 
 // A Matrix with codes. Its writer fills `data` with floats, and `quantize_row` makes the codes, as
@@ -87,9 +88,7 @@ struct Kernels {
   // Writes `count` codes as a PackedLinear holds them, and returns their one scale.
   float (*quantize_weights)(Quantization quantization, const float* values, int count, void* codes);
 
-  // sum = residual + branch (if any); row `out_row` of out = norm(sum). `sum` may be `residual`.
-  void (*add_norm)(const Norm& norm, const float* residual, const float* branch, float* sum,
-                   const Matrix& out, int out_row);
+  void (*normalize_row)(const Norm& norm, const float* in, const Matrix& out, int out_row);
 
   // Normalizes and rotates one key, and stores it with its value.
   void (*store)(const AttentionCall& call, const StepSequence& sequence, int row, int kv_head);

@@ -97,6 +97,7 @@ PackedLinear Weights::layout_of(const LinearSource& source) const {
   packed.value_bytes = static_cast<int>(size_of(dtype_));
   packed.activation = source.activation;
   packed.gated = source.gated;
+  packed.adds = source.adds;
   if (source.quantization != Quantization::kNone) {
     packed.value_bytes = 1;
     packed.scaling = keeps_codes(source) ? source.weight.scaling : Scaling::kRows;

@@ -26,7 +26,7 @@ endif()
 # division would be a subroutine call, which costs registers.
 set(kernel_list "")
 set(images "")
-foreach(kernel attention gemm gemm_fp8 rows sample store_kv)
+foreach(kernel decode gemm gemm_fp8 prefill rows sample store_kv)
   set(image "${CMAKE_CURRENT_BINARY_DIR}/${kernel}.fatbin")
   add_custom_command(
     OUTPUT "${image}"
@@ -50,8 +50,8 @@ set(embedded "${CMAKE_CURRENT_BINARY_DIR}/kernel_images.cpp")
 set_source_files_properties("${embedded}" PROPERTIES OBJECT_DEPENDS "${images}")
 
 warploom_library(cuda
-  SOURCES attention_plan.cpp cuda_backend.cpp driver.cpp gemm.cpp gemm_plan.cpp gpu.cpp matrices.cpp
-          step_queue.cpp stream.cpp weights.cpp "${embedded}"
+  SOURCES attention.cpp attention_plan.cpp cuda_backend.cpp driver.cpp gemm.cpp gemm_plan.cpp gpu.cpp
+          matrices.cpp step_queue.cpp stream.cpp weights.cpp "${embedded}"
   USES backend)
 target_include_directories(warploom_cuda SYSTEM PRIVATE "${cuda_include}")
 

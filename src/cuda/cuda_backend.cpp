@@ -3,15 +3,13 @@
 #include <algorithm>
 #include <bit>
 #include <deque>
-#include <limits>
 #include <map>
-#include <numbers>
+#include <optional>
 
 #include "base/error.h"
-#include "cuda/attention_plan.h"
+#include "cuda/attention.h"
 #include "cuda/gemm.h"
 #include "cuda/gpu.h"
-#include "cuda/kernels/attention.h"
 #include "cuda/kernels/rows.h"
 #include "cuda/kernels/sample.h"
 #include "cuda/matrices.h"
@@ -25,9 +23,10 @@ namespace {
 constexpr int kStrideMultiple = 64;                // Rows start on 128 bytes.
 constexpr size_t kGraphBytes = size_t{128} << 20;  // Kept free for graphs and attention's parts.
 
+constexpr int kFewestMixedRows = 32;  // Steps with prefill are too rare for a finer ladder.
+
 // Kernels read the true row count from the device, so a graph's own only sizes its grids and tiles.
 int next_graph_rows(int rows) {
-  if (rows == 0) return 1;
   if (rows < 128) return std::max(8, 2 * rows);
   return rows + (rows < 1024 ? 128 : static_cast<int>(std::bit_floor(unsigned(rows)) / 2));
 }
@@ -102,14 +101,16 @@ class CudaBackend final : public Backend {
     loader_.reset();
     stream_.load("reset_slots");
     stream_.load("sample");
-    cache_ = allocate_device(pages * options_.cache.page_bytes(options_.cache_dtype()));
-    const size_t parts = size_t{kMaxParts} * options_.cache.kv_heads;
-    parts_ = zeroed<float>(parts * group() * part_floats(options_.cache.head_dim));
-    arrivals_ = zeroed<int32_t>(parts);
-    while (graph_rows_ < options_.limits.rows) {
-      graph_rows_ = std::min(next_graph_rows(graph_rows_), options_.limits.rows);
-      graphs_[graph_rows_] = stream_.capture(forward);
-    }
+    attention_.emplace(stream_, options_, pages);
+    const auto capture_ladder = [&](bool decodes_alone, int first_rows, int most_rows) {
+      for (int rows = first_rows;; rows = next_graph_rows(rows)) {
+        graph_ = {decodes_alone, std::min(rows, most_rows)};
+        graphs_[graph_] = stream_.capture(forward);
+        if (rows >= most_rows) return;
+      }
+    };
+    capture_ladder(false, kFewestMixedRows, options_.limits.rows);
+    capture_ladder(true, 1, std::min(options_.limits.rows, options_.limits.slots));
     stream_.synchronize();
   }
 
@@ -118,11 +119,14 @@ class CudaBackend final : public Backend {
   void submit(const Step& step) override {
     const ProfilerRange range("warploom: submit step");
     Gpu::use();
-    const auto graph = graphs_.lower_bound(static_cast<int>(step.tokens.size()));
-    if (graph == graphs_.end()) throw Error("a step of {} rows is too large", step.tokens.size());
+    const auto rows = static_cast<int>(step.tokens.size());
+    plan_.replace(step, attention_->shape_for(rows));
+    const auto graph = graphs_.lower_bound({plan_.decodes_alone(), rows});
+    if (graph == graphs_.end() || graph->first.decodes_alone != plan_.decodes_alone()) {
+      throw Error("a step of {} rows is too large", rows);
+    }
 
-    plan_attention(step, {group(), options_.cache.kv_heads, gpu_.multiprocessors()}, items_);
-    steps_.begin(stream_, step, items_);
+    steps_.begin(stream_, step, plan_);
     if (!step.resets.empty()) {
       stream_.launch("reset_slots", {static_cast<int>(step.resets.size()), kSampleThreads},
                      ResetSlotsParams{steps_.device_step(), slots_});
@@ -145,7 +149,7 @@ class CudaBackend final : public Backend {
   }
 
   void embed(const Linear& tokens, const Linear* positions, const Matrix& out) override {
-    stream_.launch(typed("embed"), {graph_rows_, threads_for_row(out)},
+    stream_.launch(typed("embed"), {graph_.rows, threads_for_row(out)},
                    EmbedParams{steps_.device_step(), slots_.tokens, packed(tokens).weight.get(),
                                positions != nullptr ? packed(*positions).weight.get() : nullptr,
                                out.data, packed(tokens).stride, out.stride, out.cols});
@@ -153,74 +157,38 @@ class CudaBackend final : public Backend {
 
   void rotary_angles(const Rotary& rotary, const Matrix& angles) override {
     stream_.launch(
-        "rotary_angles", {graph_rows_, angles.cols / 2},
+        "rotary_angles", {graph_.rows, angles.cols / 2},
         RotaryAnglesParams{steps_.device_step(), rotary.frequencies,
                            static_cast<float*>(angles.data), angles.stride, rotary.scale});
   }
 
-  void add_norm(Rows rows, const Norm& norm, const Matrix& residual, const Matrix* branch,
-                const Matrix& out) override {
-    stream_.launch(typed("add_norm"), {max_rows(rows), threads_for_row(out)},
-                   AddNormParams{.step = steps_.device_step(),
-                                 .residual = residual.data,
-                                 .branch = branch != nullptr ? branch->data : nullptr,
-                                 .out = out.data,
-                                 .codes = codes_of(out),
-                                 .weight = norm.weight,
-                                 .bias = norm.bias,
-                                 .stride = out.stride,
-                                 .width = out.cols,
-                                 .epsilon = norm.epsilon,
-                                 .subtract_mean = norm.kind == Norm::Kind::kLayer,
-                                 .gather_outputs = rows == Rows::kOutputs});
+  void gather(const Matrix& tokens, const Matrix& outputs) override {
+    stream_.launch("gather", {max_rows(Rows::kOutputs), threads_for_row(outputs)},
+                   GatherParams{steps_.device_step(), tokens.data, outputs.data, outputs.stride});
+  }
+
+  void normalize(Rows rows, const Norm& norm, const Matrix& in, const Matrix& out) override {
+    stream_.launch(typed("normalize"), {max_rows(rows), threads_for_row(out)},
+                   NormParams{.rows = count_of(rows),
+                              .in = in.data,
+                              .out = out.data,
+                              .codes = codes_of(out),
+                              .weight = norm.weight,
+                              .bias = norm.bias,
+                              .stride = out.stride,
+                              .width = out.cols,
+                              .epsilon = norm.epsilon,
+                              .subtract_mean = norm.kind == Norm::Kind::kLayer});
   }
 
   void linear(Rows rows, const Linear& weight, const Matrix& in, const Matrix& out) override {
-    const DeviceStep* step = steps_.device_step();
-    const Product product{packed(weight), in, out,
-                          rows == Rows::kTokens ? &step->row_count : &step->output_count,
-                          max_rows(rows)};
+    const Product product{packed(weight), in, out, count_of(rows), max_rows(rows)};
     launch_gemm(stream_, product, plan_gemm(product.shape(), gpu_.multiprocessors()));
   }
 
   void attention(const Attention& layer, const Matrix& qkv, const Matrix* angles,
                  const Matrix& out) override {
-    const CacheSpec& spec = options_.cache;
-    const auto page_bytes = static_cast<int64_t>(spec.page_bytes(options_.cache_dtype()));
-    const CacheView cache{
-        reinterpret_cast<char*>(cache_.get()) + page_bytes / spec.layers * layer.layer, page_bytes,
-        spec.kv_heads};
-    const auto transform = [&](const Norm& norm) {
-      return HeadTransform{norm.weight, norm.epsilon,
-                           angles != nullptr ? static_cast<const float*>(angles->data) : nullptr,
-                           angles != nullptr ? angles->stride : 0};
-    };
-    const std::string form =
-        typed(fmt::format("{}{}", spec.head_dim, options_.float8_cache ? "_fp8" : ""));
-    stream_.launch("store_kv_" + form, {graph_rows_, kStoreKvThreads},
-                   StoreKvParams{steps_.device_step(), qkv.data, qkv.stride, options_.query_heads,
-                                 transform(layer.key_norm), cache});
-    stream_.launch(
-        "attend_" + form,
-        {gpu_.multiprocessors(), kAttentionThreads, attention_shared_bytes(spec.head_dim)},
-        AttendParams{
-            .step = steps_.device_step(),
-            .qkv = qkv.data,
-            .out = out.data,
-            .codes = codes_of(out),
-            .parts = parts_,
-            .arrivals = arrivals_,
-            .qkv_stride = qkv.stride,
-            .out_stride = out.stride,
-            .group = group(),
-            .window = layer.window > 0 ? layer.window : std::numeric_limits<int32_t>::max(),
-            .scale_log2 = layer.scale * std::numbers::log2e_v<float>,
-            .queries = transform(layer.query_norm),
-            .cache = cache});
-    // A narrower head is only part of a block.
-    if (out.codes.data != nullptr && spec.head_dim != kFloat8Block) {
-      launch_quantize(stream_, &steps_.device_step()->row_count, graph_rows_, out);
-    }
+    attention_->launch(stream_, steps_.device_step(), graph_, {layer, qkv, angles, out});
   }
 
   // Sampling stays out of the graphs, so that masks can come after the forward pass has begun.
@@ -271,10 +239,14 @@ class CudaBackend final : public Backend {
     return fmt::format("{}_{}", kernel, name_of(options_.dtype));
   }
 
-  int group() const { return options_.query_heads / options_.cache.kv_heads; }
+  // In device memory.
+  const int32_t* count_of(Rows rows) const {
+    const DeviceStep* step = steps_.device_step();
+    return rows == Rows::kTokens ? &step->row_count : &step->output_count;
+  }
 
   int max_rows(Rows rows) const {
-    return rows == Rows::kTokens ? graph_rows_ : std::min(graph_rows_, options_.limits.outputs);
+    return rows == Rows::kTokens ? graph_.rows : std::min(graph_.rows, options_.limits.outputs);
   }
 
   const Gpu& gpu_;
@@ -285,16 +257,14 @@ class CudaBackend final : public Backend {
   std::deque<PackedLinear> linears_;
   std::vector<DeviceMemory> memory_;
   std::map<const void*, Codes> codes_;  // By the data of their matrix.
-  DeviceMemory cache_;
+  std::optional<PagedAttention> attention_;  // From `start`.
   SlotState slots_{};
   Matrix logits_;  // Without data if `forward` does not sample.
-  float* parts_ = nullptr;
-  int32_t* arrivals_ = nullptr;
 
   StepQueue steps_;
-  std::vector<AttentionItem> items_;
-  std::map<int, Graph> graphs_;  // By the most rows that each takes.
-  int graph_rows_ = 0;           // Of the graph being captured.
+  AttentionPlan plan_;
+  std::map<GraphShape, Graph> graphs_;
+  GraphShape graph_{};  // That is being captured.
 };
 
 }  // namespace
@@ -310,19 +280,10 @@ std::optional<std::string> cuda_unavailable() {
 }
 
 std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& options) {
-  const CacheSpec& cache = options.cache;
   if (options.dtype == DType::kFloat32) {
     throw InputError("the GPU does not run float32; pass --dtype bfloat16 or --device cpu");
   }
-  if (cache.head_dim != 64 && cache.head_dim != 128) {
-    throw InputError("the GPU takes a head_dim of 64 or 128, not {}; pass --device cpu",
-                     cache.head_dim);
-  }
-  if (options.query_heads > cuda::kMaxGroup * cache.kv_heads) {
-    throw InputError(
-        "the GPU takes up to {} query heads for each KV head, not {}; pass --device cpu",
-        cuda::kMaxGroup, options.query_heads / cache.kv_heads);
-  }
+  cuda::PagedAttention::check(options);
   return std::make_unique<cuda::CudaBackend>(options);
 }
 

@@ -96,6 +96,7 @@ GemmParams params_of(const Product& product, const GemmPlan& plan) {
                     .weight_sharers = plan.weight_sharers,
                     .output = output_of(product),
                     .gated = weight.gated,
+                    .adds = weight.adds,
                     .has_run_scales = weight.scaling == Scaling::kBlocks,
                     .stream_weights = max_rows <= 64 * tile.warpgroups * plan.weight_sharers};
   if (tile.scaling == Scaling::kBlocks) {

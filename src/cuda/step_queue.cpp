@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "cuda/attention_plan.h"
 
 namespace warploom::cuda {
 namespace {
@@ -17,7 +16,7 @@ size_t capacity_for(const StepLimits& limits) {
   const size_t slots = limits.slots;
   return bytes_of<DeviceStep>(1) + bytes_of<DeviceRow>(limits.rows) +
          bytes_of<PageId>(slots * ceil_div(limits.sequence_tokens, kPageTokens)) +
-         bytes_of<AttentionItem>(static_cast<size_t>(limits.rows) + kMaxParts) +
+         bytes_of<AttentionItem>(limits.rows) + bytes_of<AttentionItem>(kMaxParts + 1) +
          bytes_of<StepOutput>(limits.outputs) + bytes_of<LogitBias>(slots * kMaxLogitBiases) +
          bytes_of<SlotReset>(slots) + bytes_of<TokenId>(limits.sequence_tokens);
 }
@@ -29,7 +28,7 @@ void list_rows(const Step& step, std::vector<DeviceRow>& rows) {
       const int position = sequence.first_position + i;
       rows.push_back({step.tokens[sequence.first_row + i], sequence.slot, position,
                       step.pages[sequence.first_page + position / kPageTokens],
-                      i == sequence.rows - 1 && position % kPageTokens <= i ? 1 : 0});
+                      i > 0 && i == sequence.rows - 1 ? 1 : 0});
     }
   }
 }
@@ -49,7 +48,7 @@ StepQueue::StepQueue(const StepLimits& limits, int vocabulary)
   }
 }
 
-void StepQueue::begin(Stream& stream, const Step& step, std::span<const AttentionItem> items) {
+void StepQueue::begin(Stream& stream, const Step& step, const AttentionPlan& attention) {
   if (submitted_ - read_ == entries_.size()) throw Error("too many steps are in flight");
   if (missing_masks_ > 0) throw Error("a step was submitted while another waits for its masks");
   if (step.masks > max_masks_) throw Error("a step has more masks than there are slots");
@@ -67,13 +66,16 @@ void StepQueue::begin(Stream& stream, const Step& step, std::span<const Attentio
     std::ranges::copy(values, reinterpret_cast<Value*>(entry.staging.get() + at));
     return reinterpret_cast<const Value*>(device_.get() + at);
   };
+  const auto stage_items = [&](std::span<const AttentionItem> items) {
+    return AttentionItems{stage(items), static_cast<int32_t>(items.size())};
+  };
   *reinterpret_cast<DeviceStep*>(entry.staging.get()) = {
       .row_count = static_cast<int32_t>(rows_.size()),
       .output_count = static_cast<int32_t>(step.outputs.size()),
-      .item_count = static_cast<int32_t>(items.size()),
+      .decode = stage_items(attention.decode()),
+      .prefill = stage_items(attention.prefill()),
       .rows = stage(rows_),
       .pages = stage(step.pages),
-      .items = stage(items),
       .outputs = stage(step.outputs),
       .biases = stage(step.biases),
       .resets = stage(step.resets),

@@ -3,7 +3,7 @@
 #include <array>
 #include <span>
 
-#include "cuda/kernels/device_step.h"
+#include "cuda/attention_plan.h"
 #include "cuda/stream.h"
 
 namespace warploom::cuda {
@@ -23,7 +23,7 @@ class StepQueue {
   }
 
   // The step's kernels go on `stream` between these two calls.
-  void begin(Stream& stream, const Step& step, std::span<const AttentionItem> items);
+  void begin(Stream& stream, const Step& step, const AttentionPlan& attention);
   void end(Stream& stream);
   // Before `end`, for a step with masks. Every earlier step has been read, so one buffer serves.
   void upload_masks(Stream& stream, std::span<const MaskWord> masks);

@@ -94,6 +94,7 @@ PackedLinear WeightLoader::load(const LinearSource& source) {
                       stride,
                       source.activation,
                       source.gated,
+                      source.adds,
                       allocate_device(size_of(dtype) * stride * weight.rows)};
   if (scaling == Scaling::kBlocks) {
     packed.scales = load<RunScales>(run_scales(source));

@@ -15,6 +15,7 @@ struct PackedLinear : Linear {
   int stride = 0;  // Elements from one row to the next.
   Activation activation = Activation::kNone;
   bool gated = false;
+  bool adds = false;
   DeviceMemory weight;
   DeviceMemory bias;    // May be null.
   DeviceMemory scales;  // By `scaling`: null, a float for each row, or [chunks, runs] of RunScales.

@@ -53,8 +53,7 @@ const Linear& Packer::head(const TensorSpec& tensor, bool tied) const {
   return backend_.pack(source);
 }
 
-const Linear& Packer::stack(std::span<const ProjectionSpec> parts, Activation activation,
-                            bool gated) const {
+LinearSource Packer::source_of(std::span<const ProjectionSpec> parts) const {
   std::vector<MatrixSource> weights;
   std::vector<float> bias;
   for (const ProjectionSpec& part : parts) {
@@ -63,9 +62,23 @@ const Linear& Packer::stack(std::span<const ProjectionSpec> parts, Activation ac
     const std::vector<float> values = checkpoint_.floats(*part.bias);
     bias.insert(bias.end(), values.begin(), values.end());
   }
-  LinearSource source{stack_rows(std::move(weights)), std::move(bias), activation, gated};
+  LinearSource source{stack_rows(std::move(weights)), std::move(bias)};
   source.quantization =
       quantization_ == Quantization::kNone ? as_stored(source.weight) : quantization_;
+  return source;
+}
+
+const Linear& Packer::stack(std::span<const ProjectionSpec> parts, Activation activation,
+                            bool gated) const {
+  LinearSource source = source_of(parts);
+  source.activation = activation;
+  source.gated = gated;
+  return backend_.pack(source);
+}
+
+const Linear& Packer::ending(const ProjectionSpec& projection) const {
+  LinearSource source = source_of({&projection, 1});
+  source.adds = true;
   return backend_.pack(source);
 }
 
@@ -83,7 +96,6 @@ Activations::Activations(const ModelSpec& model, Backend& backend) {
   };
   residual = allocate(shape.hidden, Role::kHidden);
   normed = allocate(shape.hidden, Role::kLinearInput);
-  branch = allocate(shape.hidden, Role::kHidden);
   qkv = allocate((shape.query_heads + 2 * shape.kv_heads) * shape.head_dim, Role::kHidden);
   attended = allocate(shape.query_heads * shape.head_dim, Role::kLinearInput);
   expanded = allocate(shape.mlp_width, Role::kLinearInput);
@@ -98,7 +110,7 @@ AttentionBlock::AttentionBlock(const AttentionSpec& spec, const ModelShape& shap
                  .window = spec.window,
                  .query_norm = packer.norm(spec.query_norm),
                  .key_norm = packer.norm(spec.key_norm)},
-      output_(packer.stack({&spec.output, 1})),
+      output_(packer.ending(spec.output)),
       normed_(packer.input_for(qkv_, activations.normed, Writer::kNorm)),
       attended_(packer.input_for(output_, activations.attended, Writer::kAttention)) {}
 
@@ -106,19 +118,19 @@ void AttentionBlock::forward(Backend& backend, const Activations& activations) c
   const Matrix* angles = activations.angles ? &*activations.angles : nullptr;
   backend.linear(Rows::kTokens, qkv_, normed_, activations.qkv);
   backend.attention(attention_, activations.qkv, angles, attended_);
-  backend.linear(Rows::kTokens, output_, attended_, activations.branch);
+  backend.linear(Rows::kTokens, output_, attended_, activations.residual);
 }
 
 MlpBlock::MlpBlock(const MlpSpec& spec, const Packer& packer, const Activations& activations)
     : up_(packer.stack(spec.gate ? std::vector{*spec.gate, spec.up} : std::vector{spec.up},
                        spec.activation, spec.gate.has_value())),
-      down_(packer.stack({&spec.down, 1})),
+      down_(packer.ending(spec.down)),
       normed_(packer.input_for(up_, activations.normed, Writer::kNorm)),
       expanded_(packer.input_for(down_, activations.expanded, Writer::kLinear)) {}
 
-void MlpBlock::forward(Backend& backend, const Activations& activations) const {
-  backend.linear(Rows::kTokens, up_, normed_, expanded_);
-  backend.linear(Rows::kTokens, down_, expanded_, activations.branch);
+void MlpBlock::forward(Backend& backend, Rows rows, const Matrix& residual) const {
+  backend.linear(rows, up_, normed_, expanded_);
+  backend.linear(rows, down_, expanded_, residual);
 }
 
 }  // namespace warploom

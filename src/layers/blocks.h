@@ -22,25 +22,28 @@ class Packer {
   // One Linear whose rows are those of `parts`, in order.
   const Linear& stack(std::span<const ProjectionSpec> parts,
                       Activation activation = Activation::kNone, bool gated = false) const;
+  // A block's last Linear, which adds to the residual.
+  const Linear& ending(const ProjectionSpec& projection) const;
   Norm norm(const std::optional<NormSpec>& spec) const;
   Matrix input_for(const Linear& reader, const Matrix& matrix, Writer writer) const {
     return backend_.input_for(reader, matrix, writer);
   }
 
  private:
+  LinearSource source_of(std::span<const ProjectionSpec> parts) const;
+
   const Checkpoint& checkpoint_;
   Backend& backend_;
   Quantization quantization_;
 };
 
 // What flows through a layer; all layers share one set. A block reads its `input`, which is a form
-// of `normed`, and writes `branch`.
+// of `normed`, and adds to a residual.
 struct Activations {
   Activations(const ModelSpec& model, Backend& backend);
 
   Matrix residual;
   Matrix normed;
-  Matrix branch;
   Matrix qkv;
   Matrix attended;
   Matrix expanded;               // The MLP's inner values.
@@ -66,7 +69,7 @@ class MlpBlock {
  public:
   MlpBlock(const MlpSpec& spec, const Packer& packer, const Activations& activations);
   const Matrix& input() const { return normed_; }
-  void forward(Backend& backend, const Activations& activations) const;
+  void forward(Backend& backend, Rows rows, const Matrix& residual) const;
 
  private:
   const Linear& up_;

@@ -21,6 +21,7 @@ struct Decoder::Packed {
   Packed(const ModelSpec& spec, const Packer& packer, Backend& device)
       : backend(device),
         activations(spec, device),
+        gathered(device.allocate(Rows::kOutputs, spec.shape.hidden, Role::kHidden)),
         final_hidden(device.allocate(Rows::kOutputs, spec.shape.hidden, Role::kLinearInput)),
         logits(device.allocate(Rows::kOutputs, spec.shape.vocabulary, Role::kFloat32)),
         tokens(spec.tied ? packer.head(spec.token_embedding, true)
@@ -43,6 +44,7 @@ struct Decoder::Packed {
 
   Backend& backend;
   Activations activations;
+  Matrix gathered;  // The residual of the outputs.
   Matrix final_hidden;
   Matrix logits;
 
@@ -68,17 +70,20 @@ void Decoder::forward() const {
   backend.embed(model.tokens, model.positions, x.residual);
   if (x.angles) backend.rotary_angles(model.rotary, *x.angles);
 
-  const Matrix* pending = nullptr;  // A block's output joins the residual in the next norm.
   for (const Layer& layer : model.layers) {
-    backend.add_norm(Rows::kTokens, layer.attention_norm, x.residual, pending,
-                     layer.attention.input());
+    backend.normalize(Rows::kTokens, layer.attention_norm, x.residual, layer.attention.input());
     layer.attention.forward(backend, x);
-    backend.add_norm(Rows::kTokens, layer.mlp_norm, x.residual, &x.branch, layer.mlp.input());
-    layer.mlp.forward(backend, x);
-    pending = &x.branch;
+
+    // After the last attention, no row matters to another.
+    const bool is_last = &layer == &model.layers.back();
+    if (is_last) backend.gather(x.residual, model.gathered);
+    const Rows rows = is_last ? Rows::kOutputs : Rows::kTokens;
+    const Matrix& residual = is_last ? model.gathered : x.residual;
+    backend.normalize(rows, layer.mlp_norm, residual, layer.mlp.input());
+    layer.mlp.forward(backend, rows, residual);
   }
 
-  backend.add_norm(Rows::kOutputs, model.final_norm, x.residual, pending, model.final_hidden);
+  backend.normalize(Rows::kOutputs, model.final_norm, model.gathered, model.final_hidden);
   backend.linear(Rows::kOutputs, *model.head, model.final_hidden, model.logits);
   backend.sample(model.logits);
 }

@@ -172,6 +172,22 @@ class Runner {
     return backend_->read(out_, 1);
   }
 
+  // Two single rows: the first sequence ends its first page, which the second then reads.
+  std::vector<float> attend_through_a_shared_page() {
+    Step start;
+    append(start, 0, 0, kPageTokens - 1);
+    backend_->write(qkv_, rows_of(inputs_.qkv, qkv_.cols, 0, kPageTokens - 1));
+    run(start);
+
+    Step step;
+    append(step, 0, kPageTokens - 1, 1);
+    append(step, 1, kPageTokens, 1);
+    step.pages[1] = step.pages[0];
+    backend_->write(qkv_, rows_of(inputs_.qkv, qkv_.cols, kPageTokens - 1, 2));
+    run(step);
+    return backend_->read(out_, 2);
+  }
+
   const Codes& codes() const { return out_.codes; }
 
  private:
@@ -252,6 +268,8 @@ class AttentionTest : public BackendTest {
          runner->attend({{stride, 1, 1, 3}, {1, 63, 1, 1, stride}, {7, 1, 1, stride + 57, 64}})) {
       EXPECT_TRUE(same_bits(output, whole));
     }
+    // One sequence alone, with single rows on both sides of a page's end.
+    EXPECT_TRUE(same_bits(runner->attend({{1, 1, 60, 1, 1, 1, 1, 62 + stride / 64 * 64}})[0], whole));
   }
 
   // Past several of the GPU's segments, where the CPU's plain kernels would take too long.
@@ -267,6 +285,7 @@ TEST_P(AttentionTest, SharesKeysWithinAGroup) {
   check({9, 3, 64, 150});
   check({7, 1, 128, 150});
   check({24, 1, 64, 70});
+  check({20, 2, 128, long_length() / 2});
 }
 
 TEST_P(AttentionTest, NormalizesEachHead) {
@@ -295,6 +314,14 @@ TEST_P(AttentionTest, QuantizesForItsReader) {
     check({2, 1, 128, GetParam().cuda ? 2500 : 70}, reader);
     check({3, 3, 64, 70}, reader);
   }
+}
+
+TEST_P(AttentionTest, ReadsAPageThatAnotherRowOfTheStepEnds) {
+  const Shape shape{4, 2, 128, kPageTokens + 1};
+  const Inputs inputs = inputs_for(shape);
+  const std::vector<float> whole = make_runner(shape, inputs)->attend({{shape.length}})[0];
+  EXPECT_TRUE(same_bits(make_runner(shape, inputs)->attend_through_a_shared_page(),
+                        rows_of(whole, shape.out_cols(), kPageTokens - 1, 2)));
 }
 
 TEST_P(AttentionTest, FindsAPlantedKeyFarBackInAnFp8Cache) {

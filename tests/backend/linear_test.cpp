@@ -15,6 +15,7 @@ struct Shape {
   Activation activation = Activation::kNone;
   bool gated = false;
   Role role = Role::kHidden;
+  bool adds = false;
 };
 
 struct Form {
@@ -105,8 +106,8 @@ class LinearTest : public BackendTest {
                                   1 / std::sqrt(static_cast<float>(shape.inputs))));
     const std::vector<float> bias = noise(shape.bias ? shape.outputs : 0, 2);
     const std::vector<float> x = noise(static_cast<size_t>(most) * shape.inputs, 3);
-    const Linear& linear =
-        backend->pack({weight.source(), bias, shape.activation, shape.gated, form.quantization});
+    const Linear& linear = backend->pack(
+        {weight.source(), bias, shape.activation, shape.gated, form.quantization, shape.adds});
     const Matrix in = backend->input_for(
         linear, backend->allocate(Rows::kTokens, linear.inputs, Role::kLinearInput), form.writer);
     ASSERT_EQ(in.codes.scaling, input_scaling(linear, form.writer));
@@ -122,12 +123,12 @@ class LinearTest : public BackendTest {
 
     // Runs the last rows of x, so that a row's place in its tile changes with the batch.
     const int cols = linear.outputs;
+    const size_t size = static_cast<size_t>(most) * cols;
+    const std::vector<float> before = shape.adds ? noise(size, 4) : std::vector(size, std::nanf(""));
     const auto run = [&](int rows) {
       poison(*backend, in);
       backend->write(in, rows_of(x, in.cols, most - rows, rows));
-      for (const Matrix& out : outs) {
-        backend->write(out, std::vector(static_cast<size_t>(rows) * cols, std::nanf("")));
-      }
+      for (const Matrix& out : outs) backend->write(out, rows_of(before, cols, most - rows, rows));
       backend->submit(plain_step(rows));
       backend->wait();
       return backend->read(outs.back(), rows);
@@ -138,8 +139,10 @@ class LinearTest : public BackendTest {
     for (int row = most - 1; row >= 0; row -= most / 12 + 1) {
       const std::vector<float> held_x = quantized(rows_of(x, in.cols, row), in.cols,
                                                   run_of(in.codes, in.cols), form.quantization);
+      std::vector<double> expected = reference(shape, weight.held(), bias, held_x);
+      for (int i = 0; shape.adds && i < cols; ++i) expected[i] += rows_of(before, cols, row)[i];
       EXPECT_LT(
-          relative_error(rows_of(plain, cols, row), reference(shape, weight.held(), bias, held_x)),
+          relative_error(rows_of(plain, cols, row), expected),
           rounding() + (shape.gated ? 2 : 1) * truncation(in))
           << "row " << row;
     }
@@ -179,6 +182,12 @@ TEST_P(LinearTest, MultipliesWithTailsInEveryDimension) {
 TEST_P(LinearTest, AddsABiasAndActivates) {
   check({.outputs = 200, .inputs = 136, .bias = true}, batches());
   check({200, 136, true, Activation::kGeluTanh, false, Role::kLinearInput}, batches());
+}
+
+TEST_P(LinearTest, AddsToTheResidual) {
+  const Shape shape{.outputs = 328, .inputs = 200, .bias = true, .adds = true};
+  check(shape, batches());
+  for (const Form& form : forms()) check(shape, few_batches(), form);
 }
 
 TEST_P(LinearTest, GatesOneHalfByTheOther) {

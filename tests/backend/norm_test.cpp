@@ -1,4 +1,4 @@
-// The operations that work on a row at a time: embedding, and the residual with its norm.
+// The operations that work on a row at a time: embedding, gathering and norms.
 #include <cmath>
 
 #include "backend/codes.h"
@@ -34,22 +34,22 @@ std::vector<double> normalize(std::vector<double> x, Norm::Kind kind,
 
 class NormTest : public BackendTest {
  protected:
-  static void check(Norm::Kind kind, int width, Rows rows, bool with_branch) {
+  static void check(Norm::Kind kind, int width, Rows rows) {
     SCOPED_TRACE(testing::Message() << "width " << width);
     const auto backend = make_backend({1, kRows, 3, kRows});
     const std::vector<float> weight = noise(width, 1);
     const std::vector<float> bias = noise(kind == Norm::Kind::kLayer ? width : 0, 2);
     const std::vector<float> stream = noise(static_cast<size_t>(kRows) * width, 3);
-    const std::vector<float> added = noise(stream.size(), 4, with_branch ? 1 : 0);
     const Norm norm{kind, kEpsilon, backend->pack_floats(weight),
                     bias.empty() ? nullptr : backend->pack_floats(bias)};
     const Matrix residual = backend->allocate(Rows::kTokens, width, Role::kHidden);
-    const Matrix branch = backend->allocate(Rows::kTokens, width, Role::kHidden);
+    const Matrix gathered = backend->allocate(Rows::kOutputs, width, Role::kHidden);
     const Matrix out = backend->allocate(rows, width, Role::kLinearInput);
-    backend->start(
-        1, [&] { backend->add_norm(rows, norm, residual, with_branch ? &branch : nullptr, out); });
+    backend->start(1, [&] {
+      backend->gather(residual, gathered);
+      backend->normalize(rows, norm, rows == Rows::kTokens ? residual : gathered, out);
+    });
     backend->write(residual, stream);
-    backend->write(branch, added);
     poison(*backend, out);
 
     Step step = plain_step(kRows);
@@ -60,30 +60,25 @@ class NormTest : public BackendTest {
     const int count = rows == Rows::kTokens ? kRows : 3;
     const std::vector<float> normed = backend->read(out, count);
     for (int i = 0; i < count; ++i) {
-      const int row = rows == Rows::kTokens ? i : step.outputs[i].row;
-      const auto sum = sum_of(rows_of(stream, width, row), rows_of(added, width, row));
-      EXPECT_LT(relative_error(rows_of(normed, width, i), normalize(sum, kind, weight, bias)),
-                2 * rounding());  // The sum is rounded too.
+      const auto in = rows_of(stream, width, rows == Rows::kTokens ? i : step.outputs[i].row);
+      EXPECT_LT(relative_error(rows_of(normed, width, i),
+                               normalize({in.begin(), in.end()}, kind, weight, bias)),
+                rounding());
     }
-    const std::vector<float> after = backend->read(residual, kRows);
-    if (rows == Rows::kTokens) {
-      EXPECT_LT(relative_error(after, sum_of(stream, added)), rounding());
-    } else {
-      EXPECT_TRUE(same_bits(after, stream));
-    }
+    EXPECT_TRUE(same_bits(backend->read(residual, kRows), stream));
   }
 };
 
-TEST_P(NormTest, AddsTheBranchAndNormalizes) {
+TEST_P(NormTest, Normalizes) {
   for (const int width : {72, 576, 4096, 16384}) {
-    check(Norm::Kind::kRms, width, Rows::kTokens, true);
-    check(Norm::Kind::kLayer, width, Rows::kTokens, true);
+    check(Norm::Kind::kRms, width, Rows::kTokens);
+    check(Norm::Kind::kLayer, width, Rows::kTokens);
   }
 }
 
-TEST_P(NormTest, NormalizesWithoutABranch) { check(Norm::Kind::kRms, 200, Rows::kTokens, false); }
-
-TEST_P(NormTest, GathersTheOutputRows) { check(Norm::Kind::kRms, 200, Rows::kOutputs, true); }
+TEST_P(NormTest, GathersTheOutputRows) {
+  for (const int width : {200, 16384}) check(Norm::Kind::kRms, width, Rows::kOutputs);
+}
 
 TEST_P(NormTest, QuantizesForItsReader) {
   for (const Quantization quantization : quantizations()) {
@@ -100,8 +95,8 @@ TEST_P(NormTest, QuantizesForItsReader) {
             reader, backend->allocate(Rows::kTokens, width, Role::kLinearInput), writer);
         ASSERT_EQ(out.codes.scaling, input_scaling(reader, writer));
         backend->start(1, [&] {
-          backend->add_norm(Rows::kTokens, norm, residual, nullptr, plain);
-          backend->add_norm(Rows::kTokens, norm, residual, nullptr, out);
+          backend->normalize(Rows::kTokens, norm, residual, plain);
+          backend->normalize(Rows::kTokens, norm, residual, out);
         });
         backend->write(residual, noise(static_cast<size_t>(kRows) * width, 3));
         poison(*backend, out);

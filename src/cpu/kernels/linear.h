@@ -37,12 +37,18 @@ void finish_panel(const PackedLinear& weight, ptrdiff_t panel, const float* sums
   const Vec high_scale = scales != nullptr ? load(scales + kLanes) : splat(1);
   const int column = static_cast<int>(panel) * (gated ? kLanes : kPanelWidth);
   const int left = weight.outputs - column;
+  const auto put = [adds = weight.adds](Out* to, Vec values, int count) {
+    if constexpr (std::is_same_v<Out, float>) {
+      if (adds) values += load(to, count);
+    }
+    store(to, values, count);
+  };
   out += column;
   for (int row = 0; row < rows; ++row, sums += kPanelWidth, out += out_stride) {
     const Vec low = activate(activation, fma(load(sums), low_scale, low_bias));
     const Vec high = fma(load(sums + kLanes), high_scale, high_bias);
-    store(out, gated ? low * high : low, left);
-    if (!gated && left > kLanes) store(out + kLanes, activate(activation, high), left - kLanes);
+    put(out, gated ? low * high : low, left);
+    if (!gated && left > kLanes) put(out + kLanes, activate(activation, high), left - kLanes);
   }
 }
 

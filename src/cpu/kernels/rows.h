@@ -48,18 +48,10 @@ void copy_scaled(const float* in, float scale, int count, Out* out) {
     store(out + i, load(in + i, count - i) * scale, count - i);
 }
 
-inline void add_norm(const Norm& norm, const float* residual, const float* branch, float* sum,
-                     const Matrix& out, int out_row) {
-  const int count = out.cols;
-  if (branch != nullptr) {
-    for (int i = 0; i < count; i += kLanes) {
-      store(sum + i, load(residual + i, count - i) + load(branch + i, count - i), count - i);
-    }
-    residual = sum;
-  }
+inline void normalize_row(const Norm& norm, const float* in, const Matrix& out, int out_row) {
   write_row(out, out_row, [&](auto* to) {
-    if (norm.weight == nullptr) return copy_scaled(residual, 1, count, to);
-    normalize(norm, residual, count, to);
+    if (norm.weight == nullptr) return copy_scaled(in, 1, out.cols, to);
+    normalize(norm, in, out.cols, to);
   });
 }
 

@@ -26,7 +26,7 @@ Kernels kernels_for(bool float8_cache) {
           .linear_int8 = linear<sum_int8<BaseDot>>,
           .quantize_row = quantize_row<Wide>,
           .quantize_weights = quantize_weights,
-          .add_norm = add_norm,
+          .normalize_row = normalize_row,
           .store = float8_cache ? store_token<Wide, Float8> : store_token<T, T>,
           .attend = float8_cache ? attend<Wide, Float8> : attend<T, T>,
           .clean_logits = clean_logits,

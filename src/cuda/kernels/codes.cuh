@@ -36,19 +36,15 @@ class Quantizer {
   float inverse_;
 };
 
-// Eight codes times an FP16 scale, as FP16.
-__device__ inline uint4 widen(uint2 codes, uint16_t scale) {
-  const auto four = [scale](uint32_t word, uint32_t& low, uint32_t& high) {
-    asm("{ .reg .b16 a, b; .reg .b32 twice; mov.b32 {a, b}, %2; mov.b32 twice, {%3, %3};"
-        "  cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b;"
-        "  mul.rn.f16x2 %0, %0, twice; mul.rn.f16x2 %1, %1, twice; }"
-        : "=r"(low), "=r"(high)
-        : "r"(word), "h"(scale));
-  };
-  uint4 values;
-  four(codes.x, values.x, values.y);
-  four(codes.y, values.z, values.w);
-  return values;
+// Two pairs of codes, each times a pair of FP16 scales, as FP16.
+__device__ inline uint2 widen(uint32_t codes, uint32_t scales) {
+  uint2 pairs;
+  asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2;"
+      "  cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b;"
+      "  mul.rn.f16x2 %0, %0, %3; mul.rn.f16x2 %1, %1, %3; }"
+      : "=&r"(pairs.x), "=&r"(pairs.y)
+      : "r"(codes), "r"(scales));
+  return pairs;
 }
 
 __device__ inline uint8_t* codes_at(const DeviceCodes& codes, int row, int col) {

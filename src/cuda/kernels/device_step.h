@@ -13,7 +13,7 @@ struct DeviceRow {
   int32_t slot;
   int32_t position;
   PageId page;  // That holds `position`.
-  // Set on a sequence's last row if its page began in this step. See store_kv in attention.h.
+  // Set on the last of a sequence's several rows. See the hazard in attention.h.
   int32_t clears_tail;
 };
 
@@ -29,13 +29,18 @@ struct AttentionItem {
 
 inline constexpr int32_t kAllSegments = -1;
 
+struct AttentionItems {
+  const AttentionItem* items;
+  int32_t count;
+};
+
 struct DeviceStep {
   int32_t row_count;
   int32_t output_count;
-  int32_t item_count;
+  AttentionItems decode;
+  AttentionItems prefill;
   const DeviceRow* rows;
   const PageId* pages;
-  const AttentionItem* items;  // Longest first.
   const StepOutput* outputs;
   const LogitBias* biases;
   const SlotReset* resets;

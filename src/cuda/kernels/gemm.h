@@ -128,6 +128,7 @@ struct GemmParams {
   float cubic;
   GemmOutput output;
   bool gated;
+  bool adds;  // To a 16-bit `out`.
   bool has_run_scales;
   bool stream_weights;  // Each is read once, so it should not displace anything in L2.
 };

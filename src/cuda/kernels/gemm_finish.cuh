@@ -11,17 +11,16 @@ namespace warploom::cuda {
 // column group j, and groups from `cols` on are skipped. The four threads of a row trade pairs, so
 // that each writes 16 bytes. The whole warp must call it.
 template <int kGroups, typename T, typename Pair>
-__device__ void store_row(T* row, int cols, Pair pair) {
-  const int quarter = threadIdx.x % 4;
+__device__ void store_row(T* row, int cols, bool adds, Pair pair) {
+  const auto pair_or_zero = [&](int j) { return j < kGroups ? pair(j) : 0; };
 #pragma unroll
-  for (int j = 0; j + 4 <= kGroups; j += 4) {
-    const uint4 bits = transpose_quad({pair(j), pair(j + 1), pair(j + 2), pair(j + 3)});
-    const int col = 8 * (j + quarter);
-    if (col < cols) *reinterpret_cast<uint4*>(row + col) = bits;
-  }
-#pragma unroll
-  for (int j = kGroups / 4 * 4; j < kGroups; ++j) {
-    if (8 * j < cols) *reinterpret_cast<uint32_t*>(row + 8 * j + 2 * quarter) = pair(j);
+  for (int j = 0; j < kGroups; j += 4) {
+    const uint4 bits =
+        transpose_quad({pair(j), pair_or_zero(j + 1), pair_or_zero(j + 2), pair_or_zero(j + 3)});
+    const int col = 8 * (j + threadIdx.x % 4);
+    const bool exists = col < min(cols, 8 * kGroups);
+    if (exists && adds) add_packed(row + col, bits);
+    if (exists && !adds) *reinterpret_cast<uint4*>(row + col) = bits;
   }
 }
 
@@ -184,12 +183,12 @@ class Finish {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (p_.gated) {
-        store_row<kCols / 16>(out<Out>(half), cols(half), [&](int j) {
+        store_row<kCols / 16>(out<Out>(half), cols(half), false, [&](int j) {
           const float2 values = gated_pair(sums, half, j);
           return pack<Out>(values.x, values.y);
         });
       } else {
-        store_row<kCols / 8>(out<Out>(half), cols(half), [&](int j) {
+        store_row<kCols / 8>(out<Out>(half), cols(half), p_.adds, [&](int j) {
           return pack<Out>(sums[4 * j + 2 * half], sums[4 * j + 2 * half + 1]);
         });
       }

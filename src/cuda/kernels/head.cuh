@@ -76,4 +76,40 @@ struct Head {
   }
 };
 
+// A query head over four lanes. Nothing waits for its loads until `operand`.
+template <typename T, int kDim>
+class Query {
+ public:
+  Query() = default;
+
+  __device__ Query(const AttentionParams& p, int row, int head)
+      : angles_(Head::angles_of(p.queries, row)) {
+    const T* values = static_cast<const T*>(p.qkv) + int64_t{row} * p.qkv_stride + head * kDim;
+#pragma unroll
+    for (int i = 0; i < Head::kVectors; ++i) {
+      bits_[i] = *reinterpret_cast<const uint4*>(values + Head::col(i));
+    }
+  }
+
+  // Sets pair(i) to the lane's pair of the cache's chunk i. The whole warp must call it.
+  template <typename Operand, typename Pair>
+  __device__ void operand(const AttentionParams& p, Pair pair) const {
+    Head head;
+#pragma unroll
+    for (int i = 0; i < Head::kVectors; ++i) head.vectors[i] = Vector::unpacked<T>(bits_[i]);
+    head = head.transformed(p.queries, angles_);
+#pragma unroll
+    for (int i = 0; i < kDim / 8; ++i) {
+      const float* values = head.vectors[i / 4].at + i % 4 * 2;
+      pair(i) = pack<Operand>(values[0], values[1]);
+    }
+  }
+
+ private:
+  using Head = cuda::Head<kDim, 4>;
+
+  Head angles_;
+  uint4 bits_[Head::kVectors];
+};
+
 }  // namespace warploom::cuda

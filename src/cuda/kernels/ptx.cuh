@@ -48,25 +48,17 @@ __device__ inline void sync_cluster() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// `id` is from 3 to 15.
-__device__ inline void sync_warpgroup(int id) {
-  asm volatile("bar.sync %0, 128;" ::"r"(id) : "memory");
-}
+// Among the block's first four warps, on barrier 1.
+__device__ inline void sync_warpgroup() { asm volatile("bar.sync 1, 128;" ::: "memory"); }
 
 // A turn that goes back and forth between warpgroups 0 and 1, on barriers 1 and 2.
 
-__device__ inline void take_turn(int warpgroup, bool enabled = true) {
-  asm volatile(
-      "{ .reg .pred on; setp.ne.b32 on, %1, 0; @on bar.sync %0, 256; }" ::"r"(1 + warpgroup),
-      "r"(int{enabled})
-      : "memory");
+__device__ inline void take_turn(int warpgroup) {
+  asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup) : "memory");
 }
 
-__device__ inline void pass_turn(int warpgroup, bool enabled = true) {
-  asm volatile(
-      "{ .reg .pred on; setp.ne.b32 on, %1, 0; @on bar.arrive %0, 256; }" ::"r"(2 - warpgroup),
-      "r"(int{enabled})
-      : "memory");
+__device__ inline void pass_turn(int warpgroup) {
+  asm volatile("bar.arrive %0, 256;" ::"r"(2 - warpgroup) : "memory");
 }
 
 template <int kRegisters>
@@ -77,6 +69,11 @@ __device__ void shrink_registers() {
 template <int kRegisters>
 __device__ void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Before wgmma or the copy engine touches shared memory that this thread wrote.
+__device__ inline void publish_shared() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 class Barrier {
@@ -96,17 +93,12 @@ class Barrier {
 
   // Before the copy engine or another block uses what this thread initialized.
   __device__ static void publish() {
-    asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::
-                     : "memory");
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    publish_shared();
   }
 
   __device__ void arrive() const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address_) : "memory");
-  }
-
-  __device__ void arrive(int count) const {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address_), "r"(count)
-                 : "memory");
   }
 
   // Its twin in a block of the cluster, which takes only `arrive_in_cluster`.
@@ -171,11 +163,6 @@ struct RingCursor {
       lap ^= 1;
     }
   }
-
-  __device__ void skip(int count, int stages) {
-    lap ^= (stage + count) / stages % 2;
-    stage = (stage + count) % stages;
-  }
 };
 
 __device__ inline uint64_t l2_policy(bool read_once) {
@@ -227,11 +214,6 @@ __device__ inline void start_copy_16(uint32_t to, const void* from) {
 }
 
 __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
-// Before wgmma or the copy engine touches shared memory that this thread wrote.
-__device__ inline void publish_shared() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
 
 __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));

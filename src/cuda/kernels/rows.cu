@@ -23,13 +23,10 @@ __device__ void embed(const EmbedParams& p) {
 }
 
 template <typename T>
-__device__ void add_norm(const AddNormParams& p) {
+__device__ void normalize(const NormParams& p) {
   let_next_kernel_start();
-  if (blockIdx.x >= (p.gather_outputs ? p.step->output_count : p.step->row_count)) {
-    if (blockIdx.x == 0) wait_for_previous_kernel();
-    return;
-  }
-  const int64_t row = p.gather_outputs ? p.step->outputs[blockIdx.x].row : blockIdx.x;
+  const int rows = *p.rows;
+  if (blockIdx.x > 0 && blockIdx.x >= rows) return;
   const auto col_of = [](int i) -> int { return 8 * (i * blockDim.x + threadIdx.x); };
   // Calls visit(i, col) for each of this thread's vectors.
   const auto for_each_vector = [&](auto visit) {
@@ -41,16 +38,11 @@ __device__ void add_norm(const AddNormParams& p) {
   Vector weights[kNormVectors];
   for_each_vector([&](int i, int col) { weights[i] = Vector::load(p.weight + col); });
   wait_for_previous_kernel();
+  if (rows == 0) return;
 
-  T* residual = static_cast<T*>(p.residual) + row * p.stride;
+  const T* in = static_cast<const T*>(p.in) + int64_t{blockIdx.x} * p.stride;
   Vector values[kNormVectors] = {};
-  for_each_vector([&](int i, int col) { values[i] = Vector::load(residual + col); });
-  if (p.branch != nullptr) {
-    const T* branch = static_cast<const T*>(p.branch) + row * p.stride;
-    for_each_vector([&](int i, int col) { values[i] += Vector::load(branch + col); });
-    if (!p.gather_outputs)
-      for_each_vector([&](int i, int col) { values[i].store(residual + col); });
-  }
+  for_each_vector([&](int i, int col) { values[i] = Vector::load(in + col); });
 
   if (p.subtract_mean) {
     float sum = 0;
@@ -126,13 +118,25 @@ extern "C" __global__ void rotary_angles(const RotaryAnglesParams p) {
   angles[blockDim.x] = sin * p.scale;
 }
 
+extern "C" __global__ void gather(const GatherParams p) {
+  let_next_kernel_start();
+  const bool in_use = blockIdx.x < p.step->output_count;
+  const int64_t row = in_use ? p.step->outputs[blockIdx.x].row : 0;
+  if (in_use || blockIdx.x == 0) wait_for_previous_kernel();
+  const int words = p.stride / 8;
+  for (int i = threadIdx.x; in_use && i < words; i += blockDim.x) {
+    static_cast<uint4*>(p.outputs)[int64_t{blockIdx.x} * words + i] =
+        static_cast<const uint4*>(p.tokens)[row * words + i];
+  }
+}
+
 #define WL_ROW_KERNELS(T)                                                                  \
   extern "C" __global__ void embed_##T(const __grid_constant__ EmbedParams params) {       \
     embed<T>(params);                                                                      \
   }                                                                                        \
-  extern "C" __global__ __launch_bounds__(1024) void add_norm_##T(                         \
-      const __grid_constant__ AddNormParams params) {                                      \
-    add_norm<T>(params);                                                                   \
+  extern "C" __global__ __launch_bounds__(1024) void normalize_##T(                        \
+      const __grid_constant__ NormParams params) {                                         \
+    normalize<T>(params);                                                                  \
   }                                                                                        \
   extern "C" __global__ void quantize_##T(const __grid_constant__ QuantizeParams params) { \
     quantize<T>(params);                                                                   \

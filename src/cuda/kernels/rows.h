@@ -1,4 +1,4 @@
-// The kernels that give each row a block: embedding, rotary angles, the residual with its norm, and
+// The kernels that give each row a block: embedding, rotary angles, gathering, norms and
 // quantization.
 //
 // Order:  a row's sums use a tree that depends on its width alone.
@@ -37,19 +37,24 @@ struct RotaryAnglesParams {  // A thread for each frequency.
   float scale;
 };
 
-struct AddNormParams {
+struct GatherParams {  // Of 16-bit values.
   const DeviceStep* step;
-  void* residual;
-  const void* branch;  // Or null.
+  const void* tokens;
+  void* outputs;
+  int32_t stride;  // Of both.
+};
+
+struct NormParams {
+  const int32_t* rows;
+  const void* in;
   void* out;
   DeviceCodes codes;  // If there are any, they are written instead of `out`.
   const float* weight;
   const float* bias;  // Or null.
-  int32_t stride;     // Of all three matrices.
+  int32_t stride;     // Of both matrices.
   int32_t width;
   float epsilon;
   bool subtract_mean;
-  bool gather_outputs;
 };
 
 inline constexpr int kQuantizeThreads = 256;

@@ -39,16 +39,40 @@ __device__ float2 unpack(uint32_t pair) {
   }
 }
 
+// to += eight packed values, without waiting for memory.
+template <typename T>
+__device__ void add_packed(T* to, uint4 bits) {
+#define WL_ADD_PACKED(type)                                                                   \
+  asm volatile("red.global.add.noftz.v4." type " [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(bits.x), \
+               "r"(bits.y), "r"(bits.z), "r"(bits.w)                                          \
+               : "memory")
+  if constexpr (kIsHalf<T>) {
+    WL_ADD_PACKED("f16x2");
+  } else {
+    WL_ADD_PACKED("bf16x2");
+  }
+}
+
 // Eight neighbouring values: 16 bytes of a 16-bit matrix.
 struct Vector {
   float at[8];
 
   template <typename T>
-  __device__ static Vector load(const T* from) {
-    const uint4 bits = *reinterpret_cast<const uint4*>(from);
+  __device__ static Vector unpacked(uint4 bits) {
     const float2 a = unpack<T>(bits.x), b = unpack<T>(bits.y);
     const float2 c = unpack<T>(bits.z), d = unpack<T>(bits.w);
     return {a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y};
+  }
+
+  template <typename T>
+  __device__ uint4 packed() const {
+    return {pack<T>(at[0], at[1]), pack<T>(at[2], at[3]), pack<T>(at[4], at[5]),
+            pack<T>(at[6], at[7])};
+  }
+
+  template <typename T>
+  __device__ static Vector load(const T* from) {
+    return unpacked<T>(*reinterpret_cast<const uint4*>(from));
   }
 
   __device__ static Vector load(const float* from) {
@@ -59,8 +83,7 @@ struct Vector {
 
   template <typename T>
   __device__ void store(T* to) const {
-    *reinterpret_cast<uint4*>(to) = {pack<T>(at[0], at[1]), pack<T>(at[2], at[3]),
-                                     pack<T>(at[4], at[5]), pack<T>(at[6], at[7])};
+    *reinterpret_cast<uint4*>(to) = packed<T>();
   }
 
   __device__ void store(float* to) const {

@@ -1,0 +1,95 @@
+#include "cuda/attention.h"
+
+#include <algorithm>
+#include <limits>
+#include <numbers>
+
+#include "base/error.h"
+#include "cuda/gpu.h"
+#include "cuda/kernels/attention.h"
+#include "cuda/matrices.h"
+
+namespace warploom::cuda {
+namespace {
+
+// Of a multiprocessor, where each block also costs a KiB.
+constexpr int kSharedBytes = 228 * 1024;
+
+}  // namespace
+
+void PagedAttention::check(const BackendOptions& options) {
+  const CacheSpec& cache = options.cache;
+  if (cache.head_dim != 64 && cache.head_dim != 128) {
+    throw InputError("the GPU takes a head_dim of 64 or 128, not {}; pass --device cpu",
+                     cache.head_dim);
+  }
+  if (options.query_heads > kMaxGroup * cache.kv_heads) {
+    throw InputError(
+        "the GPU takes up to {} query heads for each KV head, not {}; pass --device cpu", kMaxGroup,
+        options.query_heads / cache.kv_heads);
+  }
+}
+
+PagedAttention::PagedAttention(Stream& stream, const BackendOptions& options, int pages)
+    : options_(options), cache_(allocate_device(pages * page_bytes())) {
+  const size_t heads = size_t{kMaxParts} * options.query_heads;
+  parts_ = allocate_device(heads * sizeof(float) * part_floats(options.cache.head_dim));
+  arrivals_ = allocate_device(heads * sizeof(int32_t));
+  stream.clear(arrivals_.get(), heads * sizeof(int32_t));
+}
+
+// On a multiprocessor. Two hide each other's latency; one has room for all of a short context.
+int PagedAttention::decode_blocks_each(int rows) const { return rows == 1 ? 1 : 2; }
+
+AttentionShape PagedAttention::shape_for(int rows) const {
+  return {group(), options_.cache.kv_heads, decode_blocks_each(rows) * Gpu::use().multiprocessors(),
+          page_bytes() / options_.cache.layers};
+}
+
+void PagedAttention::launch(Stream& stream, const DeviceStep* step, GraphShape graph,
+                            const AttentionCall& call) const {
+  const auto& [layer, qkv, angles, out] = call;
+  const int head_dim = options_.cache.head_dim;
+  const AttentionShape shape = shape_for(graph.rows);
+  const auto transform = [&](const Norm& norm) {
+    return HeadTransform{norm.weight, norm.epsilon,
+                         call.angles != nullptr ? static_cast<const float*>(call.angles->data) : nullptr,
+                         call.angles != nullptr ? call.angles->stride : 0};
+  };
+  const AttentionParams params{
+      .step = step,
+      .qkv = qkv.data,
+      .out = out.data,
+      .codes = codes_of(out),
+      .qkv_stride = qkv.stride,
+      .out_stride = out.stride,
+      .group = group(),
+      .window = layer.window > 0 ? layer.window : std::numeric_limits<int32_t>::max(),
+      .scale_log2 = layer.scale * std::numbers::log2e_v<float>,
+      .queries = transform(layer.query_norm),
+      .keys = transform(layer.key_norm),
+      .cache = {reinterpret_cast<char*>(cache_.get()) + shape.page_bytes * layer.layer,
+                static_cast<int64_t>(page_bytes()), shape.kv_heads}};
+  const std::string form = fmt::format("{}{}_{}", head_dim, options_.float8_cache ? "_fp8" : "",
+                                       name_of(options_.dtype));
+  const int stage_bytes = 2 * cached_head_bytes(head_dim, options_.cache_dtype());
+  const int ring_bytes = kSharedBytes / decode_blocks_each(graph.rows) - 1024 - kDecodeFixedBytes;
+  const int stages = std::min(ring_bytes / stage_bytes, kDecodeMaxStages);
+
+  if (!graph.decodes_alone) stream.launch("store_kv_" + form, {graph.rows, kStoreKvThreads}, params);
+  stream.launch("decode_" + form, {shape.decode_blocks, kDecodeThreads, stages * stage_bytes},
+                DecodeParams{params, reinterpret_cast<float*>(parts_.get()),
+                             reinterpret_cast<int32_t*>(arrivals_.get()), stages,
+                             !graph.decodes_alone});
+  if (!graph.decodes_alone) {
+    stream.launch("prefill_" + form,
+                  {Gpu::use().multiprocessors(), kPrefillThreads, prefill_shared_bytes(head_dim)},
+                  params);
+  }
+  // A narrower head is only part of a block.
+  if (out.codes.data != nullptr && head_dim != kFloat8Block) {
+    launch_quantize(stream, &step->row_count, graph.rows, out);
+  }
+}
+
+}  // namespace warploom::cuda

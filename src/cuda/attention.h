@@ -1,0 +1,48 @@
+// Owns the KV cache, and launches the kernels of kernels/attention.h over it.
+#pragma once
+
+#include "backend/backend.h"
+#include "cuda/attention_plan.h"
+#include "cuda/stream.h"
+
+namespace warploom::cuda {
+
+// What a graph is captured for.
+struct GraphShape {
+  bool decodes_alone;  // As in AttentionPlan.
+  int rows;            // At most.
+
+  auto operator<=>(const GraphShape&) const = default;
+};
+
+// The arguments of Backend::attention.
+struct AttentionCall {
+  const Attention& layer;
+  const Matrix& qkv;
+  const Matrix* angles;
+  const Matrix& out;
+};
+
+class PagedAttention {
+ public:
+  // Throws InputError for a shape that the kernels cannot run.
+  static void check(const BackendOptions& options);
+
+  PagedAttention(Stream& stream, const BackendOptions& options, int pages);
+
+  AttentionShape shape_for(int rows) const;
+  void launch(Stream& stream, const DeviceStep* step, GraphShape graph,
+              const AttentionCall& call) const;
+
+ private:
+  int group() const { return options_.query_heads / options_.cache.kv_heads; }
+  size_t page_bytes() const { return options_.cache.page_bytes(options_.cache_dtype()); }
+  int decode_blocks_each(int rows) const;
+
+  BackendOptions options_;
+  DeviceMemory cache_;
+  DeviceMemory parts_;
+  DeviceMemory arrivals_;
+};
+
+}  // namespace warploom::cuda
