@@ -36,11 +36,8 @@ namespace warploom::cuda {
   X(128, bfloat16, 128, false) X(128_fp8, bfloat16, 128, true)
 // clang-format on
 
-#ifndef WL_SEGMENT
-#define WL_SEGMENT 4
-#endif
 inline constexpr int kKeyTile = 2 * kPageTokens;
-inline constexpr int kSegmentTiles = WL_SEGMENT;
+inline constexpr int kSegmentTiles = 8;
 inline constexpr int kSegmentTokens = kSegmentTiles * kKeyTile;
 inline constexpr int kMaxGroup = 64;
 
@@ -86,11 +83,11 @@ constexpr int prefill_shared_bytes(int head_dim) {
 }
 
 inline constexpr int kDecodeHeads = 8;  // Of one group, that a block takes at once.
-inline constexpr int kDecodeThreads = 160;
+inline constexpr int kDecodeThreads = 224;
 inline constexpr int kDecodeMaxStages = 16;
-inline constexpr int kDecodeFixedBytes = 13 * 1024;  // Shared memory beside the ring.
+inline constexpr int kDecodeFixedBytes = 15 * 1024;  // Shared memory beside the ring.
 
-// One query head's result over one segment: the weighted values, the largest score and the sum of
+// One query head's result over one segment: the weighted values, the peak and the sum of
 // weights, padded to 16 bytes.
 constexpr int part_floats(int head_dim) { return head_dim + 4; }
 

@@ -27,14 +27,14 @@ struct CacheLayout {
   static constexpr int kScales = kBlockBytes;  // Where they start.
   static constexpr int kScaleBytes = kBytes - kBlocks * kBlockBytes;
 
-  // In FP8, `chunk` is under kTwin.
-  __device__ static int offset(unsigned token, unsigned chunk) {
+  // In FP8, `chunk` is under kTwin. Offsets combine by XOR, if their tokens and chunks do.
+  __device__ static constexpr int offset(unsigned token, unsigned chunk) {
     const unsigned place = kFloat8 ? token / kBlockRows * kTwin + chunk : chunk % 8;
     return chunk / 8 * kBlockBytes + token % kBlockRows * 128 + (place ^ (token % 8)) * 16;
   }
 };
 
-// A lane's share of one token's K or V as it is stored: a chunk and its twin. Zeros by default.
+// A lane's share of one token's K or V as it is stored: a chunk and its twin.
 template <typename T, int kDim, bool kFloat8>
 class CacheEntry {
  public:
@@ -84,7 +84,7 @@ class CacheEntry {
 #pragma unroll 1
     for (int later = token + 1 + threadIdx.x / kLanes; later < kPageTokens;
          later += kThreads / kLanes) {
-      CacheEntry().store(cached, later);
+      CacheEntry{}.store(cached, later);
     }
   }
 
@@ -106,8 +106,8 @@ class CacheEntry {
     return result;
   }
 
-  uint4 words_[kFloat8 ? 1 : 2] = {};
-  Float16 scale_ = {};
+  uint4 words_[kFloat8 ? 1 : 2];
+  Float16 scale_;
 };
 
 // `head` counts the K heads, then the V heads.

@@ -1,4 +1,5 @@
-// How decode's tiles of K and V get from the cache into shared memory.
+// What decode's three other warps bring into shared memory: tiles of K and V, the queries, and the
+// row's own k and v.
 #pragma once
 
 #include "cuda/kernels/attention_work.cuh"
@@ -7,12 +8,14 @@
 namespace warploom::cuda {
 
 // One row with up to kDecodeHeads query heads of one KV head.
-struct DecodeWork : Work {
+struct alignas(16) DecodeWork : Work {
   int kv_head;
   int first_head;
-  int heads;
+  int heads;  // 0 ends the block's work.
 
   __device__ int position() const { return item.first_position; }
+  __device__ int own_tile() const { return position() / kKeyTile; }
+  __device__ int own_token() const { return position() % kPageTokens; }
   __device__ bool reads(int page) const {
     return page >= first_key / kPageTokens && page <= position() / kPageTokens;
   }
@@ -20,7 +23,8 @@ struct DecodeWork : Work {
 
 template <typename Visit>
 __device__ void for_each_work(const DecodeParams& p, Visit visit) {
-  const WorkList list(p.step->decode, p.cache.kv_heads * ceil_div(p.group, kDecodeHeads), p.window);
+  const AttentionItems items = p.step->decode;
+  const WorkList list(items, p.cache.kv_heads * ceil_div(p.group, kDecodeHeads), p.window);
   for (int round = 0; list.has(round); ++round) {
     const Work work = list[round];
     if (work.first_tile >= work.end_tile) continue;
@@ -96,9 +100,6 @@ __device__ void produce(const DecodeParams& p, DecodeRing<kDim, kFloat8> ring) {
   for_each_work(p, [&](const DecodeWork& work) {
     const PageId* page_ids = p.step->pages + work.item.first_page;
     if (p.after_store_kv) wait_for_previous_kernel();
-    prefetch_bulk(static_cast<const uint16_t*>(p.qkv) +
-                      int64_t{work.item.first_row} * p.qkv_stride + work.first_head * kDim,
-                  2 * work.heads * kDim);
 #pragma unroll 1
     for (int tile = work.first_tile; tile < work.end_tile; ++tile) {
       const char* pages[2];
@@ -116,6 +117,88 @@ __device__ void produce(const DecodeParams& p, DecodeRing<kDim, kFloat8> ring) {
     }
   });
   if (blockIdx.x == 0) wait_for_previous_kernel();
+}
+
+// Two places that one warp fills and the consumers empty, each with a `full` and an `empty` barrier.
+template <typename Content>
+struct Mailbox {
+  Content contents[2];
+  uint64_t barriers[4];
+
+  __device__ Barrier barrier(int index) { return Barrier::at(barriers + index); }
+
+  __device__ void init(int readers) {
+    for (int i = 0; i < 4; ++i) barrier(i).init(i < 2 ? 32 : readers);
+  }
+
+  // Each side counts its own `turn`s.
+  template <typename Write>
+  __device__ void send(unsigned& turn, Write write) {
+    barrier(2 + turn % 2).wait(turn / 2 % 2 ^ 1);
+    write(contents[turn % 2]);
+    barrier(turn++ % 2).arrive();
+  }
+
+  template <typename Read>
+  __device__ void receive(unsigned& turn, Read read) {
+    barrier(turn % 2).wait(turn / 2 % 2);
+    read(contents[turn % 2]);
+    barrier(2 + turn++ % 2).arrive();
+  }
+};
+
+// Lanes 4g to 4g + 3 have head g. Heads past the last repeat it.
+template <int kDim>
+struct Queries {
+  DecodeWork work;
+  uint4 pairs[kDim / 32][32];  // As Query::operand gives them.
+};
+
+template <typename T, typename Operand, int kDim>
+__device__ void send_queries(const DecodeParams& p, Mailbox<Queries<kDim>>& mailbox) {
+  const int lane = threadIdx.x % 32;
+  unsigned turn = 0;
+  for_each_work(p, [&](const DecodeWork& work) {
+    wait_for_previous_kernel();
+    uint32_t pairs[kDim / 8];
+    Query<T, kDim>(p, work.item.first_row, work.first_head + min(lane / 4, work.heads - 1))
+        .template operand<Operand>(p, [&](int i) -> uint32_t& { return pairs[i]; });
+    mailbox.send(turn, [&](Queries<kDim>& queries) {
+      if (lane == 0) queries.work = work;
+#pragma unroll
+      for (int i = 0; i < kDim / 8; i += 4) {
+        queries.pairs[i / 4][lane] = {pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]};
+      }
+    });
+  });
+  mailbox.send(turn, [&](Queries<kDim>& queries) {
+    if (lane == 0) queries.work.heads = 0;
+  });
+}
+
+// The lanes of k, then those of v.
+template <typename Entry>
+struct OwnEntries {
+  Entry of_lane[2 * Entry::kLanes];
+};
+
+// Stores the row's k and v in the cache, and sends them, for each work that reaches the row.
+template <typename T, int kDim, bool kFloat8, typename Entry = CacheEntry<T, kDim, kFloat8>>
+__device__ void send_entries(const DecodeParams& p, Mailbox<OwnEntries<Entry>>& mailbox) {
+  const int lane = threadIdx.x % 32;
+  const bool has_entry = lane < 2 * Entry::kLanes;
+  unsigned turn = 0;
+  for_each_work(p, [&](const DecodeWork& work) {
+    if (work.own_tile() >= work.end_tile) return;
+    const PageId page = __ldg(p.step->pages + work.item.first_page + work.position() / kPageTokens);
+    const int head = work.kv_head + (lane < Entry::kLanes ? 0 : p.cache.kv_heads);
+    wait_for_previous_kernel();
+    const Entry entry(p, work.item.first_row, head);
+    mailbox.send(turn, [&](OwnEntries<Entry>& entries) {
+      if (has_entry) entries.of_lane[lane] = entry;
+    });
+    if (has_entry) entry.store(cached_head<kDim, kFloat8>(p.cache, page, head), work.own_token());
+  });
 }
 
 }  // namespace warploom::cuda

@@ -140,14 +140,23 @@ class Finish {
     }
   }
 
+  // One special function takes half the time of two. Its 11 bits are plenty after FP8 inputs.
+  __device__ float activated(float v) const {
+    if constexpr (kScaling != Scaling::kNone) {
+      const float half = 0.5F * v;
+      return fmaf(half, fast_tanh(half * fmaf(v * v, p_.cubic, p_.linear)), half);
+    } else {
+      constexpr float kLog2E = 1.4426950408889634F;
+      const float slope = fmaf(v * v, -kLog2E * p_.cubic, -kLog2E * p_.linear);
+      return v * fast_inverse(1 + fast_exp2(v * slope));
+    }
+  }
+
   __device__ void activate(Sums& sums) const {
     const auto activate_groups = [&](int parity) {
-      constexpr float kLog2E = 1.4426950408889634F;
 #pragma unroll
       for (int i = 0; i < kCols / 2; ++i) {
-        if (i / 4 % 2 != parity) continue;
-        const float slope = fmaf(sums[i] * sums[i], -kLog2E * p_.cubic, -kLog2E * p_.linear);
-        sums[i] *= fast_inverse(1 + fast_exp2(sums[i] * slope));
+        if (i / 4 % 2 == parity) sums[i] = activated(sums[i]);
       }
     };
     activate_groups(0);

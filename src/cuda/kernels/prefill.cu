@@ -84,15 +84,13 @@ class Rows {
       if (warp_in_use_) begin_weights(tile);
       wait_for_values();
       if (!warp_in_use_) continue;
-      // In both arms, so that the exponentials interleave with the arm's own work.
+      // In every arm, so that the exponentials interleave with the arm's own work.
       if (new_segment) {
         merge_segment(ended);
         set_aside();
         end_weights();
-#ifdef WL_LAZY
       } else if (__all_sync(kWholeWarp, softmax_[0].shrink() == 1 && softmax_[1].shrink() == 1)) {
         end_weights();
-#endif
       } else {
 #pragma unroll
         for (int i = 0; i < kDim / 2; ++i) values_[i] *= softmax_[i / 2 % 2].shrink();
@@ -125,10 +123,7 @@ class Rows {
  private:
   using Head = cuda::Head<kDim, 4>;
   // A half's scores that become weights while the products still run.
-#ifndef WL_EARLY
-#define WL_EARLY 16
-#endif
-  static constexpr int kEarlyScores = WL_EARLY;
+  static constexpr int kEarlyScores = RowSoftmax::kScores / 2;
 
   __device__ bool in_use(int half) const { return token_of(p_, half) < work_.item.rows; }
 
@@ -192,7 +187,7 @@ class Rows {
   }
 
   __device__ void end_weights() {
-    if constexpr (kEarlyScores < RowSoftmax::kScores) weigh<kEarlyScores, RowSoftmax::kScores>();
+    weigh<kEarlyScores, RowSoftmax::kScores>();
 #pragma unroll
     for (int i = 0; i < kKeyTile / 4; ++i) {
       weights_[i] = pack<Operand>(scores_[2 * i], scores_[2 * i + 1]);

@@ -84,6 +84,8 @@ class Barrier {
     return Barrier(warp_uniform(shared_address(states)));
   }
 
+  __device__ static Barrier at(uint64_t* state) { return Barrier(shared_address(state)); }
+
   __device__ Barrier operator[](int index) const { return Barrier(address_ + 8 * index); }
 
   __device__ void init(int arrivals) const {
@@ -214,6 +216,14 @@ __device__ inline void start_copy_16(uint32_t to, const void* from) {
 }
 
 __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Returns the count before, and wraps it from `last` to 0. It releases what the block wrote before
+// its last barrier, and acquires what the earlier arrivals did.
+__device__ inline unsigned count_arrival(unsigned* count, unsigned last) {
+  unsigned before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(count), "r"(last) : "memory");
+  return before;
+}
 
 __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));

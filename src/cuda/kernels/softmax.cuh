@@ -6,10 +6,10 @@
 
 namespace warploom::cuda {
 
-// The largest score of a row that has seen no key. It is finite, so that differences are too.
+// The peak of a row that has seen no key. It is finite, so that differences are too.
 inline constexpr float kNoScore = -1e30F;
 
-// The softmax of one row so far. Its weighted values are kept elsewhere.
+// The softmax of one row so far, with weights of exp(score - peak). Its weighted values are kept elsewhere.
 struct Softmax {
   float peak = kNoScore;
   float sum = 0;
@@ -27,6 +27,14 @@ class Merge {
 
   __device__ float operator()(float total, float segment) const {
     return fmaf(segment, of_segment_, total * of_total_);
+  }
+
+  // That of another lane. The whole warp must call it.
+  __device__ Merge of_lane(int lane) const {
+    Merge other = *this;
+    other.of_total_ = __shfl_sync(kWholeWarp, of_total_, lane);
+    other.of_segment_ = __shfl_sync(kWholeWarp, of_segment_, lane);
+    return other;
   }
 
  private:
@@ -58,12 +66,8 @@ class RowSoftmax {
 #pragma unroll
     for (int i = 0; i < kScores; ++i) peaks[i % 4] = i < 4 ? score(i) : fmaxf(peaks[i % 4], score(i));
     const float own = fmaxf(fmaxf(peaks[0], peaks[1]), fmaxf(peaks[2], peaks[3]));
-#ifdef WL_LAZY
     const float of_tile = reduce_lanes<4>(own, Max{});
-    const float peak = (of_tile - segment_.peak) * scale_log2 > 8 ? of_tile : segment_.peak;
-#else
-    const float peak = fmaxf(segment_.peak, reduce_lanes<4>(own, Max{}));
-#endif
+    const float peak = (of_tile - segment_.peak) * scale_log2 > kSlackLog2 ? of_tile : segment_.peak;
     shrink_ = fast_exp2((segment_.peak - peak) * scale_log2);
     segment_.peak = peak;
   }
@@ -97,6 +101,10 @@ class RowSoftmax {
   __device__ Softmax total() const { return total_; }
 
  private:
+  // The peak stays until a weight would pass 2^8, which FP16 still holds. Most tiles then have a
+  // shrink of exactly 1.
+  static constexpr float kSlackLog2 = 8;
+
   float sums_[2];  // Of this tile's weights.
   float shrink_;
   Softmax segment_;  // Its sum is over this lane's keys only.
