@@ -1,5 +1,7 @@
 #include "attention.h"
 
+#include <thread>
+
 #include "checkpoint/noise.h"
 #include "cuda/cuda_backend.h"
 #include "timing.h"
@@ -68,6 +70,8 @@ AttentionTime time_attention(const AttentionCase& test) {
     backend->wait();
   };
   for (const Step& prompt : prompts) run(prompt);
+  // The prompts leave the GPU at its power limit, and its clock is slow to recover.
+  std::this_thread::sleep_for(std::chrono::milliseconds(500));
   const double seconds = median_seconds(7, [&] { run(timed); }) / kCache.layers;
   const double token_bytes =
       static_cast<double>(kCache.page_bytes(options.cache_dtype())) / kPageTokens / kCache.layers;

@@ -31,7 +31,7 @@ void PagedAttention::check(const BackendOptions& options) {
 }
 
 PagedAttention::PagedAttention(Stream& stream, const BackendOptions& options, int pages)
-    : options_(options), cache_(allocate_device(pages * page_bytes())) {
+    : options_(options), layer_bytes_(pages * page_bytes()), cache_(allocate_device(options.cache.layers * layer_bytes_)) {
   const size_t heads = size_t{kMaxParts} * options.query_heads;
   parts_ = allocate_device(heads * sizeof(float) * part_floats(options.cache.head_dim));
   arrivals_ = allocate_device(heads * sizeof(int32_t));
@@ -43,7 +43,7 @@ int PagedAttention::decode_blocks_each(int rows) const { return rows == 1 ? 1 : 
 
 AttentionShape PagedAttention::shape_for(int rows) const {
   return {group(), options_.cache.kv_heads, decode_blocks_each(rows) * Gpu::use().multiprocessors(),
-          page_bytes() / options_.cache.layers};
+          page_bytes()};
 }
 
 void PagedAttention::launch(Stream& stream, const DeviceStep* step, GraphShape graph,
@@ -68,8 +68,7 @@ void PagedAttention::launch(Stream& stream, const DeviceStep* step, GraphShape g
       .scale_log2 = layer.scale * std::numbers::log2e_v<float>,
       .queries = transform(layer.query_norm),
       .keys = transform(layer.key_norm),
-      .cache = {reinterpret_cast<char*>(cache_.get()) + shape.page_bytes * layer.layer,
-                static_cast<int64_t>(page_bytes()), shape.kv_heads}};
+      .cache = {reinterpret_cast<char*>(cache_.get()) + layer_bytes_ * layer.layer, shape.kv_heads}};
   const std::string form = fmt::format("{}{}_{}", head_dim, options_.float8_cache ? "_fp8" : "",
                                        name_of(options_.dtype));
   const int stage_bytes = 2 * cached_head_bytes(head_dim, options_.cache_dtype());

@@ -36,10 +36,13 @@ class PagedAttention {
 
  private:
   int group() const { return options_.query_heads / options_.cache.kv_heads; }
-  size_t page_bytes() const { return options_.cache.page_bytes(options_.cache_dtype()); }
+  size_t page_bytes() const {  // In one layer.
+    return options_.cache.page_bytes(options_.cache_dtype()) / options_.cache.layers;
+  }
   int decode_blocks_each(int rows) const;
 
   BackendOptions options_;
+  size_t layer_bytes_;
   DeviceMemory cache_;
   DeviceMemory parts_;
   DeviceMemory arrivals_;

@@ -4,7 +4,8 @@
 //
 //   qkv    [rows, query_heads + 2 * kv_heads, head_dim]  16-bit
 //   out    [rows, query_heads, head_dim]                 16-bit, or FP8 if head_dim is 128
-//   cache  for each page, layer, K or V, and head: as in cache.cuh
+//   cache  for each layer, page, K or V, and head: as in cache.cuh. With layers outermost, a kernel
+//          touches few enough of the GPU's own pages that their addresses stay in the TLB.
 //
 // Work:   store_kv writes every row's k and v, then decode and prefill follow. Decode also stores
 //         its own rows, so most steps without prefill launch nothing else.
@@ -44,7 +45,6 @@ inline constexpr int kMaxGroup = 64;
 // One layer of the cache. Within a page, all K heads come first, then all V heads.
 struct CacheView {
   char* base;
-  int64_t page_stride;  // Bytes.
   int32_t kv_heads;
 };
 

@@ -113,7 +113,7 @@ class CacheEntry {
 // `head` counts the K heads, then the V heads.
 template <int kDim, bool kFloat8>
 __device__ char* cached_head(const CacheView& cache, PageId page, int head) {
-  return cache.base + page * cache.page_stride + head * CacheLayout<kDim, kFloat8>::kBytes;
+  return cache.base + int64_t{2 * page * cache.kv_heads + head} * CacheLayout<kDim, kFloat8>::kBytes;
 }
 
 }  // namespace warploom::cuda

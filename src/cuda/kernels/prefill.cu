@@ -267,10 +267,9 @@ class Rows {
 template <typename T, typename Operand, int kDim>
 __device__ void consume(const AttentionParams& p, Ring<kDim> ring) {
   const int warpgroup = warp_index() / 4;
-  const WorkList list = prefill_work(p);
-  if (!list.has(0)) return;
+  Work next = ring.work(0);
+  if (next.item.rows == 0) return;
   if (warpgroup == 1) pass_turn(warpgroup);
-  Work next = list[0];
   wait_for_previous_kernel();
   Query<T, kDim> queries[2];
   load_queries(p, next, queries);
@@ -278,8 +277,8 @@ __device__ void consume(const AttentionParams& p, Ring<kDim> ring) {
     const Work work = next;
     Rows<T, Operand, kDim> rows(p, work, ring, warpgroup, queries);
     rows.attend();
-    const bool is_last = !list.has(round);
-    next = list[is_last ? round - 1 : round];
+    const bool is_last = ring.work(round).item.rows == 0;
+    next = ring.work(is_last ? round - 1 : round);
     rows.wait_for_values();
     load_queries(p, next, queries);
     rows.finish();
@@ -302,6 +301,7 @@ __device__ void prefill(const AttentionParams& p) {
     state.filled = -1;
     Barrier::publish();
   }
+  if (threadIdx.x == 32) state.works[0] = prefill_work(p, 0);
   __syncthreads();
 
   // A block without work leaves at once, to make room for the next kernel's weights.

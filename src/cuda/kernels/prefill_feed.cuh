@@ -8,15 +8,19 @@ namespace warploom::cuda {
 
 inline constexpr int kUnfoldWarps = 3;
 
-// A way is a KV head.
-__device__ inline WorkList prefill_work(const AttentionParams& p) {
-  return {p.step->prefill, p.cache.kv_heads, p.window};
+// A way is a KV head. Past the block's last work, the item has no rows.
+__device__ inline Work prefill_work(const AttentionParams& p, int round) {
+  const WorkList list(p.step->prefill, p.cache.kv_heads, p.window);
+  return list.has(round) ? list[round] : Work{};
 }
 
 // Shared memory beside the stages.
 struct RingState {
   alignas(16) Float16 scales[kPrefillStages][kKeyTile];
   uint64_t barriers[3 * kPrefillStages];
+  // By round, each from before the first stage of the round before. They spare the consumers a
+  // chain of loads.
+  Work works[8];
   int filled;  // How many stages were filled in all; -1 until the last has been.
 };
 
@@ -35,6 +39,7 @@ struct Ring {
   __device__ RingState& state() const {
     return in_shared<RingState>(barriers.address() - offsetof(RingState, barriers));
   }
+  __device__ Work& work(unsigned round) const { return state().works[round % 8]; }
   __device__ Barrier full(int stage) const { return barriers[stage]; }
   __device__ Barrier empty(int stage) const { return barriers[kPrefillStages + stage]; }
   // Its FP8 codes have arrived, and have yet to be unfolded.
@@ -103,12 +108,12 @@ __device__ void prefetch_queries(const AttentionParams& p, const Work& work) {
 // loads the other twice.
 template <int kDim, bool kFloat8>
 __device__ void produce(const AttentionParams& p, Ring<kDim> ring) {
-  const WorkList list = prefill_work(p);
   const int values_offset = p.cache.kv_heads * CacheLayout<kDim, kFloat8>::kBytes;
   int filled = 0;
-  if (list.has(0) || blockIdx.x == 0) wait_for_previous_kernel();
-  for (int round = 0; list.has(round); ++round) {
-    const Work work = list[round];
+  if (ring.work(0).item.rows > 0 || blockIdx.x == 0) wait_for_previous_kernel();
+  for (int round = 0; ring.work(round).item.rows > 0; ++round) {
+    ring.work(round + 1) = prefill_work(p, round + 1);
+    const Work work = ring.work(round);
     const PageId* pages = p.step->pages + work.item.first_page;
     const int first_page = work.first_key / kPageTokens;
     const int last_page = work.last_position() / kPageTokens;
