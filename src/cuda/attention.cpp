@@ -56,6 +56,7 @@ void PagedAttention::launch(Stream& stream, const DeviceStep* step, GraphShape g
                          call.angles != nullptr ? static_cast<const float*>(call.angles->data) : nullptr,
                          call.angles != nullptr ? call.angles->stride : 0};
   };
+  const float scale_log2 = layer.scale * std::numbers::log2e_v<float>;
   const AttentionParams params{
       .step = step,
       .qkv = qkv.data,
@@ -65,7 +66,8 @@ void PagedAttention::launch(Stream& stream, const DeviceStep* step, GraphShape g
       .out_stride = out.stride,
       .group = group(),
       .window = layer.window > 0 ? layer.window : std::numeric_limits<int32_t>::max(),
-      .scale_log2 = layer.scale * std::numbers::log2e_v<float>,
+      .scale_log2 = scale_log2,
+      .slack = kSlackLog2 / scale_log2,
       .queries = transform(layer.query_norm),
       .keys = transform(layer.key_norm),
       .cache = {reinterpret_cast<char*>(cache_.get()) + layer_bytes_ * layer.layer, shape.kv_heads}};

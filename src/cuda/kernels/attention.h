@@ -41,6 +41,9 @@ inline constexpr int kKeyTile = 2 * kPageTokens;
 inline constexpr int kSegmentTiles = 8;
 inline constexpr int kSegmentTokens = kSegmentTiles * kKeyTile;
 inline constexpr int kMaxGroup = 64;
+// A softmax keeps its peak until a weight would pass 2^8, which FP16 still holds. Most tiles then
+// need neither their largest score nor to rescale the values before them.
+inline constexpr float kSlackLog2 = 8;
 
 // One layer of the cache. Within a page, all K heads come first, then all V heads.
 struct CacheView {
@@ -66,6 +69,7 @@ struct AttentionParams {
   int32_t group;     // Query heads for each KV head.
   int32_t window;    // Never 0: INT32_MAX stands for none.
   float scale_log2;  // The scores' scale times log2(e).
+  float slack;       // kSlackLog2 / scale_log2
   HeadTransform queries;
   HeadTransform keys;
   CacheView cache;

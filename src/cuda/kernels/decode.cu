@@ -153,7 +153,7 @@ class Consumer {
     }
   }
 
-  // The mask covers the scores of a page that was not read.
+  // The scores of a page that was not read are all hidden.
   __device__ void weigh(int tile, const float* traded) {
     float scores[RowSoftmax::kScores];
 #pragma unroll
@@ -163,17 +163,21 @@ class Consumer {
       scores[i] = four.x, scores[i + 1] = four.z, scores[i + 2] = four.y, scores[i + 3] = four.w;
     }
     const auto score = [&](int i) -> float& { return scores[i]; };
-    if (work_.masks(tile, p_.window)) {
-      RowSoftmax::mask(score, work_.position() - tile * kKeyTile, p_.window);
+    const int own_key = work_.position() - tile * kKeyTile;
+    if (work_.ends_in(tile)) RowSoftmax::hide_after(score, own_key);
+    if (work_.begins_in(tile, p_.window)) RowSoftmax::hide_before(score, own_key - p_.window + 1);
+    if (__any_sync(kWholeWarp, softmax_.may_raise_peak(score, p_.slack))) {
+      softmax_.raise_peak(score, p_.slack, p_.scale_log2);
+      const float shrinks[2] = {__shfl_sync(kWholeWarp, softmax_.shrink(), lane_for(0)),
+                                __shfl_sync(kWholeWarp, softmax_.shrink(), lane_for(1))};
+#pragma unroll
+      for (int i = 0; i < 4 * kChunks; ++i) values_[i / 4][i % 4] *= shrinks[i % 2];
+    } else {
+      softmax_.keep_peak();
     }
-    softmax_.begin_tile(score, p_.scale_log2);
     softmax_.weigh<0, RowSoftmax::kScores>(score, p_.scale_log2);
 #pragma unroll
     for (int j = 0; j < kKeyTile / 8; ++j) weights_[j] = pack<Operand>(scores[2 * j], scores[2 * j + 1]);
-    const float shrinks[2] = {__shfl_sync(kWholeWarp, softmax_.shrink(), lane_for(0)),
-                              __shfl_sync(kWholeWarp, softmax_.shrink(), lane_for(1))};
-#pragma unroll
-    for (int i = 0; i < 4 * kChunks; ++i) values_[i / 4][i % 4] *= shrinks[i % 2];
   }
 
   // A product's 16 rows are a chunk and its twin: see `col_of`.

@@ -62,7 +62,7 @@ class Rows {
     pin(scores_);
     ring_.release(keys);
     if (warp_in_use_) {
-      begin_weights(work_.first_tile);
+      begin_weights(work_.first_tile, true);
       end_weights();
     }
 
@@ -81,7 +81,7 @@ class Rows {
       new_segment = tile % kSegmentTiles == 0;
       Softmax ended[2];
       if (new_segment) end_segment(ended);
-      if (warp_in_use_) begin_weights(tile);
+      if (warp_in_use_) begin_weights(tile, new_segment);
       wait_for_values();
       if (!warp_in_use_) continue;
       // In every arm, so that the exponentials interleave with the arm's own work.
@@ -89,7 +89,7 @@ class Rows {
         merge_segment(ended);
         set_aside();
         end_weights();
-      } else if (__all_sync(kWholeWarp, softmax_[0].shrink() == 1 && softmax_[1].shrink() == 1)) {
+      } else if (!rescales_) {
         end_weights();
       } else {
 #pragma unroll
@@ -164,17 +164,33 @@ class Rows {
 
   // Scores become weights in two parts, so that the exponentials, which are the slowest, overlap
   // first the products and then the work on their results.
-  __device__ void begin_weights(int tile) {
-    if (work_.masks(tile, p_.window)) {
+  __device__ void begin_weights(int tile, bool new_segment) {
+    const auto own_key = [&](int half) {
+      return work_.item.first_position + token_of(p_, half) - tile * kKeyTile;
+    };
+    if (work_.ends_in(tile)) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) RowSoftmax::hide_after(scores_of(half), own_key(half));
+    }
+    if (work_.begins_in(tile, p_.window)) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        RowSoftmax::mask(scores_of(half),
-                         work_.item.first_position + token_of(p_, half) - tile * kKeyTile,
-                         p_.window);
+        RowSoftmax::hide_before(scores_of(half), own_key(half) - p_.window + 1);
       }
     }
+    const auto may_raise = [&](int half) {
+      return softmax_[half].may_raise_peak(scores_of(half), p_.slack);
+    };
+    rescales_ = new_segment || __any_sync(kWholeWarp, may_raise(0) | may_raise(1));
+    if (rescales_) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) softmax_[half].begin_tile(scores_of(half), p_.scale_log2);
+      for (int half = 0; half < 2; ++half) {
+        softmax_[half].raise_peak(scores_of(half), p_.slack, p_.scale_log2);
+      }
+    } else {
+#pragma unroll
+      for (RowSoftmax& softmax : softmax_) softmax.keep_peak();
+    }
     weigh<0, kEarlyScores>();
   }
 
@@ -253,6 +269,7 @@ class Rows {
   Ring<kDim>& ring_;
   int warpgroup_;
   bool warp_in_use_;
+  bool rescales_;  // For this tile.
   int values_stage_;
 
   uint32_t queries_[kDim / 4] = {};

@@ -48,26 +48,53 @@ class RowSoftmax {
  public:
   static constexpr int kScores = kKeyTile / 4;
 
-  // `distance` is from the tile's first key to the row's own.
+  // Hides the keys after `last`, or before `first`. Both count from the tile's start.
+
   template <typename Score>
-  __device__ static void mask(Score score, int distance, int window) {
+  __device__ static void hide_after(Score score, int last) {
+    last -= threadIdx.x % 4 * 2;
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {
-      // A later key's distance wraps around, past any window.
-      const unsigned to_key = distance - threadIdx.x % 4 * 2 - (i / 2 * 8 + i % 2);
-      if (to_key >= static_cast<unsigned>(window)) score(i) = -INFINITY;
+      if (i / 2 * 8 + i % 2 > last) score(i) = -INFINITY;
     }
   }
 
   template <typename Score>
-  __device__ void begin_tile(Score score, float scale_log2) {
+  __device__ static void hide_before(Score score, int first) {
+    first -= threadIdx.x % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < kScores; ++i) {
+      if (i / 2 * 8 + i % 2 < first) score(i) = -INFINITY;
+    }
+  }
+
+  // A tile begins with `raise_peak`, or with `keep_peak` if this is false in all four lanes, which
+  // is quicker and gives the same bits. Integers compare three at a time, and in the floats' order
+  // while the larger is positive.
+  template <typename Score>
+  __device__ bool may_raise_peak(Score score, float slack) const {
+    int largest[2] = {};
+#pragma unroll
+    for (int i = 0; i < kScores; i += 2) {
+      // With casts instead, ptxas serializes the products that the scores come from.
+      asm("{ .reg .b32 a, b; mov.b32 a, %1; mov.b32 b, %2; max.s32 a, a, b; max.s32 %0, %0, a; }"
+          : "+r"(largest[i / 2 % 2])
+          : "f"(score(i)), "f"(score(i + 1)));
+    }
+    return max(largest[0], largest[1]) > __float_as_int(segment_.peak + slack);
+  }
+
+  __device__ void keep_peak() { shrink_ = 1; }
+
+  template <typename Score>
+  __device__ void raise_peak(Score score, float slack, float scale_log2) {
     // Several chains: a warp has no neighbour to hide an instruction's latency.
     float peaks[4];
 #pragma unroll
     for (int i = 0; i < kScores; ++i) peaks[i % 4] = i < 4 ? score(i) : fmaxf(peaks[i % 4], score(i));
     const float own = fmaxf(fmaxf(peaks[0], peaks[1]), fmaxf(peaks[2], peaks[3]));
     const float of_tile = reduce_lanes<4>(own, Max{});
-    const float peak = (of_tile - segment_.peak) * scale_log2 > kSlackLog2 ? of_tile : segment_.peak;
+    const float peak = of_tile > segment_.peak + slack ? of_tile : segment_.peak;
     shrink_ = fast_exp2((segment_.peak - peak) * scale_log2);
     segment_.peak = peak;
   }
@@ -101,10 +128,6 @@ class RowSoftmax {
   __device__ Softmax total() const { return total_; }
 
  private:
-  // The peak stays until a weight would pass 2^8, which FP16 still holds. Most tiles then have a
-  // shrink of exactly 1.
-  static constexpr float kSlackLog2 = 8;
-
   float sums_[2];  // Of this tile's weights.
   float shrink_;
   Softmax segment_;  // Its sum is over this lane's keys only.
