@@ -51,7 +51,7 @@ void print_products(Scaling scaling, const std::vector<int>& row_counts, bool ev
       if (projection.name == "head" && rows > 512) continue;
       const GemmShape shape = bench.shape(rows);
       print(plan_gemm(shape, Gpu::use().multiprocessors()), every_plan ? "  picked" : "");
-      for (const GemmPlan& plan : gemm_plans(shape, Gpu::use().multiprocessors())) {
+      for (const GemmPlan& plan : gemm_plans(shape)) {
         if (every_plan && !is_hopeless(plan, shape)) print(plan, "");
       }
     }

@@ -12,8 +12,10 @@
 namespace warploom::cuda {
 namespace {
 
-// Of a multiprocessor, where each block also costs a KiB.
-constexpr int kSharedBytes = 228 * 1024;
+// On a multiprocessor, where they hide each other's latency. A deeper ring only crowds the memory
+// system.
+constexpr int kDecodeBlocks = 2;
+constexpr int kDecodeRingBytes = 66 * 1024;
 
 }  // namespace
 
@@ -38,11 +40,8 @@ PagedAttention::PagedAttention(Stream& stream, const BackendOptions& options, in
   stream.clear(arrivals_.get(), heads * sizeof(int32_t));
 }
 
-// On a multiprocessor. Two hide each other's latency; one has room for all of a short context.
-int PagedAttention::decode_blocks_each(int rows) const { return rows == 1 ? 1 : 2; }
-
-AttentionShape PagedAttention::shape_for(int rows) const {
-  return {group(), options_.cache.kv_heads, decode_blocks_each(rows) * Gpu::use().multiprocessors(),
+AttentionShape PagedAttention::shape() const {
+  return {group(), options_.cache.kv_heads, kDecodeBlocks * Gpu::use().multiprocessors(),
           page_bytes()};
 }
 
@@ -50,7 +49,7 @@ void PagedAttention::launch(Stream& stream, const DeviceStep* step, GraphShape g
                             const AttentionCall& call) const {
   const auto& [layer, qkv, angles, out] = call;
   const int head_dim = options_.cache.head_dim;
-  const AttentionShape shape = shape_for(graph.rows);
+  const AttentionShape shape = this->shape();
   const auto transform = [&](const Norm& norm) {
     return HeadTransform{norm.weight, norm.epsilon,
                          call.angles != nullptr ? static_cast<const float*>(call.angles->data) : nullptr,
@@ -74,8 +73,7 @@ void PagedAttention::launch(Stream& stream, const DeviceStep* step, GraphShape g
   const std::string form = fmt::format("{}{}_{}", head_dim, options_.float8_cache ? "_fp8" : "",
                                        name_of(options_.dtype));
   const int stage_bytes = 2 * cached_head_bytes(head_dim, options_.cache_dtype());
-  const int ring_bytes = kSharedBytes / decode_blocks_each(graph.rows) - 1024 - kDecodeFixedBytes;
-  const int stages = std::min(ring_bytes / stage_bytes, kDecodeMaxStages);
+  const int stages = std::max(kDecodeRingBytes / stage_bytes, 3);
 
   if (!graph.decodes_alone) stream.launch("store_kv_" + form, {graph.rows, kStoreKvThreads}, params);
   stream.launch("decode_" + form, {shape.decode_blocks, kDecodeThreads, stages * stage_bytes},

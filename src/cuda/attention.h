@@ -30,7 +30,7 @@ class PagedAttention {
 
   PagedAttention(Stream& stream, const BackendOptions& options, int pages);
 
-  AttentionShape shape_for(int rows) const;
+  AttentionShape shape() const;
   void launch(Stream& stream, const DeviceStep* step, GraphShape graph,
               const AttentionCall& call) const;
 
@@ -39,7 +39,6 @@ class PagedAttention {
   size_t page_bytes() const {  // In one layer.
     return options_.cache.page_bytes(options_.cache_dtype()) / options_.cache.layers;
   }
-  int decode_blocks_each(int rows) const;
 
   BackendOptions options_;
   size_t layer_bytes_;

@@ -120,7 +120,7 @@ class CudaBackend final : public Backend {
     const ProfilerRange range("warploom: submit step");
     Gpu::use();
     const auto rows = static_cast<int>(step.tokens.size());
-    plan_.replace(step, attention_->shape_for(rows));
+    plan_.replace(step, attention_->shape());
     const auto graph = graphs_.lower_bound({plan_.decodes_alone(), rows});
     if (graph == graphs_.end() || graph->first.decodes_alone != plan_.decodes_alone()) {
       throw Error("a step of {} rows is too large", rows);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <numbers>
 
 #include "cuda/gpu.h"
@@ -66,6 +67,18 @@ GemmOutput output_of(const Product& product) {
   return product.out.dtype == DType::kFloat16 ? GemmOutput::kFloat16 : GemmOutput::kBFloat16;
 }
 
+Handover handover_of(const GemmShape& shape, const GemmPlan& plan) {
+  constexpr int kMostRows = 32;
+  constexpr double kLeadSeconds = 4e-6;
+  const Gpu& gpu = Gpu::use();
+  const int blocks = plan.tiles_for(shape);
+  if (shape.max_rows > kMostRows || blocks > gpu.multiprocessors()) return {};
+  const double step_seconds =
+      blocks * plan.tile.cols * plan.tile.chunks * kGemmChunkBytes / gpu.memory_bytes_s();
+  return {static_cast<int>(std::ceil(kLeadSeconds / step_seconds)),
+          static_cast<int>(step_seconds * 1e9), true};
+}
+
 GemmParams params_of(const Product& product, const GemmPlan& plan) {
   const auto& [weight, in, out, rows, max_rows] = product;
   const GemmTile& tile = plan.tile;
@@ -94,6 +107,7 @@ GemmParams params_of(const Product& product, const GemmPlan& plan) {
                     .stages = plan.stages,
                     .x_sharers = plan.x_sharers,
                     .weight_sharers = plan.weight_sharers,
+                    .handover = handover_of(product.shape(), plan),
                     .output = output_of(product),
                     .gated = weight.gated,
                     .adds = weight.adds,

@@ -13,14 +13,12 @@ constexpr std::array kTiles{WARPLOOM_GEMM_TILES(WARPLOOM_PLAIN)            //
                             WARPLOOM_GEMM_TILES_BY_ROWS(WARPLOOM_BY_ROWS)  //
                             WARPLOOM_GEMM_TILES_BY_BLOCKS(WARPLOOM_BY_BLOCKS)};
 
-// A whole multiprocessor's shared memory, or half of it, which leaves the next product room to load
-// its weights. A product of several waves takes it whole, or two of its blocks might share one.
-constexpr int kWholeSharedBytes = 226 * 1024;
-constexpr int kHalfSharedBytes = 108 * 1024;
+// A multiprocessor's whole shared memory. With less, two blocks might share one while others idle.
+constexpr int kSharedBytes = 226 * 1024;
 constexpr int kFewestStages = 3;
 
 // With so few rows, so many blocks stream weights as fast as all would. The next product's blocks
-// then find free multiprocessors, instead of crowding two to each of the first that finish.
+// then find free multiprocessors, where they load their first weights meanwhile.
 constexpr int kStreamingRows = 8;
 constexpr int kStreamingBlocks = 64;
 
@@ -29,18 +27,12 @@ bool can_run(const GemmTile& tile, const GemmShape& shape) {
          (!shape.writes_codes || tile.cols == kCodesTileCols);
 }
 
-GemmPlan plan_with(const GemmShape& shape, GemmTile tile, int x_sharers, int weight_sharers,
-                   int multiprocessors) {
+GemmPlan plan_with(const GemmShape& shape, GemmTile tile, int x_sharers, int weight_sharers) {
   const int x_rows =
       tile.warpgroups == 1 ? std::min(64, round_up(shape.max_rows, 8 * x_sharers)) : 128;
   GemmPlan plan{tile, x_rows, x_sharers, weight_sharers, 0};
-  const auto stages_in = [&](int bytes) {
-    return std::min((bytes - plan.shared_bytes()) / tile.stage_bytes(x_rows), kGemmMaxStages);
-  };
-  const bool half = shape.max_rows <= 32 && tile.warpgroups == 1 &&
-                    plan.tiles_for(shape) <= multiprocessors &&
-                    stages_in(kHalfSharedBytes) >= kFewestStages;
-  plan.stages = stages_in(half ? kHalfSharedBytes : kWholeSharedBytes);
+  plan.stages =
+      std::min((kSharedBytes - plan.shared_bytes()) / tile.stage_bytes(x_rows), kGemmMaxStages);
   return plan;
 }
 
@@ -60,13 +52,13 @@ double cost_of(const GemmPlan& plan, const GemmShape& shape, int multiprocessors
 
 }  // namespace
 
-std::vector<GemmPlan> gemm_plans(const GemmShape& shape, int multiprocessors) {
+std::vector<GemmPlan> gemm_plans(const GemmShape& shape) {
   std::vector<GemmPlan> plans;
   for (const GemmTile& tile : kTiles) {
     if (!can_run(tile, shape)) continue;
     for (const auto& [x_sharers, weight_sharers] : {std::pair{1, 1}, {2, 1}, {1, 2}}) {
       if (weight_sharers > 1 && shape.max_rows <= 64 * tile.warpgroups) continue;
-      const GemmPlan plan = plan_with(shape, tile, x_sharers, weight_sharers, multiprocessors);
+      const GemmPlan plan = plan_with(shape, tile, x_sharers, weight_sharers);
       if (plan.stages >= kFewestStages) plans.push_back(plan);
     }
   }
@@ -74,7 +66,7 @@ std::vector<GemmPlan> gemm_plans(const GemmShape& shape, int multiprocessors) {
 }
 
 GemmPlan plan_gemm(const GemmShape& shape, int multiprocessors) {
-  return std::ranges::min(gemm_plans(shape, multiprocessors), {}, [&](const GemmPlan& plan) {
+  return std::ranges::min(gemm_plans(shape), {}, [&](const GemmPlan& plan) {
     const int tiles = plan.tiles_for(shape);
     const bool streams = shape.max_rows <= kStreamingRows && plan.tile.warpgroups == 1 &&
                          plan.cluster() == 1 && tiles >= kStreamingBlocks &&

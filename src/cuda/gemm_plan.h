@@ -35,7 +35,7 @@ struct GemmPlan {
 };
 
 // Every plan that can run the shape, and the one that we expect to be fastest.
-std::vector<GemmPlan> gemm_plans(const GemmShape& shape, int multiprocessors);
+std::vector<GemmPlan> gemm_plans(const GemmShape& shape);
 GemmPlan plan_gemm(const GemmShape& shape, int multiprocessors);
 
 }  // namespace warploom::cuda

@@ -36,6 +36,9 @@ Gpu::Gpu() {
                      name_);
   }
   multiprocessors_ = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  // Two transfers a cycle, of which some 90% carry data.
+  memory_bytes_s_ = 0.9 * 2e3 * attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) *
+                    attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8;
   block_shared_bytes_ = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
 
   check(driver().cuDevicePrimaryCtxRetain(&context_, device));

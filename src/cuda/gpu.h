@@ -17,6 +17,7 @@ class Gpu {
 
   const std::string& name() const { return name_; }
   int multiprocessors() const { return multiprocessors_; }
+  double memory_bytes_s() const { return memory_bytes_s_; }  // What a good kernel reads.
 
   struct Memory {
     size_t free;
@@ -35,6 +36,7 @@ class Gpu {
   std::unordered_map<std::string, CUmodule> modules_;  // By the names of their kernels.
   std::string name_;
   int multiprocessors_ = 0;
+  double memory_bytes_s_ = 0;
   int block_shared_bytes_ = 0;
 };
 

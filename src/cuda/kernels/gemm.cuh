@@ -9,7 +9,7 @@ template <typename T, Scaling kScaling, int kWarpgroups, int kCols, int kChunks>
 class Gemm {
  public:
   __device__ static void run(const GemmParams& params) {
-    __shared__ uint64_t barriers[2 * kGemmMaxStages];
+    __shared__ uint64_t barriers[2 * kGemmMaxStages + 1];
     extern __shared__ __align__(1024) char ring[];
     Gemm(params, Barrier::first_of(barriers), warp_uniform(shared_address(ring))).run();
   }
@@ -26,6 +26,7 @@ class Gemm {
   struct Tile {
     int row;
     int weight_row;
+    bool is_rehearsal;
   };
 
   // An FP8 chain may be cut again at a step of zeros, so every tile takes as many of them.
@@ -49,6 +50,7 @@ class Gemm {
       Barrier::publish();
     }
     if (warp == 0 && elect_one()) {
+      x_exists().init(1);
       prefetch_map(p_.weight);
       prefetch_map(p_.x);
       if (kByBlocks) prefetch_map(p_.x_scales);
@@ -65,6 +67,9 @@ class Gemm {
     }
   }
 
+  // The kernel ahead has finished.
+  __device__ Barrier x_exists() const { return full_[2 * kGemmMaxStages]; }
+
   // `blocks` is 1 or 2, which spares a division.
   __device__ static int rank_among(int blocks) { return blockIdx.x & (blocks - 1); }
   __device__ static int among(int count, int blocks) {
@@ -73,19 +78,19 @@ class Gemm {
 
   // A cluster's blocks always have the same number of tiles; some may lie past the edge.
   template <typename Visit>
-  __device__ void for_each_tile(Visit visit) const {
+  __device__ void for_each_tile(bool rehearses, Visit visit) const {
     const int rank = rank_among(cluster_);
     const int down = among(ceil_div(rows_, kRows), p_.weight_sharers);
     const int across = among(ceil_div(p_.weight_rows, kCols), p_.x_sharers);
     const int band = among(kBandRows / kRows, p_.weight_sharers);
     for (int index = among(blockIdx.x - rank, cluster_); index < down * across;
-         index += among(gridDim.x, cluster_)) {
+         index += rehearses ? 0 : among(gridDim.x, cluster_), rehearses = false) {
       const int top = index / (band * across) * band;
       const int height = min(band, down - top);
       const int within = index - top * across;
       visit(Tile{
           ((top + within % height) * p_.weight_sharers + rank_among(p_.weight_sharers)) * kRows,
-          (within / height * p_.x_sharers + rank_among(p_.x_sharers)) * kCols});
+          (within / height * p_.x_sharers + rank_among(p_.x_sharers)) * kCols, rehearses});
     }
   }
 
@@ -145,13 +150,19 @@ class Gemm {
 
     RingCursor ring;
     bool waited = false;
-    for_each_tile([&](Tile tile) {
+    for_each_tile(false, [&](Tile tile) {
       int step = 0;
       if (!waited) {
         // Weights never change, so they fill the ring while the kernel ahead still runs.
-        const int early = min(p_.stages, steps_);
+        int early = 0;
 #pragma unroll 1
-        for (int stage = 0; stage < early; ++stage) load_weights(tile, stage, stage);
+        for (uint32_t due = nanoseconds(); early < min(p_.stages, steps_);) {
+          if (x_exists().is_complete(0)) break;
+          if (static_cast<int>(nanoseconds() - due) < 0) continue;
+          load_weights(tile, early, early);
+          ++early;
+          due += p_.handover.pace_ns;
+        }
         wait_for_previous_kernel();
         waited = true;
 #pragma unroll 1
@@ -159,6 +170,7 @@ class Gemm {
       }
 #pragma unroll 1
       for (; step < steps_; ++step, ring.advance(p_.stages)) {
+        if (step + p_.handover.lead_steps >= steps_) let_next_kernel_start();
         empty_[ring.stage].wait(ring.lap ^ 1);
         load_weights(tile, step, ring.stage);
         load_x(tile, step, ring.stage);
@@ -178,22 +190,30 @@ class Gemm {
     empty_.in_block(lane % 2)[stage].arrive_in_cluster(lane < cluster_);
   }
 
-  // Consumers wait for the kernel ahead only to read row scales: x arrives after the producer has.
+  // Consumers need wait for the kernel ahead only to read row scales: x arrives after the producer
+  // has. A tile's first warp has the rows that are in use, so its last is free to watch.
   __device__ void consume() const {
     const int warp = warp_index();
     const uint32_t scales = run_scales_at(p_.stages) + warp * shape().warp_bytes();
     RingCursor ring;
-    for_each_tile([&](Tile tile) {
-      if (kScaling == Scaling::kRows) wait_for_previous_kernel();
-      const Finish<T, kScaling, kCols> finish(p_, rows_, tile.row + 16 * warp, tile.weight_row,
-                                              scales);
+    if (warp == 4 * kWarpgroups - 1 && rows_ > 0) {
+      wait_for_previous_kernel();
+      if (elect_one()) x_exists().arrive();
+    }
+    for_each_tile(kWarpgroups == 1 && p_.handover.rehearses && warp == 0, [&](Tile tile) {
+      if (kScaling == Scaling::kRows && !tile.is_rehearsal) wait_for_previous_kernel();
+      const Finish<T, kScaling, kCols> finish(p_, tile.is_rehearsal ? 0 : rows_,
+                                              tile.row + 16 * warp, tile.weight_row, scales);
       float sums[kCols / 2];
-      if constexpr (kByBlocks) {
+      if (tile.is_rehearsal) {
+#pragma unroll
+        for (float& sum : sums) sum = 0;
+      } else if constexpr (kByBlocks) {
         sum_blocks(sums, ring, warp);
       } else {
         sum_chain(sums, ring, warp);
       }
-      finish(sums);
+      if (finish.has_work() || tile.is_rehearsal) finish(sums);
     });
   }
 

@@ -11,9 +11,8 @@
 //         Scaling::kBlocks each chunk is a chain of its own, which is scaled and added in fp32.
 //         Nothing splits K, so tile shape and batch cannot change a bit. Few rows fill the GPU with
 //         narrow tiles instead.
-// Launch: weights start to load before the kernel ahead has finished. The next kernel may start
-//         once the last load is issued: any sooner, and its loads would only delay these, where
-//         now they keep memory busy between the two products.
+// Launch: weights start to load before the kernel ahead has finished, and the next kernel may start
+//         as the last loads are issued, so memory stays busy between two products. See Handover.
 // Graphs: the row count comes from device memory. Rows past it are not written.
 // Floor:  weight bytes / memory bandwidth, or operations / tensor rate; measured by kernel_bench.
 // Needs:  sm_90a; rows of x and W padded with zeros to whole chunks.
@@ -96,6 +95,17 @@ struct GemmTile {
 
 enum class GemmOutput : uint8_t { kFloat16, kBFloat16, kFloat32, kCodes };
 
+// With few rows, the time between products counts. All zero with many.
+struct Handover {
+  // The next kernel may start this many steps before the end, since it takes a while to load.
+  int32_t lead_steps;
+  // Between loads while the kernel ahead runs. A burst would fill the memory system's queues, and
+  // that kernel's own few loads would wait behind it.
+  int32_t pace_ns;
+  // The code that finishes a tile runs once beforehand and stores nothing, which caches it.
+  bool rehearses;
+};
+
 struct GemmParams {
   // Both are [chunk, row, byte]. Those who share a box load a slice each: of its chunks if it has
   // several, or else of its rows.
@@ -121,6 +131,7 @@ struct GemmParams {
   int32_t stages;
   int32_t x_sharers;  // The cluster's size is their product, which is 1 or 2.
   int32_t weight_sharers;
+  Handover handover;
 
   // activation(v) = v * sigmoid(v * (linear + cubic * v^2)), which covers SiLU and tanh-GELU. There
   // is none if `linear` is 0.

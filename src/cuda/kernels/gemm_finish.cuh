@@ -77,8 +77,10 @@ class Finish {
     }
   }
 
+  __device__ bool has_work() const { return first_row_ < rows_ && weight_row_ < p_.weight_rows; }
+
+  // Without any rows, it stores nothing.
   __device__ void operator()(Sums& sums) const {
-    if (!has_work()) return;
     if (has_column_scales()) scale(sums);
     if (p_.bias != nullptr) add_bias(sums);
     if (p_.linear != 0) activate(sums);
@@ -98,7 +100,6 @@ class Finish {
   }
 
  private:
-  __device__ bool has_work() const { return first_row_ < rows_ && weight_row_ < p_.weight_rows; }
   // Tested at run time even where it always holds: ptxas otherwise scales the sums into a second
   // set of registers.
   __device__ bool has_column_scales() const {

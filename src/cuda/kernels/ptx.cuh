@@ -44,6 +44,13 @@ __device__ inline void wait_for_previous_kernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
+// It wraps around.
+__device__ inline uint32_t nanoseconds() {
+  uint32_t now;
+  asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(now));
+  return now;
+}
+
 __device__ inline void sync_cluster() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
@@ -122,6 +129,17 @@ class Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address_),
                  "r"(bytes)
                  : "memory");
+  }
+
+  __device__ bool is_complete(int parity) const {
+    int complete;
+    asm volatile(
+        "{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;"
+        "  selp.b32 %0, 1, 0, done; }"
+        : "=r"(complete)
+        : "r"(address_), "r"(parity)
+        : "memory");
+    return complete != 0;
   }
 
   // Until the phase of this parity is complete. After some 17 s it traps, which fails the step

@@ -46,34 +46,67 @@ struct Logits {
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const int token = first + i * kSweep;
-        if (token < count) loaded[i] = load(token);
+        if (token < count) loaded[i] = raw(token);
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        const int token = first + i * kSweep;
-        if (token < count) visit(canonical(loaded[i].x), token);
-        if (token + 1 < count) visit(canonical(loaded[i].y), token + 1);
-        if (token + 2 < count) visit(canonical(loaded[i].z), token + 2);
-        if (token + 3 < count) visit(canonical(loaded[i].w), token + 3);
+        if (first + i * kSweep < count) visit_four(loaded[i], first + i * kSweep, visit);
       }
     }
   }
 
-  __device__ float4 load(int token) const {
-    const float4 all = load_penalized(token);
+  template <typename Visit>
+  __device__ void visit_four(float4 loaded, int token, Visit visit) const {
+    const float4 four = adjusted(loaded, token);
+    visit(canonical(four.x), token);
+    if (token + 1 < count) visit(canonical(four.y), token + 1);
+    if (token + 2 < count) visit(canonical(four.z), token + 2);
+    if (token + 3 < count) visit(canonical(four.w), token + 3);
+  }
+
+  __device__ float4 raw(int token) const { return *reinterpret_cast<const float4*>(values + token); }
+
+  __device__ float4 adjusted(float4 loaded, int token) const {
+    const float4 all = penalized(loaded, token);
     if (mask_start < 0) return all;
     const MaskWord bits = masks[mask_start + token / kMaskWordBits] >> token % kMaskWordBits;
     return {(bits & 1) != 0 ? all.x : -INFINITY, (bits & 2) != 0 ? all.y : -INFINITY,
             (bits & 4) != 0 ? all.z : -INFINITY, (bits & 8) != 0 ? all.w : -INFINITY};
   }
 
-  __device__ float4 load_penalized(int token) const {
-    const float4 raw = *reinterpret_cast<const float4*>(values + token);
+  __device__ float4 penalized(float4 raw, int token) const {
     if (counts == nullptr) return raw;
     const ushort4 seen = *reinterpret_cast<const ushort4*>(counts + token);
     if ((seen.x | seen.y | seen.z | seen.w) == 0) return raw;
     return {penalize(raw.x, seen.x, params), penalize(raw.y, seen.y, params),
             penalize(raw.z, seen.z, params), penalize(raw.w, seen.w, params)};
+  }
+
+  // This thread's best candidate. Only four logits at a time are compared, as floats.
+  __device__ Wide best() const {
+    constexpr int kInFlight = 6;
+    constexpr int kSweep = 4 * kSampleThreads;
+    const int whole = count / 4 * 4;
+    float peak = -INFINITY;
+    int peak_at = 4 * threadIdx.x;
+    for (int first = 4 * threadIdx.x; first < whole; first += kInFlight * kSweep) {
+      float4 loaded[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) loaded[i] = raw(min(first + i * kSweep, whole - 4));
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const int token = first + i * kSweep;
+        if (token >= whole) break;
+        const float4 four = adjusted(loaded[i], token);
+        const float own = fmaxf(fmaxf(four.x, four.y), fmaxf(four.z, four.w));
+        if (own > peak) peak = own, peak_at = token;
+      }
+    }
+    Wide best = 0;
+    const auto visit = [&](float logit, TokenId token) { best = max(best, candidate(logit, token)); };
+    if (peak_at < whole) visit_four(raw(peak_at), peak_at, visit);
+    if (whole < count && whole % kSweep == 4 * threadIdx.x) visit_four(raw(whole), whole, visit);
+    return best;
   }
 
   // This thread's best candidate under `limit`.
@@ -148,7 +181,7 @@ __device__ uint32_t find_cut(const Logits& logits, Weight weight, Target target)
 
 __device__ TokenId choose(const Logits& logits, int position) {
   const SamplingParams& params = logits.params;
-  const Wide largest = reduce_block(logits.best_below(~Wide{0}), Max{});
+  const Wide largest = reduce_block(logits.best(), Max{});
   const float peak = value_of(largest);
   if (peak == -INFINITY && logits.mask_start >= 0)
     return first_allowed(logits.masks + logits.mask_start, logits.count);
@@ -186,7 +219,7 @@ __device__ TokenId choose(const Logits& logits, int position) {
 
 // Fills in the chosen token's logprob and rank, and the alternatives.
 __device__ void report_logprobs(const Logits& logits, TokenId chosen, SampleResult& result) {
-  Wide own = logits.best_below(~Wide{0});
+  Wide own = logits.best();
   Wide next = reduce_block(own, Max{});
   const float peak = value_of(next);
   float sum = 0;
