@@ -10,6 +10,7 @@ namespace warploom::cuda {
 struct GemmShape {
   int max_rows;
   int weight_rows;
+  int inputs;
   Scaling scaling;  // Of x.
   bool has_run_scales;
   bool writes_codes;

@@ -324,7 +324,7 @@ class Consumer {
   DecodeRing<kDim, kFloat8> ring_;
   Shared<T, kDim, kFloat8>& shared_;
   unsigned warp_ = warp_index();
-  unsigned lane_ = __shfl_xor_sync(kWholeWarp, threadIdx.x % 32, 0);  // Or else it is read anew at every use.
+  unsigned lane_ = opaque(threadIdx.x % 32);
   unsigned works_ = 0;
   unsigned entries_ = 0;
   unsigned trades_ = 0;

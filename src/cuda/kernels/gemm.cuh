@@ -35,9 +35,10 @@ class Gemm {
         full_(barriers),
         empty_(barriers[kGemmMaxStages]),
         ring_(ring),
+        described_ring_(warp_uniform(describe(ring))),
         rows_(*params.rows),
         cluster_(params.x_sharers * params.weight_sharers),
-        x_chunk_bytes_(params.x_rows * kGemmChunkBytes),
+        scales_(warp_uniform(x_at(params.stages))),
         steps_(ceil_div(round_up(params.chunks, kScaling == Scaling::kRows ? kGemmMaxChunks : 1),
                         kChunks)) {}
 
@@ -94,13 +95,15 @@ class Gemm {
     }
   }
 
+  __device__ int x_rows() const { return kWarpgroups == 1 ? p_.x_rows : kRows; }
+
   // A stage holds its chunks of x, then its chunks of weights.
   __device__ uint32_t x_at(int stage) const {
-    return ring_ + stage * shape().operand_bytes(p_.x_rows);
+    return ring_ + stage * shape().operand_bytes(x_rows());
   }
-  __device__ uint32_t weights_at(int stage) const { return x_at(stage) + kChunks * x_chunk_bytes_; }
+  __device__ uint32_t weights_at(int stage) const { return x_at(stage) + kChunks * x_rows() * kGemmChunkBytes; }
   __device__ uint32_t run_scales_at(int stage) const {
-    return x_at(p_.stages) + stage * shape().scale_bytes(p_.x_rows);
+    return scales_ + stage * shape().scale_bytes(x_rows());
   }
   __device__ uint32_t x_scales_at(int stage) const { return run_scales_at(stage) + 128; }
 
@@ -128,10 +131,10 @@ class Gemm {
   };
 
   __device__ void produce() const {
-    const Slice x(p_.x, p_.x_rows, p_.x_sharers, false);
+    const Slice x(p_.x, x_rows(), p_.x_sharers, false);
     const Slice weights(p_.weight, kCols, p_.weight_sharers, p_.stream_weights);
     const bool has_run_scales = kByBlocks && p_.has_run_scales;
-    const int bytes = shape().operand_bytes(p_.x_rows) + (kByBlocks ? 4 * kChunks * p_.x_rows : 0) +
+    const int bytes = shape().operand_bytes(x_rows()) + (kByBlocks ? 4 * kChunks * x_rows() : 0) +
                       (has_run_scales ? kChunks * shape().runs() * sizeof(RunScales) : 0);
     const auto load_weights = [&](Tile tile, int step, int stage) {
       full_[stage].arrive_expecting(bytes);
@@ -224,21 +227,29 @@ class Gemm {
 #pragma unroll
     for (int byte = 0; byte < kGemmChunkBytes; byte += 32) {
       multiply<T>(
-          sums, offset_by(x, chunk * x_chunk_bytes_ + byte),
+          sums, offset_by(x, chunk * x_rows() * kGemmChunkBytes + byte),
           offset_by(weights, chunk * kWeightChunkBytes + first_col * kGemmChunkBytes + byte),
           add || byte > 0);
     }
   }
 
+  // One multiply and add from the stage's number, as the first product waits for it.
+  __device__ uint64_t describe_in(int stage, uint32_t offset) const {
+    const uint32_t low = described_ring_ + offset / 16 + stage * (shape().operand_bytes(x_rows()) / 16);
+    return describe(0) >> 32 << 32 | low;
+  }
   __device__ uint64_t describe_x(int stage, int warp) const {
-    return describe(x_at(stage) + warp / 4 * 64 * kGemmChunkBytes);
+    return describe_in(stage, (kWarpgroups == 1 ? 0 : warp >> 2) * 64 * kGemmChunkBytes);
+  }
+  __device__ uint64_t describe_weights(int stage) const {
+    return describe_in(stage, kChunks * x_rows() * kGemmChunkBytes);
   }
 
   __device__ void sum_chain(float (&sums)[kCols / 2], RingCursor& ring, int warp) const {
     int previous = 0;
     for (int step = 0; step < steps_; ++step, ring.advance(p_.stages)) {
       const uint64_t x = describe_x(ring.stage, warp);
-      const uint64_t weights = describe(weights_at(ring.stage));
+      const uint64_t weights = describe_weights(ring.stage);
       full_[ring.stage].wait(ring.lap);
       begin_products();
 #pragma unroll
@@ -255,40 +266,51 @@ class Gemm {
     release(previous);
   }
 
-  // What a thread multiplies one chunk's sums by: [run][group's parity][half].
-  using ChunkScales = float[ceil_div(kCols, kScaleRunRows)][2][2];
+  // A wide tile has registers for half of its columns at a time, and a narrow one for all of a
+  // stage's chunks. That much is a piece.
+  static constexpr int kPiece = kCols > 128 ? kCols / 2 : kCols;
+  static constexpr int kPieceRuns = ceil_div(kPiece, kScaleRunRows);
 
-  __device__ void load_scales(ChunkScales& scales, int stage, int chunk, int warp) const {
-    // Rows that were not loaded read another's scale.
-    const int row = min(16 * warp, p_.x_rows - 8) + threadIdx.x % 32 / 4;
-    const uint32_t upper = x_scales_at(stage) + 4 * (chunk * p_.x_rows + row);
-    const float of_x[2] = {in_shared<float>(upper), in_shared<float>(upper + 4 * 8)};
+  struct PieceScales {
+    float of_x[kChunks][2];
+    float2 of_weights[kChunks][kPieceRuns];
+  };
+
+  // `own_row` is the offset of this thread's upper row.
+  __device__ PieceScales load_scales(int stage, int first_col, int own_row) const {
+    PieceScales scales;
 #pragma unroll
-    for (int run = 0; run < shape().runs(); ++run) {
-      float2 of_weights{1, 1};
-      if (shape().fits_runs() && p_.has_run_scales) {
-        of_weights = in_shared<float2>(run_scales_at(stage) +
-                                       (chunk * shape().runs() + run) * sizeof(RunScales));
-      }
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const uint32_t upper = x_scales_at(stage) + 4 * chunk * x_rows() + own_row;
+      scales.of_x[chunk][0] = in_shared<float>(upper);
+      scales.of_x[chunk][1] = in_shared<float>(upper + 4 * 8);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        scales[run][0][half] = of_x[half] * of_weights.x;
-        scales[run][1][half] = of_x[half] * of_weights.y;
+      for (int run = 0; run < kPieceRuns; ++run) {
+        const int index = chunk * shape().runs() + first_col / kScaleRunRows + run;
+        scales.of_weights[chunk][run] =
+            shape().fits_runs() && p_.has_run_scales
+                ? in_shared<float2>(run_scales_at(stage) + index * sizeof(RunScales))
+                : float2{1, 1};
       }
     }
+    return scales;
   }
 
-  // A warpgroup scales one piece of the tile while the other's products run. A wide tile has
-  // registers for half of its columns at a time, and a narrow one for all of a stage's chunks.
+  // A warpgroup scales one piece while the other's products run. Whatever else a piece needs is
+  // fetched during the products of the piece before, or it would leave the tensor cores idle.
   __device__ void sum_blocks(float (&sums)[kCols / 2], RingCursor& ring, int warp) const {
-    constexpr int kPiece = kCols > 128 ? kCols / 2 : kCols;
     float chunk_sums[kChunks][kPiece / 2];
 #pragma unroll
     for (float& sum : sums) sum = 0;
-    for (int step = 0; step < steps_; ++step, ring.advance(p_.stages)) {
-      const uint64_t x = describe_x(ring.stage, warp);
-      const uint64_t weights = describe(weights_at(ring.stage));
-      full_[ring.stage].wait(ring.lap);
+    // Rows that were not loaded read another's scale.
+    const int own_row = opaque(4 * (min(16 * warp, x_rows() - 8) + threadIdx.x % 32 / 4));
+    full_[ring.stage].wait(ring.lap);
+    PieceScales next = load_scales(ring.stage, 0, own_row);
+    for (int left = steps_ - 1; left >= 0; --left) {
+      const int stage = ring.stage;
+      const uint64_t x = describe_x(stage, warp);
+      const uint64_t weights = describe_weights(stage);
+      ring.advance(p_.stages);
 #pragma unroll
       for (int first_col = 0; first_col < kCols; first_col += kPiece) {
 #pragma unroll
@@ -299,22 +321,32 @@ class Gemm {
           start_chunk(chunk_sums[chunk], x, weights, chunk, first_col, false);
         }
         commit_products();
-        ChunkScales scales[kChunks];
+
+        float scales[kChunks][kPieceRuns][2][2];  // [group's parity][half]
 #pragma unroll
-        for (int chunk = 0; chunk < kChunks; ++chunk) {
-          load_scales(scales[chunk], ring.stage, chunk, warp);
+        for (int i = 0; i < kChunks * kPieceRuns * 2; ++i) {
+          const int chunk = i / 2 / kPieceRuns, run = i / 2 % kPieceRuns, half = i % 2;
+          scales[chunk][run][0][half] = next.of_x[chunk][half] * next.of_weights[chunk][run].x;
+          scales[chunk][run][1][half] = next.of_x[chunk][half] * next.of_weights[chunk][run].y;
+        }
+        const bool ends_stage = first_col + kPiece == kCols;
+        if (!ends_stage) {
+          next = load_scales(stage, first_col + kPiece, own_row);
+        } else if (left > 0) {
+          full_[ring.stage].wait(ring.lap);
+          next = load_scales(ring.stage, 0, own_row);
         }
         wait_for_products<0>();
-        if (first_col + kPiece == kCols) {
+        if (ends_stage) {
           __syncwarp();  // Every lane has its scales.
-          release(ring.stage);
+          release(stage);
         }
 #pragma unroll
         for (int chunk = 0; chunk < kChunks; ++chunk) {
           pin(chunk_sums[chunk]);
 #pragma unroll
           for (int i = 0; i < kPiece / 2; ++i) {
-            const int group = first_col / 8 + i / 4;
+            const int group = i / 4;
             float& sum = sums[first_col / 2 + i];
             sum = fmaf(chunk_sums[chunk][i],
                        scales[chunk][8 * group / kScaleRunRows][group % 2][i / 2 % 2], sum);
@@ -328,9 +360,10 @@ class Gemm {
   Barrier full_;
   Barrier empty_;
   uint32_t ring_;
+  uint32_t described_ring_;  // The low word of its description.
   int rows_;
   int cluster_;
-  int x_chunk_bytes_;
+  uint32_t scales_;
   int steps_;
 };
 

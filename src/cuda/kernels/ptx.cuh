@@ -21,6 +21,10 @@ __device__ V& in_shared(uint32_t address) {
 // Tells the compiler that the value is the same across the warp, so uniform registers can hold it.
 __device__ inline int warp_uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 
+// The same value, which the compiler must keep: it would rather compute it anew at every use. The
+// whole warp must call it.
+__device__ inline int opaque(int value) { return __shfl_xor_sync(kWholeWarp, value, 0); }
+
 __device__ inline int warp_index() { return warp_uniform(threadIdx.x / 32); }
 
 // True in one lane of the warp. Unlike a test of the lane's index, it tells the compiler so, which
