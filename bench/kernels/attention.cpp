@@ -65,14 +65,13 @@ AttentionTime time_attention(const AttentionCase& test) {
   });
   backend->write(qkv, noise(rows, cols));
 
-  const auto run = [&](const Step& step) {
-    backend->submit(step);
+  for (const Step& prompt : prompts) {
+    backend->submit(prompt);
     backend->wait();
-  };
-  for (const Step& prompt : prompts) run(prompt);
+  }
   // The prompts leave the GPU at its power limit, and its clock is slow to recover.
   std::this_thread::sleep_for(std::chrono::milliseconds(500));
-  const double seconds = median_seconds(7, [&] { run(timed); }) / kCache.layers;
+  const double seconds = median_seconds(7, *backend, timed) / kCache.layers;
   const double token_bytes =
       static_cast<double>(kCache.page_bytes(options.cache_dtype())) / kPageTokens / kCache.layers;
   return {seconds, tokens * token_bytes / seconds / 1e9,

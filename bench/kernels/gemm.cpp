@@ -45,7 +45,7 @@ double GemmBench::weight_bytes() const {
 }
 
 double GemmBench::seconds(int rows, const GemmPlan& plan) {
-  // About a millisecond and a half of them, which hides the graph's launch.
+  // About a millisecond and a half of them, which hides the start of the graph.
   const double fastest = std::max(weight_bytes() / 3e12, operations(rows) / 1.5e15);
   const int launches = std::max(2, static_cast<int>(1.5e-3 / fastest));
   stream_.upload(rows_.get(), &rows, sizeof(rows));
@@ -54,11 +54,7 @@ double GemmBench::seconds(int rows, const GemmPlan& plan) {
       launch_gemm(stream_, product(weights_[i % weights_.size()], rows), plan);
     }
   });
-  const auto replay = [&] {
-    stream_.replay(graph);
-    stream_.synchronize();
-  };
-  return median_seconds(3, replay) / launches;
+  return median_seconds(3, stream_, graph) / launches;
 }
 
 }  // namespace warploom::cuda

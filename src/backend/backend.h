@@ -133,7 +133,7 @@ struct BackendOptions {
   int query_heads = 0;
   int vocabulary = 0;
   int threads = 1;               // Host threads, for kernels or for loading.
-  double memory_fraction = 0.9;  // Of a GPU's memory, for everything together.
+  double memory_fraction = 1;  // Of a GPU's memory, for everything together.
 
   DType cache_dtype() const { return float8_cache ? DType::kFloat8 : dtype; }
 };

@@ -18,6 +18,7 @@ namespace warploom::cuda {
   X(cuDriverGetVersion)          \
   X(cuEventCreate)               \
   X(cuEventDestroy)              \
+  X(cuEventElapsedTime)          \
   X(cuEventRecord)               \
   X(cuEventSynchronize)          \
   X(cuFuncGetAttribute)          \

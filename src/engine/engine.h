@@ -32,7 +32,7 @@ struct EngineOptions {
   std::optional<int> max_num_batched_tokens;
   std::optional<int64_t> kv_cache_tokens;
   std::optional<int> threads;
-  double gpu_memory_utilization = 0.9;
+  double gpu_memory_utilization = 0.95;
   bool enable_prefix_caching = true;
   // The tokenizer's, to join those of the configs. Called once the weights have loaded.
   std::function<std::vector<TokenId>()> end_tokens;

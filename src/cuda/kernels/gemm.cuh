@@ -269,7 +269,7 @@ class Gemm {
   // A wide tile has registers for half of its columns at a time, and a narrow one for all of a
   // stage's chunks. That much is a piece.
   static constexpr int kPiece = kCols > 128 ? kCols / 2 : kCols;
-  static constexpr int kPieceRuns = ceil_div(kPiece, kScaleRunRows);
+  static constexpr int kPieceRuns = ceil_div(kPiece + (kCols - kPiece) % kScaleRunRows, kScaleRunRows);
 
   struct PieceScales {
     float of_x[kChunks][2];
@@ -346,7 +346,7 @@ class Gemm {
           pin(chunk_sums[chunk]);
 #pragma unroll
           for (int i = 0; i < kPiece / 2; ++i) {
-            const int group = i / 4;
+            const int group = first_col % kScaleRunRows / 8 + i / 4;
             float& sum = sums[first_col / 2 + i];
             sum = fmaf(chunk_sums[chunk][i],
                        scales[chunk][8 * group / kScaleRunRows][group % 2][i / 2 % 2], sum);
