@@ -132,7 +132,7 @@ struct BackendOptions {
   CacheSpec cache;
   int query_heads = 0;
   int vocabulary = 0;
-  int threads = 1;               // Host threads, for kernels or for loading.
+  int threads = 1;             // Host threads, for kernels or for loading.
   double memory_fraction = 1;  // Of a GPU's memory, for everything together.
 
   DType cache_dtype() const { return float8_cache ? DType::kFloat8 : dtype; }

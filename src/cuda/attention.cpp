@@ -1,6 +1,5 @@
 #include "cuda/attention.h"
 
-#include <algorithm>
 #include <limits>
 #include <numbers>
 
@@ -10,14 +9,6 @@
 #include "cuda/matrices.h"
 
 namespace warploom::cuda {
-namespace {
-
-// On a multiprocessor, where they hide each other's latency. A deeper ring only crowds the memory
-// system.
-constexpr int kDecodeBlocks = 2;
-constexpr int kDecodeRingBytes = 66 * 1024;
-
-}  // namespace
 
 void PagedAttention::check(const BackendOptions& options) {
   const CacheSpec& cache = options.cache;
@@ -33,7 +24,9 @@ void PagedAttention::check(const BackendOptions& options) {
 }
 
 PagedAttention::PagedAttention(Stream& stream, const BackendOptions& options, int pages)
-    : options_(options), layer_bytes_(pages * page_bytes()), cache_(allocate_device(options.cache.layers * layer_bytes_)) {
+    : options_(options),
+      layer_bytes_(pages * page_bytes()),
+      cache_(allocate_device(options.cache.layers * layer_bytes_)) {
   const size_t heads = size_t{kMaxParts} * options.query_heads;
   parts_ = allocate_device(heads * sizeof(float) * part_floats(options.cache.head_dim));
   arrivals_ = allocate_device(heads * sizeof(int32_t));
@@ -51,9 +44,10 @@ void PagedAttention::launch(Stream& stream, const DeviceStep* step, GraphShape g
   const int head_dim = options_.cache.head_dim;
   const AttentionShape shape = this->shape();
   const auto transform = [&](const Norm& norm) {
-    return HeadTransform{norm.weight, norm.epsilon,
-                         call.angles != nullptr ? static_cast<const float*>(call.angles->data) : nullptr,
-                         call.angles != nullptr ? call.angles->stride : 0};
+    return HeadTransform{
+        norm.weight, norm.epsilon,
+        call.angles != nullptr ? static_cast<const float*>(call.angles->data) : nullptr,
+        call.angles != nullptr ? call.angles->stride : 0};
   };
   const float scale_log2 = layer.scale * std::numbers::log2e_v<float>;
   const AttentionParams params{
@@ -69,17 +63,18 @@ void PagedAttention::launch(Stream& stream, const DeviceStep* step, GraphShape g
       .slack = kSlackLog2 / scale_log2,
       .queries = transform(layer.query_norm),
       .keys = transform(layer.key_norm),
-      .cache = {reinterpret_cast<char*>(cache_.get()) + layer_bytes_ * layer.layer, shape.kv_heads}};
+      .cache = {reinterpret_cast<char*>(cache_.get()) + layer_bytes_ * layer.layer,
+                shape.kv_heads}};
   const std::string form = fmt::format("{}{}_{}", head_dim, options_.float8_cache ? "_fp8" : "",
                                        name_of(options_.dtype));
-  const int stage_bytes = 2 * cached_head_bytes(head_dim, options_.cache_dtype());
-  const int stages = std::max(kDecodeRingBytes / stage_bytes, 3);
+  const int head_bytes = cached_head_bytes(head_dim, options_.cache_dtype());
+  const int ring_bytes = decode_stages(head_bytes) * 2 * head_bytes;
 
-  if (!graph.decodes_alone) stream.launch("store_kv_" + form, {graph.rows, kStoreKvThreads}, params);
-  stream.launch("decode_" + form, {shape.decode_blocks, kDecodeThreads, stages * stage_bytes},
+  if (!graph.decodes_alone)
+    stream.launch("store_kv_" + form, {graph.rows, kStoreKvThreads}, params);
+  stream.launch("decode_" + form, {shape.decode_blocks, kDecodeThreads, ring_bytes},
                 DecodeParams{params, reinterpret_cast<float*>(parts_.get()),
-                             reinterpret_cast<int32_t*>(arrivals_.get()), stages,
-                             !graph.decodes_alone});
+                             reinterpret_cast<int32_t*>(arrivals_.get()), !graph.decodes_alone});
   if (!graph.decodes_alone) {
     stream.launch("prefill_" + form,
                   {Gpu::use().multiprocessors(), kPrefillThreads, prefill_shared_bytes(head_dim)},

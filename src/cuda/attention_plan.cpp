@@ -18,8 +18,12 @@ int tiles_of(const AttentionItem& item) {
 }
 
 AttentionItem item_of(const StepSequence& sequence, int first, int most_rows) {
-  return {sequence.first_row + first, std::min(most_rows, sequence.rows - first),
-          sequence.first_position + first, sequence.first_page, kAllSegments, 0};
+  return {sequence.first_row + first,
+          std::min(most_rows, sequence.rows - first),
+          sequence.first_position + first,
+          sequence.first_page,
+          kAllSegments,
+          0};
 }
 
 }  // namespace
@@ -39,7 +43,8 @@ void AttentionPlan::plan_decode(const Step& step, const AttentionShape& shape) {
   }
 
   const int ways = shape.kv_heads * ceil_div(shape.group, kDecodeHeads);
-  const int64_t longest_whole = std::max<int64_t>(kSegmentTiles, tiles * ways / shape.decode_blocks);
+  const int64_t longest_whole =
+      std::max<int64_t>(kSegmentTiles, tiles * ways / shape.decode_blocks);
   int parts = 0;
   for (size_t i = 0, whole = decode_.size(); i < whole; ++i) {
     const int segments = decode_[i].first_position / kSegmentTokens + 1;

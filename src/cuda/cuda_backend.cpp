@@ -256,7 +256,7 @@ class CudaBackend final : public Backend {
   std::unique_ptr<WeightLoader> loader_;  // Until `start`.
   std::deque<PackedLinear> linears_;
   std::vector<DeviceMemory> memory_;
-  std::map<const void*, Codes> codes_;  // By the data of their matrix.
+  std::map<const void*, Codes> codes_;       // By the data of their matrix.
   std::optional<PagedAttention> attention_;  // From `start`.
   SlotState slots_{};
   Matrix logits_;  // Without data if `forward` does not sample.

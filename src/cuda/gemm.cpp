@@ -138,7 +138,11 @@ std::string kernel_of(const GemmTile& tile, DType dtype) {
 }  // namespace
 
 GemmShape Product::shape() const {
-  return {max_rows, weight.weight_rows, weight.inputs, in.codes.scaling, weight.scaling == Scaling::kBlocks,
+  return {max_rows,
+          weight.weight_rows,
+          weight.inputs,
+          in.codes.scaling,
+          weight.scaling == Scaling::kBlocks,
           out.codes.data != nullptr && weight.gated && weight.dtype == DType::kFloat8};
 }
 

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <utility>
 
@@ -20,6 +21,8 @@ struct Shape {
   bool rotary = true;
   bool head_norms = false;
   bool float8_cache = false;
+  bool climbs =
+      false;  // Scores start far below zero, and rise and fall by far more than they vary.
 
   int qkv_cols() const { return (query_heads + 2 * kv_heads) * head_dim; }
   int out_cols() const { return query_heads * head_dim; }
@@ -226,6 +229,14 @@ class AttentionTest : public BackendTest {
     for (int i = 0; i < shape.head_dim; i += 2) {
       inputs.frequencies.push_back(static_cast<float>(std::pow(1e4, -1.0 * i / shape.head_dim)));
     }
+    for (int position = 0; shape.climbs && position < shape.length; ++position) {
+      constexpr std::array kSlopes{8.0F, -8.0F, 1.0F, 0.0F};
+      const int height = position / 40 * 7 % 120 - 80;
+      for (int head = 0; head < shape.query_heads + shape.kv_heads; ++head) {
+        inputs.qkv[position * shape.qkv_cols() + head * shape.head_dim] =
+            head < shape.query_heads ? kSlopes[head % kSlopes.size()] : static_cast<float>(height);
+      }
+    }
     return inputs;
   }
 
@@ -269,7 +280,8 @@ class AttentionTest : public BackendTest {
       EXPECT_TRUE(same_bits(output, whole));
     }
     // One sequence alone, with single rows on both sides of a page's end.
-    EXPECT_TRUE(same_bits(runner->attend({{1, 1, 60, 1, 1, 1, 1, 62 + stride / 64 * 64}})[0], whole));
+    EXPECT_TRUE(
+        same_bits(runner->attend({{1, 1, 60, 1, 1, 1, 1, 62 + stride / 64 * 64}})[0], whole));
   }
 
   // Past several of the GPU's segments, where the CPU's plain kernels would take too long.
@@ -296,6 +308,12 @@ TEST_P(AttentionTest, NormalizesEachHead) {
 TEST_P(AttentionTest, AttendsToALongContext) {
   check({8, 2, 128, long_length()});
   check({1, 1, 64, long_length()});
+}
+
+TEST_P(AttentionTest, FollowsScoresThatClimb) {
+  for (const int head_dim : {64, 128}) {
+    check({4, 1, head_dim, long_length(), 0, false, false, false, true});
+  }
 }
 
 TEST_P(AttentionTest, SlidesItsWindow) {

@@ -124,7 +124,8 @@ class LinearTest : public BackendTest {
     // Runs the last rows of x, so that a row's place in its tile changes with the batch.
     const int cols = linear.outputs;
     const size_t size = static_cast<size_t>(most) * cols;
-    const std::vector<float> before = shape.adds ? noise(size, 4) : std::vector(size, std::nanf(""));
+    const std::vector<float> before =
+        shape.adds ? noise(size, 4) : std::vector(size, std::nanf(""));
     const auto run = [&](int rows) {
       poison(*backend, in);
       backend->write(in, rows_of(x, in.cols, most - rows, rows));
@@ -141,9 +142,8 @@ class LinearTest : public BackendTest {
                                                   run_of(in.codes, in.cols), form.quantization);
       std::vector<double> expected = reference(shape, weight.held(), bias, held_x);
       for (int i = 0; shape.adds && i < cols; ++i) expected[i] += rows_of(before, cols, row)[i];
-      EXPECT_LT(
-          relative_error(rows_of(plain, cols, row), expected),
-          rounding() + (shape.gated ? 2 : 1) * truncation(in))
+      EXPECT_LT(relative_error(rows_of(plain, cols, row), expected),
+                rounding() + (shape.gated ? 2 : 1) * truncation(in))
           << "row " << row;
     }
     if (outs.size() > 1) {

@@ -21,6 +21,7 @@
 // Needs:  sm_90a; head_dim 64 or 128; at most 64 query heads in a group.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "cuda/kernels/codes.h"
@@ -88,17 +89,18 @@ constexpr int prefill_shared_bytes(int head_dim) {
 
 inline constexpr int kDecodeHeads = 8;  // Of one group, that a block takes at once.
 inline constexpr int kDecodeThreads = 224;
-inline constexpr int kDecodeMaxStages = 16;
-inline constexpr int kDecodeFixedBytes = 15 * 1024;  // Shared memory beside the ring.
+inline constexpr int kDecodeBlocks = 2;  // On a multiprocessor, to hide each other's latency.
+
+// A stage is two pages of one head. A deeper ring only crowds the memory system.
+constexpr int decode_stages(int head_bytes) { return std::max(33 * 1024 / head_bytes, 3); }
 
 // One query head's result over one segment: the weighted values, the peak and the sum of
 // weights, padded to 16 bytes.
 constexpr int part_floats(int head_dim) { return head_dim + 4; }
 
 struct DecodeParams : AttentionParams {
-  float* parts;       // [part, query_heads, part_floats]
-  int32_t* arrivals;  // [part, query_heads]; zero between launches.
-  int32_t stages;
+  float* parts;         // [part, query_heads, part_floats]
+  int32_t* arrivals;    // [part, query_heads]; zero between launches.
   bool after_store_kv;  // If not, the cache may be read before the kernel ahead has finished.
 };
 

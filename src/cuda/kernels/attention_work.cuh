@@ -16,7 +16,9 @@ struct Work {
   __device__ int last_position() const { return item.first_position + item.rows - 1; }
 
   // Whether some key of the tile comes after some row, or before its window.
-  __device__ bool ends_in(int tile) const { return (tile + 1) * kKeyTile - 1 > item.first_position; }
+  __device__ bool ends_in(int tile) const {
+    return (tile + 1) * kKeyTile - 1 > item.first_position;
+  }
   __device__ bool begins_in(int tile, int window) const {
     return tile * kKeyTile <= last_position() - window;
   }

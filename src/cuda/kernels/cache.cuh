@@ -2,7 +2,8 @@
 //
 // A chunk is 8 neighbouring values of a token, and its twin is the chunk half a head on.
 //
-//   16-bit  head_dim / 64 blocks of [64 tokens, 64 values], with wgmma's 128-byte swizzle, so that a
+//   16-bit  head_dim / 64 blocks of [64 tokens, 64 values], with wgmma's 128-byte swizzle, so that
+//   a
 //           plain bulk copy loads them.
 //   FP8     rows of 128 bytes, swizzled alike. Each 16 bytes hold a chunk and its twin, in
 //           alternating pairs. With head_dim 64, token t + 32 shares the row of token t. The
@@ -113,7 +114,8 @@ class CacheEntry {
 // `head` counts the K heads, then the V heads.
 template <int kDim, bool kFloat8>
 __device__ char* cached_head(const CacheView& cache, PageId page, int head) {
-  return cache.base + int64_t{2 * page * cache.kv_heads + head} * CacheLayout<kDim, kFloat8>::kBytes;
+  return cache.base +
+         int64_t{2 * page * cache.kv_heads + head} * CacheLayout<kDim, kFloat8>::kBytes;
 }
 
 }  // namespace warploom::cuda

@@ -22,7 +22,7 @@ struct Shared {
   alignas(16) float traded[2][kDecodeHeads * kKeyTile];
   Mailbox<Queries<kDim>> queries;
   Mailbox<OwnEntries<CacheEntry<T, kDim, kFloat8>>> entries;
-  uint64_t ring_barriers[2 * kDecodeMaxStages];
+  uint64_t ring_barriers[2 * DecodeRing<kDim, kFloat8>::kStages];
   bool merges_parts;
 };
 
@@ -110,8 +110,11 @@ class Consumer {
     sync_warpgroup();
   }
 
-  // Where the scores of keys `key` and `key + 8` lie among those of their 16 keys, free of conflicts.
-  __device__ static int score_at(int head, int key) { return (16 * head + 2 * key) ^ (head / 2 * 8); }
+  // Where the scores of keys `key` and `key + 8` lie among those of their 16 keys, free of
+  // conflicts.
+  __device__ static int score_at(int head, int key) {
+    return (16 * head + 2 * key) ^ (head / 2 * 8);
+  }
 
   // Two products of 16 keys, side by side.
   __device__ void score(uint32_t page, float* scores) const {
@@ -148,7 +151,8 @@ class Consumer {
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int at = (2 * warp_ + i / 2) * 16 * kDecodeHeads + score_at(lane_ % 4 * 2 + i % 2, lane_ / 4);
+      const int at =
+          (2 * warp_ + i / 2) * 16 * kDecodeHeads + score_at(lane_ % 4 * 2 + i % 2, lane_ / 4);
       *reinterpret_cast<float2*>(scores + at) = {sums[i / 2][i % 2], sums[i / 2][i % 2 + 2]};
     }
   }
@@ -177,7 +181,8 @@ class Consumer {
     }
     softmax_.weigh<0, RowSoftmax::kScores>(score, p_.scale_log2);
 #pragma unroll
-    for (int j = 0; j < kKeyTile / 8; ++j) weights_[j] = pack<Operand>(scores[2 * j], scores[2 * j + 1]);
+    for (int j = 0; j < kKeyTile / 8; ++j)
+      weights_[j] = pack<Operand>(scores[2 * j], scores[2 * j + 1]);
   }
 
   // A product's 16 rows are a chunk and its twin: see `col_of`.
@@ -193,7 +198,8 @@ class Consumer {
     for (int i = 0; i < kLoads; ++i) {
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
-        load_matrices<true>(loaded[i][chunk], page + (own ^ Layout::offset(i * kLoadTokens, chunk)));
+        load_matrices<true>(loaded[i][chunk],
+                            page + (own ^ Layout::offset(i * kLoadTokens, chunk)));
       }
       if (kFloat8) load_matrices(scales[i], page + Layout::kScales + 2 * (32 * i + lane_ / 8 * 8));
     }
@@ -341,14 +347,13 @@ template <typename T, int kDim, bool kFloat8>
 __device__ void decode(const DecodeParams& p) {
   using Consumer = Consumer<T, kDim, kFloat8>;
   __shared__ Shared<T, kDim, kFloat8> state;
-  static_assert(sizeof(state) <= kDecodeFixedBytes);
   extern __shared__ __align__(128) char stages[];
   auto& shared = in_shared<decltype(state)>(warp_uniform(shared_address(&state)));
   const DecodeRing<kDim, kFloat8> ring{static_cast<uint32_t>(warp_uniform(shared_address(stages))),
-                                       Barrier::at(shared.ring_barriers), p.stages};
+                                       Barrier::at(shared.ring_barriers)};
 
   let_next_kernel_start();
-  if (threadIdx.x < p.stages) {
+  if (threadIdx.x < ring.kStages) {
     ring.full(threadIdx.x).init(1);
     ring.empty(threadIdx.x).init(kConsumers / 32);
     Barrier::publish();
@@ -372,10 +377,10 @@ __device__ void decode(const DecodeParams& p) {
 
 }  // namespace
 
-#define WL_DECODE(name, T, dim, float8)                                                \
-  extern "C" __global__ __launch_bounds__(kDecodeThreads, 2) void decode_##name##_##T( \
-      const __grid_constant__ DecodeParams params) {                                   \
-    decode<T, dim, float8>(params);                                                    \
+#define WL_DECODE(name, T, dim, float8)                                                            \
+  extern "C" __global__ __launch_bounds__(kDecodeThreads, kDecodeBlocks) void decode_##name##_##T( \
+      const __grid_constant__ DecodeParams params) {                                               \
+    decode<T, dim, float8>(params);                                                                \
   }
 WARPLOOM_ATTENTION_FORMS(WL_DECODE)
 

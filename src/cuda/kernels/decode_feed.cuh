@@ -39,21 +39,21 @@ __device__ void for_each_work(const DecodeParams& p, Visit visit) {
 template <int kDim, bool kFloat8>
 struct DecodeRing {
   static constexpr int kPageBytes = CacheLayout<kDim, kFloat8>::kBytes;
+  static constexpr int kStages = decode_stages(kPageBytes);
 
   uint32_t base;
   Barrier barriers;
-  int stages;
   RingCursor cursor;
 
   __device__ uint32_t address(int stage, int page) const {
     return base + (2 * stage + page) * kPageBytes;
   }
   __device__ Barrier full(int stage) const { return barriers[stage]; }
-  __device__ Barrier empty(int stage) const { return barriers[kDecodeMaxStages + stage]; }
+  __device__ Barrier empty(int stage) const { return barriers[kStages + stage]; }
 
   __device__ RingCursor next() {
     const RingCursor at = cursor;
-    cursor.advance(stages);
+    cursor.advance(kStages);
     return at;
   }
 
@@ -119,7 +119,8 @@ __device__ void produce(const DecodeParams& p, DecodeRing<kDim, kFloat8> ring) {
   if (blockIdx.x == 0) wait_for_previous_kernel();
 }
 
-// Two places that one warp fills and the consumers empty, each with a `full` and an `empty` barrier.
+// Two places that one warp fills and the consumers empty, each with a `full` and an `empty`
+// barrier.
 template <typename Content>
 struct Mailbox {
   Content contents[2];

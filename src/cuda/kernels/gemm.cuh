@@ -101,7 +101,9 @@ class Gemm {
   __device__ uint32_t x_at(int stage) const {
     return ring_ + stage * shape().operand_bytes(x_rows());
   }
-  __device__ uint32_t weights_at(int stage) const { return x_at(stage) + kChunks * x_rows() * kGemmChunkBytes; }
+  __device__ uint32_t weights_at(int stage) const {
+    return x_at(stage) + kChunks * x_rows() * kGemmChunkBytes;
+  }
   __device__ uint32_t run_scales_at(int stage) const {
     return scales_ + stage * shape().scale_bytes(x_rows());
   }
@@ -235,7 +237,8 @@ class Gemm {
 
   // One multiply and add from the stage's number, as the first product waits for it.
   __device__ uint64_t describe_in(int stage, uint32_t offset) const {
-    const uint32_t low = described_ring_ + offset / 16 + stage * (shape().operand_bytes(x_rows()) / 16);
+    const uint32_t low =
+        described_ring_ + offset / 16 + stage * (shape().operand_bytes(x_rows()) / 16);
     return describe(0) >> 32 << 32 | low;
   }
   __device__ uint64_t describe_x(int stage, int warp) const {
@@ -269,7 +272,8 @@ class Gemm {
   // A wide tile has registers for half of its columns at a time, and a narrow one for all of a
   // stage's chunks. That much is a piece.
   static constexpr int kPiece = kCols > 128 ? kCols / 2 : kCols;
-  static constexpr int kPieceRuns = ceil_div(kPiece + (kCols - kPiece) % kScaleRunRows, kScaleRunRows);
+  static constexpr int kPieceRuns =
+      ceil_div(kPiece + (kCols - kPiece) % kScaleRunRows, kScaleRunRows);
 
   struct PieceScales {
     float of_x[kChunks][2];

@@ -95,9 +95,9 @@ template <int kDim>
 __device__ void prefetch_queries(const AttentionParams& p, const Work& work) {
 #pragma unroll 1
   for (int row = work.item.first_row; row < work.item.first_row + work.item.rows; ++row) {
-    prefetch_bulk(
-        static_cast<const uint16_t*>(p.qkv) + int64_t{row} * p.qkv_stride + work.way * p.group * kDim,
-        2 * p.group * kDim);
+    prefetch_bulk(static_cast<const uint16_t*>(p.qkv) + int64_t{row} * p.qkv_stride +
+                      work.way * p.group * kDim,
+                  2 * p.group * kDim);
   }
   if (p.queries.angles == nullptr) return;
   prefetch_bulk(p.queries.angles + work.item.first_row * p.queries.angles_stride,

@@ -243,7 +243,10 @@ __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" :::
 // its last barrier, and acquires what the earlier arrivals did.
 __device__ inline unsigned count_arrival(unsigned* count, unsigned last) {
   unsigned before;
-  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(count), "r"(last) : "memory");
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(count), "r"(last)
+               : "memory");
   return before;
 }
 

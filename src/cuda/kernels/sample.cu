@@ -64,7 +64,9 @@ struct Logits {
     if (token + 3 < count) visit(canonical(four.w), token + 3);
   }
 
-  __device__ float4 raw(int token) const { return *reinterpret_cast<const float4*>(values + token); }
+  __device__ float4 raw(int token) const {
+    return *reinterpret_cast<const float4*>(values + token);
+  }
 
   __device__ float4 adjusted(float4 loaded, int token) const {
     const float4 all = penalized(loaded, token);
@@ -103,7 +105,9 @@ struct Logits {
       }
     }
     Wide best = 0;
-    const auto visit = [&](float logit, TokenId token) { best = max(best, candidate(logit, token)); };
+    const auto visit = [&](float logit, TokenId token) {
+      best = max(best, candidate(logit, token));
+    };
     if (peak_at < whole) visit_four(raw(peak_at), peak_at, visit);
     if (whole < count && whole % kSweep == 4 * threadIdx.x) visit_four(raw(whole), whole, visit);
     return best;

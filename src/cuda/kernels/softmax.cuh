@@ -9,7 +9,8 @@ namespace warploom::cuda {
 // The peak of a row that has seen no key. It is finite, so that differences are too.
 inline constexpr float kNoScore = -1e30F;
 
-// The softmax of one row so far, with weights of exp(score - peak). Its weighted values are kept elsewhere.
+// The softmax of one row so far, with weights of exp(score - peak). Its weighted values are kept
+// elsewhere.
 struct Softmax {
   float peak = kNoScore;
   float sum = 0;
@@ -91,7 +92,8 @@ class RowSoftmax {
     // Several chains: a warp has no neighbour to hide an instruction's latency.
     float peaks[4];
 #pragma unroll
-    for (int i = 0; i < kScores; ++i) peaks[i % 4] = i < 4 ? score(i) : fmaxf(peaks[i % 4], score(i));
+    for (int i = 0; i < kScores; ++i)
+      peaks[i % 4] = i < 4 ? score(i) : fmaxf(peaks[i % 4], score(i));
     const float own = fmaxf(fmaxf(peaks[0], peaks[1]), fmaxf(peaks[2], peaks[3]));
     const float of_tile = reduce_lanes<4>(own, Max{});
     const float peak = of_tile > segment_.peak + slack ? of_tile : segment_.peak;

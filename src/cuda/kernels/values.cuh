@@ -42,9 +42,9 @@ __device__ float2 unpack(uint32_t pair) {
 // to += eight packed values, without waiting for memory.
 template <typename T>
 __device__ void add_packed(T* to, uint4 bits) {
-#define WL_ADD_PACKED(type)                                                                   \
+#define WL_ADD_PACKED(type)                                                                       \
   asm volatile("red.global.add.noftz.v4." type " [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(bits.x), \
-               "r"(bits.y), "r"(bits.z), "r"(bits.w)                                          \
+               "r"(bits.y), "r"(bits.z), "r"(bits.w)                                              \
                : "memory")
   if constexpr (kIsHalf<T>) {
     WL_ADD_PACKED("f16x2");
