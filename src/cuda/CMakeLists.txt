@@ -50,8 +50,8 @@ set(embedded "${CMAKE_CURRENT_BINARY_DIR}/kernel_images.cpp")
 set_source_files_properties("${embedded}" PROPERTIES OBJECT_DEPENDS "${images}")
 
 warploom_library(cuda
-  SOURCES attention.cpp attention_plan.cpp cuda_backend.cpp driver.cpp gemm.cpp gemm_plan.cpp gpu.cpp
-          matrices.cpp step_queue.cpp stream.cpp weights.cpp "${embedded}"
+  SOURCES attention.cpp attention_plan.cpp cuda_backend.cpp driver.cpp gemm.cpp gemm_plan.cpp
+          gpu.cpp matrices.cpp step_queue.cpp stream.cpp weights.cpp "${embedded}"
   USES backend)
 target_include_directories(warploom_cuda SYSTEM PRIVATE "${cuda_include}")
 

@@ -9,6 +9,17 @@
 #include "cuda/matrices.h"
 
 namespace warploom::cuda {
+namespace {
+
+size_t parts_bytes(const BackendOptions& options) {
+  return sizeof(float) * kMaxParts * options.query_heads * part_floats(options.cache.head_dim);
+}
+
+size_t arrivals_bytes(const BackendOptions& options) {
+  return sizeof(int32_t) * kMaxParts * options.query_heads;
+}
+
+}  // namespace
 
 void PagedAttention::check(const BackendOptions& options) {
   const CacheSpec& cache = options.cache;
@@ -23,14 +34,17 @@ void PagedAttention::check(const BackendOptions& options) {
   }
 }
 
+size_t PagedAttention::scratch_bytes(const BackendOptions& options) {
+  return parts_bytes(options) + arrivals_bytes(options);
+}
+
 PagedAttention::PagedAttention(Stream& stream, const BackendOptions& options, int pages)
     : options_(options),
       layer_bytes_(pages * page_bytes()),
       cache_(allocate_device(options.cache.layers * layer_bytes_)) {
-  const size_t heads = size_t{kMaxParts} * options.query_heads;
-  parts_ = allocate_device(heads * sizeof(float) * part_floats(options.cache.head_dim));
-  arrivals_ = allocate_device(heads * sizeof(int32_t));
-  stream.clear(arrivals_.get(), heads * sizeof(int32_t));
+  parts_ = allocate_device(parts_bytes(options));
+  arrivals_ = allocate_device(arrivals_bytes(options));
+  stream.clear(arrivals_.get(), arrivals_bytes(options));
 }
 
 AttentionShape PagedAttention::shape() const {

@@ -28,6 +28,9 @@ class PagedAttention {
   // Throws InputError for a shape that the kernels cannot run.
   static void check(const BackendOptions& options);
 
+  // What it takes besides the cache.
+  static size_t scratch_bytes(const BackendOptions& options);
+
   PagedAttention(Stream& stream, const BackendOptions& options, int pages);
 
   AttentionShape shape() const;

@@ -20,8 +20,10 @@ namespace warploom {
 namespace cuda {
 namespace {
 
-constexpr int kStrideMultiple = 64;                // Rows start on 128 bytes.
-constexpr size_t kGraphBytes = size_t{128} << 20;  // Kept free for graphs and attention's parts.
+constexpr int kStrideMultiple = 64;  // Rows start on 128 bytes.
+// Kept free for graphs, which take 0.6 MiB a layer at the default limits, and for kernels.
+constexpr size_t kReserveBytes = size_t{48} << 20;
+constexpr size_t kLayerReserveBytes = size_t{1} << 20;
 
 constexpr int kFewestMixedRows = 32;  // Steps with prefill are too rare for a finer ladder.
 
@@ -60,7 +62,9 @@ class CudaBackend final : public Backend {
         static_cast<size_t>(options_.memory_fraction * static_cast<double>(at_start_.total));
     const size_t taken = at_start_.free - std::min(free, at_start_.free);
     const size_t left = std::min(free, budget - std::min(taken, budget));
-    return left - std::min(kGraphBytes, left);
+    const size_t reserve = kReserveBytes + kLayerReserveBytes * options_.cache.layers +
+                           PagedAttention::scratch_bytes(options_);
+    return left - std::min(reserve, left);
   }
 
   const Linear& pack(const LinearSource& source) override {

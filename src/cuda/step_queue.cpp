@@ -81,6 +81,7 @@ void StepQueue::begin(Stream& stream, const Step& step, const AttentionPlan& att
       .resets = stage(step.resets),
       .history = stage(step.history),
       .results = reinterpret_cast<SampleResult*>(entry.results.get())};
+  // The copy also keeps every kernel of this step from starting before the last step has ended.
   stream.upload(device_.get(), entry.staging.get(), used);
 }
 

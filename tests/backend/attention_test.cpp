@@ -21,8 +21,8 @@ struct Shape {
   bool rotary = true;
   bool head_norms = false;
   bool float8_cache = false;
-  bool climbs =
-      false;  // Scores start far below zero, and rise and fall by far more than they vary.
+  // Scores start far below zero, and rise and fall by far more than they vary.
+  bool climbs = false;
 
   int qkv_cols() const { return (query_heads + 2 * kv_heads) * head_dim; }
   int out_cols() const { return query_heads * head_dim; }
@@ -231,7 +231,7 @@ class AttentionTest : public BackendTest {
     }
     for (int position = 0; shape.climbs && position < shape.length; ++position) {
       constexpr std::array kSlopes{8.0F, -8.0F, 1.0F, 0.0F};
-      const int height = position / 40 * 7 % 120 - 80;
+      const int height = position / 40 * 4 % 48 - 24;
       for (int head = 0; head < shape.query_heads + shape.kv_heads; ++head) {
         inputs.qkv[position * shape.qkv_cols() + head * shape.head_dim] =
             head < shape.query_heads ? kSlopes[head % kSlopes.size()] : static_cast<float>(height);

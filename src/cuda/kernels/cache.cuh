@@ -2,9 +2,8 @@
 //
 // A chunk is 8 neighbouring values of a token, and its twin is the chunk half a head on.
 //
-//   16-bit  head_dim / 64 blocks of [64 tokens, 64 values], with wgmma's 128-byte swizzle, so that
-//   a
-//           plain bulk copy loads them.
+//   16-bit  head_dim / 64 blocks of [64 tokens, 64 values], with wgmma's 128-byte swizzle, so
+//           that a plain bulk copy loads them.
 //   FP8     rows of 128 bytes, swizzled alike. Each 16 bytes hold a chunk and its twin, in
 //           alternating pairs. With head_dim 64, token t + 32 shares the row of token t. The
 //           tokens' FP16 scales follow.

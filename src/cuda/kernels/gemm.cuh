@@ -195,8 +195,8 @@ class Gemm {
     empty_.in_block(lane % 2)[stage].arrive_in_cluster(lane < cluster_);
   }
 
-  // Consumers need wait for the kernel ahead only to read row scales: x arrives after the producer
-  // has. A tile's first warp has the rows that are in use, so its last is free to watch.
+  // x arrives after the producer has waited for the kernel ahead, but row scales need a wait of
+  // their own. Meanwhile the first warp rehearses, and the last tells the producer when to hurry.
   __device__ void consume() const {
     const int warp = warp_index();
     const uint32_t scales = run_scales_at(p_.stages) + warp * shape().warp_bytes();

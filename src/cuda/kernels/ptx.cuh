@@ -37,8 +37,9 @@ __device__ inline bool elect_one() {
 }
 
 // Dependent launch. Every kernel lets the next one start early, for which one thread of each block
-// is enough, and waits for the one ahead before it touches anything that a kernel writes. At least
-// one of its threads must wait, so that its own completion implies that of all before it.
+// is enough, and waits for the one ahead before it touches anything that a kernel of the same
+// step writes. At least one of its threads must wait, so that its own completion implies that of
+// all before it.
 
 __device__ inline void let_next_kernel_start() {
   asm volatile("griddepcontrol.launch_dependents;");

@@ -30,6 +30,8 @@ __device__ float value_of(Wide candidate) {
 }
 
 struct Logits {
+  static constexpr int kSweep = 4 * kSampleThreads;  // A thread has four tokens of each.
+
   const float* values;
   int count;
   const SamplingParams& params;
@@ -40,7 +42,6 @@ struct Logits {
   // Calls visit(logit, token) for this thread's share, always in the same order.
   template <int kInFlight = 2, typename Visit>
   __device__ void for_each(Visit visit) const {
-    constexpr int kSweep = 4 * kSampleThreads;
     for (int first = 4 * threadIdx.x; first < count; first += kInFlight * kSweep) {
       float4 loaded[kInFlight];
 #pragma unroll
@@ -87,7 +88,6 @@ struct Logits {
   // This thread's best candidate. Only four logits at a time are compared, as floats.
   __device__ Wide best() const {
     constexpr int kInFlight = 6;
-    constexpr int kSweep = 4 * kSampleThreads;
     const int whole = count / 4 * 4;
     float peak = -INFINITY;
     int peak_at = 4 * threadIdx.x;
