@@ -355,7 +355,7 @@ __device__ void decode(const DecodeParams& p) {
   let_next_kernel_start();
   if (threadIdx.x < ring.kStages) {
     ring.full(threadIdx.x).init(1);
-    ring.empty(threadIdx.x).init(kConsumers / 32);
+    ring.empty(threadIdx.x).init(kConsumers);
     Barrier::publish();
   }
   if (threadIdx.x == 32) shared.queries.init(kConsumers);

@@ -59,10 +59,8 @@ struct DecodeRing {
 
   __device__ void wait_full(RingCursor at) const { full(at.stage).wait(at.lap); }
 
-  __device__ void release(RingCursor at) const {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) empty(at.stage).arrive();
-  }
+  // Every thread that reads arrives, as compute-sanitizer can follow nothing less.
+  __device__ void release(RingCursor at) const { empty(at.stage).arrive(); }
 
   // Loads the first `tokens` of each page.
   __device__ void fill(const char* const (&pages)[2], const int (&tokens)[2], int offset) {
