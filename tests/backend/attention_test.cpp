@@ -295,8 +295,14 @@ TEST_P(AttentionTest, AttendsWithoutGroupsOrRotation) {
 TEST_P(AttentionTest, SharesKeysWithinAGroup) {
   check({8, 2, 128, 150});
   check({9, 3, 64, 150});
+}
+
+TEST_P(AttentionTest, SharesOneHeadOfKeysAmongAll) {
   check({7, 1, 128, 150});
   check({24, 1, 64, 70});
+}
+
+TEST_P(AttentionTest, TakesALargeGroupInParts) {
   check({20, 2, 128, long_length() / 2});
 }
 
@@ -319,11 +325,17 @@ TEST_P(AttentionTest, FollowsScoresThatClimb) {
 TEST_P(AttentionTest, SlidesItsWindow) {
   check({2, 1, 64, 200, 1});
   check({4, 2, 64, 300, 37});
+}
+
+TEST_P(AttentionTest, SlidesItsWindowPastSegments) {
   check({3, 1, 128, long_length(), long_length() / 3});
 }
 
 TEST_P(AttentionTest, ReadsAnFp8Cache) {
   check({4, 2, 128, GetParam().cuda ? 2500 : 150, 0, true, true, true});
+}
+
+TEST_P(AttentionTest, ReadsAnFp8CacheOfNarrowHeadsInAWindow) {
   check({3, 1, 64, GetParam().cuda ? 2500 : 200, GetParam().cuda ? 900 : 90, true, false, true});
 }
 

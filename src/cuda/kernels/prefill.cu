@@ -313,9 +313,9 @@ __device__ void prefill(const AttentionParams& p) {
   let_next_kernel_start();
   if (threadIdx.x < kPrefillStages) {
     ring.full(threadIdx.x).init(kFloat8 ? kUnfoldWarps : 1);
-    ring.empty(threadIdx.x).init(kConsumers / 32);
+    ring.empty(threadIdx.x).init(kConsumers / 32 + (kFloat8 ? 32 * kUnfoldWarps : 0));
     ring.landed(threadIdx.x).init(1);
-    state.filled = -1;
+    state.ends[threadIdx.x] = false;
     Barrier::publish();
   }
   if (threadIdx.x == 32) state.works[0] = prefill_work(p, 0);

@@ -21,7 +21,7 @@ struct RingState {
   // By round, each from before the first stage of the round before. They spare the consumers a
   // chain of loads.
   Work works[8];
-  int filled;  // How many stages were filled in all; -1 until the last has been.
+  bool ends[kPrefillStages];  // Set on the stage after the last that was filled.
 };
 
 // A stage is one tile of K or of V: kDim / 64 blocks of [128 keys, 64 values].
@@ -109,7 +109,6 @@ __device__ void prefetch_queries(const AttentionParams& p, const Work& work) {
 template <int kDim, bool kFloat8>
 __device__ void produce(const AttentionParams& p, Ring<kDim> ring) {
   const int values_offset = p.cache.kv_heads * CacheLayout<kDim, kFloat8>::kBytes;
-  int filled = 0;
   if (ring.work(0).item.rows > 0 || blockIdx.x == 0) wait_for_previous_kernel();
   for (int round = 0; ring.work(round).item.rows > 0; ++round) {
     ring.work(round + 1) = prefill_work(p, round + 1);
@@ -123,7 +122,7 @@ __device__ void produce(const AttentionParams& p, Ring<kDim> ring) {
     };
     prefetch_queries<kDim>(p, work);
 #pragma unroll 1
-    for (int tile = work.first_tile; tile < work.end_tile; ++tile, filled += 2) {
+    for (int tile = work.first_tile; tile < work.end_tile; ++tile) {
       const char* const keys[2] = {keys_of(2 * tile), keys_of(2 * tile + 1)};
       fill<kDim, kFloat8>(ring, keys, 0);
       fill<kDim, kFloat8>(ring, keys, values_offset);
@@ -131,7 +130,7 @@ __device__ void produce(const AttentionParams& p, Ring<kDim> ring) {
   }
   if constexpr (kFloat8) {
     const int stage = ring.next_empty();
-    ring.state().filled = filled;
+    ring.state().ends[stage] = true;
     ring.landed(stage).arrive();
   }
 }
@@ -176,13 +175,14 @@ __device__ void unfold_codes(uint32_t image, const Float16* scales, unsigned thr
   }
 }
 
-// kUnfoldWarps pass each stage on from `landed` to `full`.
+// kUnfoldWarps pass each stage on from `landed` to `full`. Each of their threads also releases it,
+// as compute-sanitizer can follow nothing less.
 template <int kDim>
 __device__ void unfold(Ring<kDim> ring, unsigned thread) {
   for (int count = 0;; ++count) {
     const RingCursor at{count % kPrefillStages, count / kPrefillStages % 2};
     ring.landed(at.stage).wait(at.lap);
-    if (count == warp_uniform(*static_cast<volatile int*>(&ring.state().filled))) return;
+    if (warp_uniform(ring.state().ends[at.stage])) return;
 #pragma unroll 1
     for (int page = 0; page < 128 / kDim; ++page) {
       unfold_codes<kDim>(ring.address(at.stage) + page * ring.kPageBytes,
@@ -191,6 +191,7 @@ __device__ void unfold(Ring<kDim> ring, unsigned thread) {
     publish_shared();
     __syncwarp();
     if (elect_one()) ring.full(at.stage).arrive();
+    ring.empty(at.stage).arrive();
   }
 }
 
