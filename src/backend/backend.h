@@ -6,10 +6,13 @@
 
 #include <cstddef>
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "backend/activation.h"
+#include "backend/experts.h"
 #include "backend/quantization.h"
 #include "backend/step.h"
 #include "base/dtype.h"
@@ -27,9 +30,10 @@ struct MatrixSource {
   // counts kFloat8Block columns, and each aligned run of kScaleRunRows rows has the same scales.
   Scaling scaling = Scaling::kNone;
   std::function<float(int row, int block)> scale;
+  // Set if the weight is stored in MXFP4, which `read` gives as values. `cols` is then a multiple of
+  // kMxBlock. codes: [rows, cols / 2]; exponents: [rows, cols / kMxBlock]
+  std::function<void(int first_row, int rows, uint8_t* codes, uint8_t* exponents)> read_mx;
 };
-
-enum class Activation { kNone, kSilu, kGeluTanh };
 
 // y = activation(x W^T + bias). When gated, the first half of W's rows is the gate and the second
 // the up projection: y = activation(gate) * up, half as wide.
@@ -39,6 +43,7 @@ struct LinearSource {
   Activation activation = Activation::kNone;
   bool gated = false;
   // How the back end holds it. kFloat8 keeps the codes and scales of a weight that has them.
+  // kMxFloat4 is only for experts that are stored so.
   Quantization quantization = Quantization::kNone;
   // If not gated: y is added to a Role::kHidden matrix, perhaps after rounding to its dtype.
   bool adds = false;
@@ -50,6 +55,10 @@ struct Linear {
   int outputs = 0;  // After gating.
   Quantization quantization = Quantization::kNone;
   Scaling scaling = Scaling::kNone;
+
+  constexpr bool takes_codes() const {
+    return quantization == Quantization::kFloat8 || quantization == Quantization::kInt8;
+  }
 };
 
 // A matrix in 8 bits, laid out as its back end likes.
@@ -68,28 +77,35 @@ struct Matrix {
   int cols = 0;
   int stride = 0;  // Elements from one row to the next.
   Codes codes;     // If it has them, they are its content, and `data` is only the writer's scratch.
+
+  // A view of a Role::kHidden matrix, for `normalize` and `latent_attention`.
+  Matrix columns(int first, int count) const {
+    return {static_cast<std::byte*>(data) + size_of(dtype) * first, dtype, rows, count, stride};
+  }
 };
 
 // What a matrix holds. The back end chooses its dtype from this.
 enum class Role {
-  kLinearInput,  // Written by normalize, attention or linear; read by linear.
-  kHidden,       // The residual stream, or q, k and v.
-  kFloat32,      // Logits and rotary angles.
+  kLinearInput,  // Written by normalize, attention, dispatch or linear; read by linear or dispatch.
+  kHidden,       // The residual stream, q, k and v, or the experts' results.
+  kFloat32,      // Logits, also the router's, and rotary angles.
 };
 
 // The operation that writes a Role::kLinearInput.
-enum class Writer { kNorm, kAttention, kLinear };
+enum class Writer { kNorm, kDispatch, kAttention, kLinear };
 
-// Only a norm has a token's whole row at hand.
+// Only a norm and a dispatch have a token's whole row at hand.
 constexpr Scaling input_scaling(const Linear& reader, Writer writer) {
-  if (reader.quantization == Quantization::kNone) return Scaling::kNone;
+  if (!reader.takes_codes()) return Scaling::kNone;
   const bool by_rows = reader.quantization == Quantization::kFloat8 &&
-                       reader.scaling == Scaling::kRows && writer == Writer::kNorm;
+                       reader.scaling == Scaling::kRows &&
+                       (writer == Writer::kNorm || writer == Writer::kDispatch);
   return by_rows ? Scaling::kRows : Scaling::kBlocks;
 }
 
-// Which rows of the step an operation covers.
-enum class Rows { kTokens, kOutputs };
+// Which rows of the step an operation covers. kRouted is a row for each choice of the last `route`,
+// in an order that only the back end knows.
+enum class Rows { kTokens, kOutputs, kRouted };
 
 struct Norm {
   enum class Kind { kRms, kLayer };
@@ -99,9 +115,9 @@ struct Norm {
   const float* bias = nullptr;    // May be null.
 };
 
-// RoPE over the whole head, pairing element j with j + head_dim / 2.
+// RoPE. `attention` turns a whole head, pairing element j with j + head_dim / 2.
 struct Rotary {
-  const float* frequencies = nullptr;  // [head_dim / 2], from pack_floats.
+  const float* frequencies = nullptr;  // One for each pair, from pack_floats.
   float scale = 1;                     // Multiplies cos and sin.
 };
 
@@ -112,14 +128,39 @@ struct Attention {
   int window = 0;   // Key k is visible to query q when q - window < k <= q. 0: no window.
   Norm query_norm;  // RMS over each head, before RoPE.
   Norm key_norm;
+  // [query_heads], or null: the logit of one more key, which all queries see and whose value is 0.
+  // It is not scaled.
+  const float* sinks = nullptr;
+};
+
+// Latent attention caches `rank + rotary` values of a token: a latent, and one rotary key that all
+// heads share. Each head's plain key and its value are projections of the latent.
+struct LatentShape {
+  int rank = 0;
+  int rotary = 0;
+  int plain = 0;
+  int value = 0;
+};
+
+// Those projections, in the layouts of the back end that packed them, which extends and owns it.
+struct Expansion {};
+
+// One layer's causal latent attention. RoPE pairs element 2j with 2j + 1.
+struct LatentAttention {
+  int layer = 0;
+  float scale = 1;   // Of the scores.
+  Norm latent_norm;  // RMS, before the latent is stored.
+  const Expansion* expansion = nullptr;
 };
 
 struct CacheSpec {
   int layers = 0;
   int kv_heads = 0;
   int head_dim = 0;
+  std::optional<LatentShape> latent;  // Then there is one KV head, of `rank + rotary`, and no FP8.
 
   size_t page_bytes(DType dtype) const {
+    if (latent) return size_t{1} * layers * cached_head_bytes(head_dim, dtype);
     return size_t{2} * layers * kv_heads * cached_head_bytes(head_dim, dtype);
   }
 };
@@ -132,6 +173,7 @@ struct BackendOptions {
   CacheSpec cache;
   int query_heads = 0;
   int vocabulary = 0;
+  ExpertsShape experts;
   int threads = 1;             // Host threads, for kernels or for loading.
   double memory_fraction = 1;  // Of a GPU's memory, for everything together.
 
@@ -150,6 +192,11 @@ class Backend {
 
   virtual size_t free_bytes() const = 0;  // What the calls below may still take.
   virtual const Linear& pack(const LinearSource& source) = 0;
+  // For Rows::kRouted: one source for each expert. They are alike but for their values.
+  virtual const Linear& pack_experts(std::span<const LinearSource> experts) = 0;
+  // weight: [query_heads * (plain + value), rank], each head's key and then its value. It is held
+  // in the dtype, however it is stored.
+  virtual const Expansion& pack_expansion(const MatrixSource& weight) = 0;
   virtual const float* pack_floats(std::span<const float> values) = 0;
   virtual Matrix allocate(Rows rows, int cols, Role role) = 0;
   // A Role::kLinearInput in the form that `reader` takes. Both operations are given the result,
@@ -164,19 +211,24 @@ class Backend {
   // How many submitted steps keep the device busy: 1 if `submit` does the work itself, else 2.
   // Every back end accepts 2.
   virtual int steps_in_flight() const = 0;
+  // Zero if a token's bits do not depend on whether it was given or generated. Otherwise they do,
+  // and this bounds the summed lengths of a step's sequences that have rows of their prompt. Each
+  // counts to its last such row, in whole pages. Any one sequence fits.
+  virtual int prompt_context_tokens() const = 0;
   virtual void submit(const Step& step) = 0;  // `step` is not used after the call.
   // A step with masks stops short of its sampling until this gives them: [masks, mask_words], none
   // empty. It must be the only unread step by then, and no other may be submitted in between.
   virtual void sample_masked(std::span<const MaskWord> masks) = 0;
   // The oldest unread step's results, one for each output. Valid until the next submit or wait.
   virtual std::span<const SampleResult> wait() = 0;
+  virtual ExpertLoad expert_load() const = 0;  // Up to the last step that was waited for, at least.
 
   // Operations, inside `forward` only. On Rows::kOutputs they do nothing if the step has none.
 
   // out = the row of `tokens` for each token, plus the row of `positions` (if any) for its
   // position.
   virtual void embed(const Linear& tokens, const Linear* positions, const Matrix& out) = 0;
-  // angles = [cos | sin] of float(position) * frequency, times the scale. [tokens, head_dim]
+  // angles = [cos | sin] of float(position) * frequency, times the scale.
   virtual void rotary_angles(const Rotary& rotary, const Matrix& angles) = 0;
   // Copies each output's row. Both are of Role::kHidden.
   virtual void gather(const Matrix& tokens, const Matrix& outputs) = 0;
@@ -187,6 +239,23 @@ class Backend {
   // May overwrite `qkv`. out: [tokens, query_heads * head_dim]
   virtual void attention(const Attention& layer, const Matrix& qkv, const Matrix* angles,
                          const Matrix& out) = 0;
+  // The like for latent attention. It may overwrite both inputs.
+  //   queries  [tokens, query_heads * (plain + rotary)]
+  //   latents  [tokens, rank + rotary]
+  //   out      [tokens, query_heads * value]
+  virtual void latent_attention(const LatentAttention& layer, const Matrix& queries,
+                                const Matrix& latents, const Matrix& angles, const Matrix& out) = 0;
+
+  // Experts take `route`, `dispatch`, a `linear` on Rows::kRouted for each of their products, and
+  // `combine`, in this order. Operations on other rows may come in between.
+
+  // Chooses each row's experts, as experts.h defines it. logits: [rows, experts]
+  virtual void route(Rows rows, const Routing& routing, const Matrix& logits) = 0;
+  // Copies each row of `in`, which has no codes, to its rows of `routed`.
+  virtual void dispatch(const Matrix& in, const Matrix& routed) = 0;
+  // Adds each row's results, times their weights, to `residual`: in FP32, in the order of choice.
+  virtual void combine(const Matrix& routed, const Matrix& residual) = 0;
+
   // Produces the step's results, as sampling.h defines them. Overwrites `logits`. It is the last
   // operation, and may run after `forward` has returned.
   virtual void sample(const Matrix& logits) = 0;

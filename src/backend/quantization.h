@@ -1,4 +1,4 @@
-// What 8-bit weights, activations and cache mean, as arithmetic that host and device code share.
+// What quantized weights, activations and cache mean, as arithmetic that host and device code share.
 //
 // A value is its code times a scale. A run of values that shares a scale is quantized by its
 // largest magnitude: code = round(value * (1 / scale)), with the scale given below. A scale never
@@ -10,9 +10,14 @@
 //                                               each 128 values of a token
 //   INT8     a scale for each row               a scale for each 64 values of a token
 //
+// MXFP4 weights take inputs that are not quantized. A code is 4 bits, the even column's in the low
+// half of a byte, and each kMxBlock of a row share an exponent. The product is that of weights which
+// were rounded to the dtype, as BF16 holds them exactly.
+//
 // An FP8 cache has a scale for each key and each value of a head. Queries are not quantized.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <string_view>
 
@@ -20,11 +25,12 @@
 
 namespace warploom {
 
-enum class Quantization : uint8_t { kNone, kFloat8, kInt8 };
+enum class Quantization : uint8_t { kNone, kFloat8, kInt8, kMxFloat4 };
 
-// As in `--quantization`.
+// As in `--quantization`, which does not offer MXFP4.
 constexpr std::string_view name_of(Quantization quantization) {
   if (quantization == Quantization::kNone) return "none";
+  if (quantization == Quantization::kMxFloat4) return "mxfp4";
   return quantization == Quantization::kFloat8 ? "fp8" : "int8";
 }
 
@@ -35,6 +41,16 @@ inline constexpr int kFloat8Block = 128;
 inline constexpr int kScaleRunRows = 64;  // Half a block, as stacked heads of 64 shift blocks so.
 inline constexpr int kInt8Block = 64;
 inline constexpr float kLargestInt8 = 127;
+
+inline constexpr int kMxBlock = 32;
+inline constexpr int kLargestMxExponent = 252;  // Keeps every value finite in FP32.
+
+// The exponent 0 stands for 2^-127, which counts as zero.
+constexpr float mx_value(uint8_t code, uint8_t exponent) {
+  constexpr float kMagnitudes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+  const float magnitude = kMagnitudes[code % 8] * std::bit_cast<float>(uint32_t{exponent} << 23);
+  return code % 16 < 8 ? magnitude : -magnitude;
+}
 
 // The floor keeps a run of zeros from dividing by zero.
 constexpr float scale_for(float largest_value, float largest_code) {

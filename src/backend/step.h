@@ -36,6 +36,7 @@ struct StepSequence {
   // Position p lives in page Step::pages[first_page + p / kPageTokens]. Pages are listed from
   // position 0 through the last row's. Where no token was stored, a page may hold any bytes.
   int32_t first_page;
+  int32_t prompt_rows;  // How many of the rows, from the first, were given and not generated.
 };
 
 // A row that wants logits. It yields one SampleResult.

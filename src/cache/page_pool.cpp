@@ -46,12 +46,10 @@ void PagePool::release(std::span<const PageId> pages) {
   }
 }
 
-void PagePool::match(std::span<const TokenId> tokens, std::vector<PageId>& pages,
-                     std::string_view salt) const {
+void PagePool::match(const Prefix& prefix, std::vector<PageId>& pages) const {
   pages.clear();
-  for (; tokens.size() >= kPageTokens; tokens = tokens.subspan(kPageTokens)) {
-    const auto page =
-        tree_.find(pages.empty() ? kRootPage : pages.back(), tokens.first<kPageTokens>(), salt);
+  for (int index = 0; index < std::ssize(prefix.tokens) / kPageTokens; ++index) {
+    const auto page = tree_.find(pages.empty() ? kRootPage : pages.back(), prefix, index);
     if (!page) return;
     pages.push_back(*page);
   }

@@ -2,7 +2,6 @@
 
 #include <limits>
 #include <span>
-#include <string_view>
 #include <vector>
 
 #include "backend/step.h"
@@ -35,14 +34,14 @@ class PagePool {
   // Takes pages in the order of their positions.
   void release(std::span<const PageId> pages);
 
-  // Sets `pages` to the longest run of published pages that `tokens` begins with, among those
-  // published with the same salt. Retains none.
-  void match(std::span<const TokenId> tokens, std::vector<PageId>& pages,
-             std::string_view salt = {}) const;
-  // Offers a page that is never written again. Returns it, or an equal one that was published
-  // first; the caller must then hold that one instead before it publishes a child.
-  PageId publish(PageId parent, PageTokens tokens, PageId page, std::string_view salt = {}) {
-    return tree_.insert(parent, tokens, salt, page);
+  // Sets `pages` to the longest run of published pages that `prefix` begins with. Retains none.
+  void match(const Prefix& prefix, std::vector<PageId>& pages) const;
+  // Offers the last of `pages`, which is never written again. They are the first of `prefix`.
+  // Returns it, or an equal one that was published first; the caller must then hold that one
+  // instead before it publishes a child.
+  PageId publish(const Prefix& prefix, std::span<const PageId> pages) {
+    const int index = static_cast<int>(pages.size()) - 1;
+    return tree_.insert(index == 0 ? kRootPage : pages[index - 1], prefix, index, pages.back());
   }
 
  private:

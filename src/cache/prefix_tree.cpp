@@ -8,9 +8,12 @@
 
 namespace warploom {
 
-PrefixTree::Key::Key(PageId parent_page, PageTokens page_tokens, std::string_view sequence_salt)
-    : parent(parent_page), salt(parent_page == kRootPage ? sequence_salt : std::string_view()) {
-  std::ranges::copy(page_tokens, tokens.begin());
+PrefixTree::Key::Key(PageId parent_page, const Prefix& prefix, int index)
+    : parent(parent_page),
+      given_tokens(std::clamp(prefix.generated_from - index * kPageTokens, 0, kPageTokens)),
+      salt(index == 0 ? prefix.salt : std::string_view()) {
+  std::ranges::copy(prefix.tokens.subspan(size_t{kPageTokens} * index, kPageTokens),
+                    tokens.begin());
 }
 
 size_t PrefixTree::KeyHash::operator()(const Key& key) const {
@@ -19,15 +22,14 @@ size_t PrefixTree::KeyHash::operator()(const Key& key) const {
   return mix_bits(of_tokens + key.parent) ^ hash(key.salt);
 }
 
-std::optional<PageId> PrefixTree::find(PageId parent, PageTokens tokens,
-                                       std::string_view salt) const {
-  const auto found = pages_.find(Key(parent, tokens, salt));
+std::optional<PageId> PrefixTree::find(PageId parent, const Prefix& prefix, int index) const {
+  const auto found = pages_.find(Key(parent, prefix, index));
   if (found == pages_.end()) return std::nullopt;
   return found->second;
 }
 
-PageId PrefixTree::insert(PageId parent, PageTokens tokens, std::string_view salt, PageId page) {
-  const auto [entry, inserted] = pages_.try_emplace(Key(parent, tokens, salt), page);
+PageId PrefixTree::insert(PageId parent, const Prefix& prefix, int index, PageId page) {
+  const auto [entry, inserted] = pages_.try_emplace(Key(parent, prefix, index), page);
   if (inserted) {
     nodes_[page].key = &entry->first;
     if (parent >= 0) ++nodes_[parent].children;

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstddef>
+#include <limits>
 #include <optional>
 #include <span>
 #include <string>
@@ -13,11 +14,16 @@
 
 namespace warploom {
 
-using PageTokens = std::span<const TokenId, kPageTokens>;
-
-// The parent of a sequence's first page. That page's key also holds the sequence's salt, so
-// sequences with different salts share nothing.
+// The parent of a sequence's first page.
 inline constexpr PageId kRootPage = -1;
+
+// A sequence, as far as it decides what its pages hold and who may share them.
+struct Prefix {
+  std::span<const TokenId> tokens;
+  std::string_view salt;  // Sequences with different salts share nothing.
+  // Where a generated token is computed with other bits than a given one: the first such position.
+  int generated_from = std::numeric_limits<int>::max();
+};
 
 // Which full page continues which other with which tokens. Keys are compared in full: a hash
 // collision must never hand one user another's context.
@@ -25,21 +31,23 @@ class PrefixTree {
  public:
   explicit PrefixTree(int pages) : nodes_(pages) {}
 
-  std::optional<PageId> find(PageId parent, PageTokens tokens, std::string_view salt) const;
+  // `index` counts the pages of `prefix`, and `parent` is the one before.
+  std::optional<PageId> find(PageId parent, const Prefix& prefix, int index) const;
   bool contains(PageId page) const { return nodes_[page].key != nullptr; }
 
   // Returns the page that now stands for the key: `page`, or the one that was there before.
-  PageId insert(PageId parent, PageTokens tokens, std::string_view salt, PageId page);
+  PageId insert(PageId parent, const Prefix& prefix, int index, PageId page);
   // Only a leaf may go: its id will be reused, and children would then hang under other tokens.
   void erase(PageId page);
 
  private:
   struct Key {
-    Key(PageId parent_page, PageTokens page_tokens, std::string_view sequence_salt);
+    Key(PageId parent_page, const Prefix& prefix, int index);
     bool operator==(const Key&) const = default;
 
     PageId parent;
     std::array<TokenId, kPageTokens> tokens{};
+    int given_tokens;  // The others count as generated.
     std::string salt;  // Empty below the first page.
   };
   struct KeyHash {

@@ -16,7 +16,7 @@ using namespace warploom::capi;  // NOLINT(google-build-using-namespace)
 struct warploom_engine : Dispatcher {  // NOLINT(readability-identifier-naming)
   using Dispatcher::Dispatcher;
 
-  const std::vector<TokenId> end_tokens = usable_end_tokens(model());
+  const std::vector<TokenId> end_tokens = model().info().end_tokens;
   const std::string dtype{name_of(model().info().dtype)};
   const std::string quantization{name_of(model().info().quantization)};
   const std::string cache_dtype{name_of(model().info().cache_dtype)};

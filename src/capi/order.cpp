@@ -135,18 +135,6 @@ Clock::time_point from_now(int64_t milliseconds) {
   return Clock::now() + std::min(std::chrono::milliseconds(milliseconds), kCentury);
 }
 
-std::vector<TokenId> usable_end_tokens(const TextEngine& model) {
-  const ModelInfo& info = model.info().model;
-  std::vector<TokenId> tokens = info.end_tokens;
-  if (const Tokenizer* tokenizer = model.tokenizer()) {
-    for (const TokenId token : tokenizer->end_tokens()) {
-      if (std::ranges::count(tokens, token) == 0) tokens.push_back(token);
-    }
-  }
-  std::erase_if(tokens, [&](TokenId token) { return token < 0 || token >= info.vocabulary; });
-  return tokens;
-}
-
 warploom_request default_request(const TextEngine& model) {
   const SamplingParams& sampling = model.info().model.default_sampling;
   return {.struct_size = sizeof(warploom_request),
@@ -185,14 +173,14 @@ Order read_order(const TextEngine& model, const warploom_request* request) {
       throw FieldError("mask", "the format or the tools already mask this reply; leave one out");
     }
     order.mask =
-        std::make_shared<CallerMask>(given.mask, given.mask_user_data, usable_end_tokens(model));
+        std::make_shared<CallerMask>(given.mask, given.mask_user_data, model.info().end_tokens);
     order.request.constraint = order.mask;
   }
   const int vocabulary = model.info().model.vocabulary;
   validate(order.request, vocabulary, model.info().max_model_len);
   // Starting checks this too, but by then a batch's earlier requests are running.
   const CallerMask::Muted muted;
-  check_first_token(order.request, usable_end_tokens(model), vocabulary);
+  check_first_token(order.request, model.info().end_tokens, vocabulary);
   return order;
 }
 

@@ -27,9 +27,6 @@ struct Order {
 
 Clock::time_point from_now(int64_t milliseconds);  // Never overflows.
 
-// Those of the model and of its tokenizer that the model can write.
-std::vector<TokenId> usable_end_tokens(const TextEngine& model);
-
 warploom_request default_request(const TextEngine& model);
 Order read_order(const TextEngine& model, const warploom_request* request);  // Throws InputError.
 

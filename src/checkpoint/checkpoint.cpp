@@ -10,7 +10,7 @@
 
 #include "base/error.h"
 #include "base/excerpt.h"
-#include "checkpoint/noise.h"
+#include "checkpoint/mxfp4_weights.h"
 
 namespace warploom {
 namespace {
@@ -34,9 +34,14 @@ bool ends_with_any(const std::string& name, const auto& suffixes) {
 std::vector<uint64_t> stored_shape(const TensorSpec& tensor) {
   const auto rows = static_cast<uint64_t>(tensor.rows);
   const auto cols = static_cast<uint64_t>(tensor.cols);
-  if (tensor.kind == TensorSpec::Kind::kMatrix) return {rows, cols};
-  if (tensor.kind == TensorSpec::Kind::kTransposed) return {cols, rows};
-  return {cols};
+  std::vector<uint64_t> shape = {cols};
+  if (tensor.kind == TensorSpec::Kind::kMatrix) shape = {rows, cols};
+  if (tensor.kind == TensorSpec::Kind::kTransposed) shape = {cols, rows};
+  if (tensor.part) {
+    shape.back() *= tensor.part->period;
+    shape.insert(shape.begin(), tensor.part->slices);
+  }
+  return shape;
 }
 
 DType dtype_of(const TensorSpec& tensor, const StoredTensor& stored) {
@@ -65,23 +70,31 @@ MatrixSource dense_matrix(const TensorSpec& tensor, const StoredTensor& stored) 
           }};
 }
 
-// Any row draws on every page of the tensor, so it is released once, when the source is dropped.
+// Any row draws on every page of the slice, so it is released once, when the source is dropped.
 class TransposedReader {
  public:
   TransposedReader(const TensorSpec& tensor, const StoredTensor& stored)
-      : stored_(stored), dtype_(dtype_of(tensor, stored)), rows_(tensor.rows), cols_(tensor.cols) {}
+      : stored_(stored),
+        dtype_(dtype_of(tensor, stored)),
+        rows_(tensor.rows),
+        cols_(tensor.cols),
+        part_(tensor.part.value_or(TensorPart{})) {
+    const size_t slice_bytes = stored.bytes.size() / part_.slices;
+    stored_.bytes = stored.bytes.subspan(slice_bytes * part_.slice, slice_bytes);
+  }
   ~TransposedReader() { stored_.file->release(stored_.bytes); }
   TransposedReader(const TransposedReader&) = delete;
   TransposedReader& operator=(const TransposedReader&) = delete;
 
   void read(size_t first_row, size_t rows, DType dtype, std::byte* out) const {
     constexpr size_t kBlockRows = 64;
-    std::vector<std::byte> column(kBlockRows * size_of(dtype));
+    std::vector<std::byte> column(kBlockRows * part_.period * size_of(dtype));
     for (size_t done = 0; done < rows; done += kBlockRows) {
       const size_t count = std::min(kBlockRows, rows - done);
       for (size_t col = 0; col < cols_; ++col) {
-        convert(&stored_.bytes[(col * rows_ + first_row + done) * size_of(dtype_)], dtype_,
-                column.data(), dtype, count);
+        const size_t first = (col * rows_ + first_row + done) * part_.period;
+        convert(&stored_.bytes[first * size_of(dtype_)], dtype_, column.data(), dtype,
+                count * part_.period);
         std::byte* top = out + (done * cols_ + col) * size_of(dtype);
         size_of(dtype) == 2 ? scatter<2>(column.data(), count, top)
                             : scatter<4>(column.data(), count, top);
@@ -93,30 +106,43 @@ class TransposedReader {
   template <size_t kBytes>
   void scatter(const std::byte* column, size_t count, std::byte* top) const {
     const size_t row_bytes = cols_ * kBytes;
-    for (size_t i = 0; i < count; ++i)
-      std::memcpy(top + i * row_bytes, column + i * kBytes, kBytes);
+    const size_t step = part_.period * kBytes;
+    column += part_.phase * kBytes;
+    for (size_t i = 0; i < count; ++i) std::memcpy(top + i * row_bytes, column + i * step, kBytes);
   }
 
   StoredTensor stored_;
   DType dtype_;
   size_t rows_;
   size_t cols_;
+  TensorPart part_;
 };
+
+MatrixSource transposed_matrix(const TensorSpec& tensor, const StoredTensor& stored) {
+  const auto reader = std::make_shared<const TransposedReader>(tensor, stored);
+  return {tensor.rows, tensor.cols, [reader](int first_row, int rows, DType dtype, void* out) {
+            reader->read(first_row, rows, dtype, static_cast<std::byte*>(out));
+          }};
+}
 
 }  // namespace
 
 Checkpoint::Checkpoint(const std::filesystem::path& folder, NamingRules naming)
     : folder_(folder), naming_(std::move(naming)), stored_(open_safetensors_folder(folder)) {
   std::erase_if(stored_, [&](const auto& entry) {
-    return ends_with_any(entry.first, naming_.ignored_suffixes) ||
-           ends_with_any(entry.first, kUnusedSuffixes);
+    const std::string& name = entry.first;
+    const auto starts_it = [&](const std::string& prefix) {
+      return name.starts_with(prefix) || (naming_.optional_prefix + name).starts_with(prefix);
+    };
+    return ends_with_any(name, naming_.ignored_suffixes) || ends_with_any(name, kUnusedSuffixes) ||
+           std::ranges::any_of(naming_.ignored_prefixes, starts_it);
   });
 }
 
-Checkpoint Checkpoint::noise(std::map<std::string, Scaling> float8) {
+Checkpoint Checkpoint::noise(std::map<std::string, NoiseForm> forms) {
   Checkpoint checkpoint;
   checkpoint.is_noise_ = true;
-  checkpoint.float8_noise_ = std::move(float8);
+  checkpoint.noise_forms_ = std::move(forms);
   return checkpoint;
 }
 
@@ -128,19 +154,21 @@ const StoredTensor* Checkpoint::find(const std::string& name) const {
   return found == stored_.end() ? nullptr : &found->second;
 }
 
+const StoredTensor& Checkpoint::get(const std::string& name) const {
+  if (const StoredTensor* stored = find(name)) return *stored;
+  throw InputError("{}: the weights lack {}, which config.json calls for; {}", folder_.string(),
+                   name, kMismatchRemedy);
+}
+
 const StoredTensor& Checkpoint::get(const TensorSpec& tensor) const {
-  const StoredTensor* stored = find(tensor.name);
-  if (stored == nullptr) {
-    throw InputError("{}: the weights lack {}, which config.json calls for; {}", folder_.string(),
-                     tensor.name, kMismatchRemedy);
-  }
-  dtype_of(tensor, *stored);
-  if (const std::vector<uint64_t> shape = stored_shape(tensor); stored->shape != shape) {
+  const StoredTensor& stored = get(tensor.name);
+  dtype_of(tensor, stored);
+  if (const std::vector<uint64_t> shape = stored_shape(tensor); stored.shape != shape) {
     throw InputError("{}: {} has shape [{}], but config.json calls for [{}]; {}",
-                     stored->path.string(), tensor.name, fmt::join(stored->shape, ", "),
+                     stored.path.string(), tensor.name, fmt::join(stored.shape, ", "),
                      fmt::join(shape, ", "), kMismatchRemedy);
   }
-  return *stored;
+  return stored;
 }
 
 std::string Checkpoint::scales_name(const TensorSpec& tensor) const {
@@ -158,10 +186,22 @@ WeightScales Checkpoint::scales(const TensorSpec& tensor) const {
   return read_scales(name, *find(name), tensor.rows, tensor.cols);
 }
 
+NoiseForm Checkpoint::noise_form(const TensorSpec& tensor) const {
+  const auto found = noise_forms_.find(tensor.name);
+  return found == noise_forms_.end() ? NoiseForm{} : found->second;
+}
+
 bool Checkpoint::holds(const TensorSpec& tensor) const { return find(tensor.name) != nullptr; }
 
 bool Checkpoint::is_float8(const TensorSpec& tensor) const {
-  return is_noise_ ? float8_noise_.contains(tensor.name) : get(tensor).dtype == DType::kFloat8;
+  if (is_noise_) return noise_form(tensor).float8 != Scaling::kNone;
+  return !is_mxfp4(tensor) && get(tensor).dtype == DType::kFloat8;
+}
+
+bool Checkpoint::is_mxfp4(const TensorSpec& tensor) const {
+  if (is_noise_) return noise_form(tensor).mxfp4;
+  return tensor.part && tensor.kind == TensorSpec::Kind::kTransposed &&
+         find(tensor.name + kMxCodesSuffix) != nullptr;
 }
 
 bool Checkpoint::same_bytes(const TensorSpec& a, const TensorSpec& b) const {
@@ -182,13 +222,18 @@ void Checkpoint::account_for(std::span<const TensorSpec> tensors) const {
   if (is_noise_) return;
   std::set<const StoredTensor*> used;
   for (const TensorSpec& tensor : tensors) {
+    if (is_mxfp4(tensor)) {
+      matrix(tensor);  // Checks both.
+      used.insert({find(tensor.name + kMxCodesSuffix), find(tensor.name + kMxExponentsSuffix)});
+      continue;
+    }
     used.insert(&get(tensor));
     if (!is_float8(tensor)) continue;
     scales(tensor);  // Checks them.
     used.insert(find(scales_name(tensor)));
   }
   for (const auto& [name, stored] : stored_) {
-    if (used.contains(&stored)) continue;
+    if (used.contains(&stored) || stored.bytes.empty()) continue;
     throw InputError("{}: {} is left over ({} in all), as config.json has no place for it; {}",
                      stored.path.string(), excerpt(name), stored_.size() - used.size(),
                      kMismatchRemedy);
@@ -208,22 +253,22 @@ std::optional<DType> Checkpoint::main_dtype() const {
 }
 
 MatrixSource Checkpoint::matrix(const TensorSpec& tensor) const {
-  if (is_noise_) {
-    if (!is_float8(tensor)) return noise_matrix(tensor.name, tensor.rows, tensor.cols);
-    return float8_noise_matrix(tensor.name, tensor.rows, tensor.cols,
-                               float8_noise_.at(tensor.name));
+  if (is_noise_) return noise_matrix(tensor, noise_form(tensor));
+  if (is_mxfp4(tensor)) {
+    return stored_mx_matrix(tensor, get(tensor.name + kMxCodesSuffix),
+                            get(tensor.name + kMxExponentsSuffix));
   }
   if (is_float8(tensor)) return scaled_matrix(dense_matrix(tensor, get(tensor)), scales(tensor));
-  if (tensor.kind != TensorSpec::Kind::kTransposed) return dense_matrix(tensor, get(tensor));
-  const auto reader = std::make_shared<const TransposedReader>(tensor, get(tensor));
-  return {tensor.rows, tensor.cols, [reader](int first_row, int rows, DType dtype, void* out) {
-            reader->read(first_row, rows, dtype, static_cast<std::byte*>(out));
-          }};
+  if (tensor.kind == TensorSpec::Kind::kTransposed) return transposed_matrix(tensor, get(tensor));
+  if (!tensor.part) return dense_matrix(tensor, get(tensor));
+  // A bias lies like the weights of one input.
+  return transposed_matrix({tensor.name, tensor.kind, tensor.cols, 1, tensor.part}, get(tensor));
 }
 
 std::vector<float> Checkpoint::floats(const TensorSpec& tensor) const {
   std::vector<float> values(tensor.values());
-  matrix(tensor).read(0, tensor.rows, DType::kFloat32, values.data());
+  const MatrixSource source = matrix(tensor);
+  source.read(0, source.rows, DType::kFloat32, values.data());
   if (is_noise_ && tensor.kind == TensorSpec::Kind::kScale) {
     for (float& value : values) value += 1;
   }

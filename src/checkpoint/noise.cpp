@@ -1,12 +1,17 @@
 #include "checkpoint/noise.h"
 
+#include <fmt/format.h>
+
+#include <array>
 #include <cmath>
 #include <cstring>
+#include <string>
 #include <utility>
 #include <vector>
 
 #include "base/math.h"
 #include "checkpoint/float8_weights.h"
+#include "checkpoint/mxfp4_weights.h"
 
 namespace warploom {
 namespace {
@@ -59,6 +64,18 @@ uint64_t key_of(std::string_view name) {
   return key;
 }
 
+MatrixSource amplified(const MatrixSource& source, float gain) {
+  return {source.rows, source.cols, [source, gain](int first, int rows, DType dtype, void* out) {
+            std::vector<float> values(source.cols);
+            auto* to = static_cast<std::byte*>(out);
+            for (int row = 0; row < rows; ++row, to += values.size() * size_of(dtype)) {
+              source.read(first + row, 1, DType::kFloat32, values.data());
+              for (float& value : values) value *= gain;
+              convert(values.data(), DType::kFloat32, to, dtype, values.size());
+            }
+          }};
+}
+
 }  // namespace
 
 MatrixSource noise_matrix(std::string_view name, int rows, int cols) {
@@ -82,6 +99,33 @@ MatrixSource float8_noise_matrix(std::string_view name, int rows, int cols, Scal
     fill_rows<DType::kFloat8>(key, first_row, count, cols, static_cast<std::byte*>(out));
   };
   return scaled_matrix({rows, cols, read_codes}, {scaling, std::move(scales)});
+}
+
+MatrixSource mx_noise_matrix(std::string_view name, int rows, int cols) {
+  // The codes' root mean square is 2.93. Times 2^-7, or one time in four 2^-8, that is 0.0206.
+  constexpr uint8_t kExponent = 120;
+  const uint64_t key = key_of(name);
+  const size_t blocks = cols / kMxBlock;
+  return mx_matrix(rows, cols, [=](int first_row, int count, uint8_t* codes, uint8_t* exponents) {
+    const uint64_t first = key + 2 * blocks * first_row;
+    const size_t total = count * blocks;
+    for (size_t i = 0; i < total; ++i) {
+      const std::array bits = {mix_bits(first + 2 * i), mix_bits(first + 2 * i + 1)};
+      static_assert(sizeof bits == kMxBlock / 2);
+      std::memcpy(codes + i * sizeof bits, bits.data(), sizeof bits);
+      exponents[i] = (bits[0] ^ bits[1]) % 4 == 0 ? kExponent - 1 : kExponent;
+    }
+  });
+}
+
+MatrixSource noise_matrix(const TensorSpec& tensor, const NoiseForm& form) {
+  const auto& [stored_name, kind, rows, cols, part] = tensor;
+  const std::string name =
+      part ? fmt::format("{}.{}.{}", stored_name, part->slice, part->phase) : stored_name;
+  if (form.mxfp4) return mx_noise_matrix(name, rows, cols);
+  if (form.float8 != Scaling::kNone) return float8_noise_matrix(name, rows, cols, form.float8);
+  const MatrixSource plain = noise_matrix(name, rows, cols);
+  return form.gain == 1 ? plain : amplified(plain, form.gain);
 }
 
 }  // namespace warploom

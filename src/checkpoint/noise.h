@@ -3,6 +3,7 @@
 #include <string_view>
 
 #include "backend/backend.h"
+#include "checkpoint/tensor_spec.h"
 
 namespace warploom {
 
@@ -15,5 +16,17 @@ MatrixSource noise_matrix(std::string_view name, int rows, int cols);
 
 // The like, stored in FP8. Its scales vary by a quarter.
 MatrixSource float8_noise_matrix(std::string_view name, int rows, int cols, Scaling scaling);
+
+// The like in MXFP4, with every code as likely as the next. `cols` is a multiple of kMxBlock.
+MatrixSource mx_noise_matrix(std::string_view name, int rows, int cols);
+
+// How noise stands in for a tensor. At most one of these is set.
+struct NoiseForm {
+  Scaling float8 = Scaling::kNone;
+  bool mxfp4 = false;
+  float gain = 1;  // Multiplies the deviation.
+};
+
+MatrixSource noise_matrix(const TensorSpec& tensor, const NoiseForm& form);
 
 }  // namespace warploom

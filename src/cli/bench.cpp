@@ -9,6 +9,7 @@
 #include <future>
 #include <memory>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -40,24 +41,41 @@ struct BenchArguments {
   int output_tokens = 0;
 };
 
-double seconds_between(Clock::time_point from, Clock::time_point to) {
-  return std::chrono::duration<double>(to - from).count();
+struct Moment {
+  Clock::time_point time;
+  ExpertLoad experts;
+};
+
+Moment now(const Engine& engine) { return {Clock::now(), engine.stats().experts}; }
+
+// A stretch of the engine's work.
+struct Measured {
+  double seconds = 0;
+  std::optional<double> experts_touched;  // By a layer in a step, on average.
+};
+
+Measured between(const Moment& from, const Moment& to) {
+  Measured measured{std::chrono::duration<double>(to.time - from.time).count()};
+  if (const int64_t routings = to.experts.routings - from.experts.routings; routings > 0) {
+    measured.experts_touched = static_cast<double>(to.experts.touched - from.experts.touched) /
+                               static_cast<double>(routings);
+  }
+  return measured;
 }
 
 // Requests that are submitted together, and so are admitted in order.
 class Workload {
  public:
   struct Times {
-    double all = 0;          // From the submission until every request has finished.
-    double last_decode = 0;  // From the last request's first token to its last.
+    Measured all;          // From the submission until every request has finished.
+    Measured last_decode;  // From the last request's first token to its last.
   };
 
   Workload(Engine& engine, int prompt_tokens) : engine_(engine), prompt_tokens_(prompt_tokens) {}
 
   // The last request generates `last_max_tokens`, and each of the others `max_tokens`.
   Times run(int requests, int max_tokens, int last_max_tokens) {
-    const auto progress = std::make_shared<Progress>();
-    progress->unfinished = requests;
+    const auto progress = std::make_shared<Progress>(engine_, requests);
     std::vector<Engine::Submission> submissions;
     submissions.reserve(requests);
     for (int i = 1; i <= requests; ++i) {
@@ -66,30 +84,33 @@ class Workload {
           {next_request(is_last ? last_max_tokens : max_tokens),
            [progress, is_last](const Event& event) { progress->note(event, is_last); }});
     }
-    std::future<Clock::time_point> finished = progress->finished.get_future();
-    const Clock::time_point start = Clock::now();
+    std::future<Moment> finished = progress->finished.get_future();
+    const Moment start = now(engine_);
     engine_.submit(std::move(submissions));
-    const Clock::time_point end = finished.get();
+    const Moment end = finished.get();
     if (const auto failure = engine_.failure()) throw Error("{}", *failure);
-    return {.all = seconds_between(start, end),
-            .last_decode = seconds_between(progress->first_token, progress->last_token)};
+    return {.all = between(start, end),
+            .last_decode = between(progress->first_token, progress->last_token)};
   }
 
  private:
   // The engine's thread owns it until `finished` is set.
   struct Progress {
+    Progress(const Engine& source, int requests) : engine(source), unfinished(requests) {}
+
     void note(const Event& event, bool of_last_request) {
       if (of_last_request) {
-        last_token = Clock::now();
-        if (first_token == Clock::time_point()) first_token = last_token;
+        last_token = now(engine);
+        if (first_token.time == Clock::time_point()) first_token = last_token;
       }
-      if (event.finish && --unfinished == 0) finished.set_value(Clock::now());
+      if (event.finish && --unfinished == 0) finished.set_value(now(engine));
     }
 
-    int unfinished = 0;
-    Clock::time_point first_token;
-    Clock::time_point last_token;
-    std::promise<Clock::time_point> finished;
+    const Engine& engine;
+    int unfinished;
+    Moment first_token;
+    Moment last_token;
+    std::promise<Moment> finished;
   };
 
   Request next_request(int max_tokens) {
@@ -110,12 +131,12 @@ class Workload {
 
 // The median of kRepeats calls, after one that warms up.
 template <typename Measure>
-double median_seconds(const Measure& measure) {
+Measured median(const Measure& measure) {
   measure();
-  std::vector<double> seconds(kRepeats);
-  std::ranges::generate(seconds, measure);
-  std::ranges::sort(seconds);
-  return seconds[kRepeats / 2];
+  std::vector<Measured> runs(kRepeats);
+  std::ranges::generate(runs, measure);
+  std::ranges::sort(runs, {}, &Measured::seconds);
+  return runs[kRepeats / 2];
 }
 
 void check_context(const EngineInfo& info, std::string_view flag, int prompt, int generated) {
@@ -136,7 +157,7 @@ void check_decodes_together(const EngineInfo& info, int batch, int sequence_toke
 
 // Times the last sequence's decode steps. The others began earlier, and are given enough tokens to
 // stay in all of those steps.
-double decode_step_seconds(Engine& engine, int batch, int length) {
+Measured decode_step(Engine& engine, int batch, int length) {
   const EngineInfo& info = engine.info();
   if (batch > std::min(info.max_num_seqs, info.max_num_batched_tokens)) {
     throw InputError(
@@ -161,25 +182,29 @@ double decode_step_seconds(Engine& engine, int batch, int length) {
   check_decodes_together(info, batch, length + max_tokens - 1);
 
   Workload workload(engine, length);
-  return median_seconds([&] { return workload.run(batch, max_tokens, timed_tokens).last_decode; }) /
-         kDecodeSteps;
+  Measured step = median([&] { return workload.run(batch, max_tokens, timed_tokens).last_decode; });
+  step.seconds /= kDecodeSteps;
+  return step;
 }
 
-double prefill_seconds(Engine& engine, int batch, int length) {
+Measured prefill(Engine& engine, int batch, int length) {
   check_context(engine.info(), "--length", length, 1);
   Workload workload(engine, length);
-  return median_seconds([&] { return workload.run(batch, 1, 1).all; });
+  return median([&] { return workload.run(batch, 1, 1).all; });
 }
 
 // `results` holds tokens_s and step_ms.
 void print(const BenchArguments& arguments, const EngineInfo& info, std::string_view workload,
-           Report results) {
+           std::optional<double> experts_touched, Report results) {
   if (!arguments.json) {
-    fmt::print("{}: {:.1f} tokens/s, {:.2f} ms a step ({}, {})\n", workload,
-               results["tokens_s"].get<double>(), results["step_ms"].get<double>(), info.device,
-               name_of(info.dtype));
+    const std::string experts =
+        experts_touched ? fmt::format(", {:.1f} experts a layer", *experts_touched) : "";
+    fmt::print("{}: {:.1f} tokens/s, {:.2f} ms a step{} ({}, {})\n", workload,
+               results["tokens_s"].get<double>(), results["step_ms"].get<double>(), experts,
+               info.device, name_of(info.dtype));
     return;
   }
+  if (experts_touched) results["experts_touched"] = *experts_touched;
   results["model"] = arguments.model.model;
   results["device"] = info.device;
   results["dtype"] = name_of(info.dtype);
@@ -199,11 +224,11 @@ void bench_step(const BenchArguments& arguments) {
   Engine engine(options);
 
   const bool decode = arguments.phase == "decode";
-  const double seconds =
-      decode ? decode_step_seconds(engine, batch, length) : prefill_seconds(engine, batch, length);
+  const auto [seconds, experts_touched] =
+      decode ? decode_step(engine, batch, length) : prefill(engine, batch, length);
   const double tokens = static_cast<double>(batch) * (decode ? 1 : length);
   print(arguments, engine.info(),
-        fmt::format("{}, batch {}, length {}", arguments.phase, batch, length),
+        fmt::format("{}, batch {}, length {}", arguments.phase, batch, length), experts_touched,
         {{"tokens_s", tokens / seconds},
          {"step_ms", seconds * 1e3},
          {"phase", arguments.phase},
@@ -235,10 +260,10 @@ void bench_throughput(const BenchArguments& arguments) {
   workload.run(warm_up_requests, warm_up_tokens, warm_up_tokens);
 
   const EngineStats before = engine.stats();
-  const double seconds = workload.run(requests, output, output).all;
+  const auto [seconds, experts_touched] = workload.run(requests, output, output).all;
   const EngineStats after = engine.stats();
   print(arguments, info,
-        fmt::format("output of {} requests, {} in, {} out", requests, input, output),
+        fmt::format("output of {} requests, {} in, {} out", requests, input, output), experts_touched,
         {{"tokens_s", static_cast<double>(requests) * output / seconds},
          {"total_tokens_s", static_cast<double>(requests) * (input + output) / seconds},
          {"step_ms", seconds * 1e3 / static_cast<double>(after.steps - before.steps)},

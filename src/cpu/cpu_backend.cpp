@@ -1,5 +1,3 @@
-// Cuts each operation into tasks for the thread pool. One task owns each output and sums it in a
-// fixed order, so neither the cut nor the number of threads changes a bit.
 #include "cpu/cpu_backend.h"
 
 #include <algorithm>
@@ -9,27 +7,20 @@
 #include <utility>
 
 #include "base/error.h"
-#include "base/math.h"
 #include "base/os.h"
 #include "base/thread_pool.h"
 #include "cpu/kernels.h"
 #include "cpu/matrices.h"
+#include "cpu/paged_attention.h"
+#include "cpu/products.h"
+#include "cpu/router.h"
 #include "cpu/sampler.h"
+#include "cpu/tasks.h"
 #include "cpu/weights.h"
 
 namespace warploom {
 namespace cpu {
 namespace {
-
-// Part `index` of [0, count) in `parts` nearly equal parts.
-Range part_of(int count, int parts, int index) {
-  const auto edge = [&](int i) { return static_cast<int>(int64_t{count} * i / parts); };
-  return {edge(index), edge(index + 1)};
-}
-
-float* row_floats(const Matrix& matrix, int row) {
-  return static_cast<float*>(matrix.data) + ptrdiff_t{matrix.stride} * row;
-}
 
 class CpuBackend final : public Backend {
  public:
@@ -42,8 +33,9 @@ class CpuBackend final : public Backend {
         weights_(options.dtype, kernels_),
         matrices_(kernels_),
         sampler_(options, kernels_),
-        scratch_floats_(kAttentionScratchRows * round_up(options.cache.head_dim, kMaxPanelWidth)),
-        scratch_(sizeof(float) * scratch_floats_ * pool_.threads(), HostMemory::Pages::kSmall) {}
+        products_(kernels_, pool_),
+        router_(options.experts, kernels_, pool_),
+        attention_(options_, kernels_, pool_, matrices_) {}
 
   std::string description() const override {
     return fmt::format("CPU, {}, {} thread{}", title_, pool_.threads(),
@@ -51,11 +43,19 @@ class CpuBackend final : public Backend {
   }
 
   size_t free_bytes() const override {
-    const size_t taken = weights_.bytes() + matrices_.bytes() + sampler_.bytes() + cache_.size();
+    const size_t taken = weights_.bytes() + matrices_.bytes() + sampler_.bytes() + attention_.cache_bytes();
     return memory_bytes_ - std::min(memory_bytes_, taken);
   }
 
   const Linear& pack(const LinearSource& source) override { return weights_.pack(source, pool_); }
+
+  const Linear& pack_experts(std::span<const LinearSource> experts) override {
+    return weights_.pack_experts(experts, pool_);
+  }
+
+  const Expansion& pack_expansion(const MatrixSource& weight) override {
+    return weights_.pack_expansion(weight, options_.cache.latent.value(), pool_);
+  }
 
   const float* pack_floats(std::span<const float> values) override {
     return weights_.pack_floats(values);
@@ -63,23 +63,21 @@ class CpuBackend final : public Backend {
 
   Matrix allocate(Rows rows, int cols, Role role) override {
     const DType dtype = role == Role::kLinearInput ? kernels_.input_dtype : DType::kFloat32;
-    const int capacity = rows == Rows::kTokens ? options_.limits.rows : options_.limits.outputs;
-    return matrices_.allocate(capacity, cols, dtype);
+    return matrices_.allocate(capacity_of(rows), cols, dtype);
   }
 
   Matrix input_for(const Linear& reader, const Matrix& matrix, Writer writer) override {
-    if (reader.quantization == Quantization::kNone) return matrix;
+    if (!reader.takes_codes()) return matrix;
     return matrices_.with_codes(matrix, reader.quantization, input_scaling(reader, writer));
   }
 
   void start(int pages, std::function<void()> forward) override {
     forward_ = std::move(forward);
-    constexpr size_t kOverreadBytes = kMaxPanelWidth * sizeof(float);  // See kernels/attention.h.
-    cache_ = HostMemory(options_.cache.page_bytes(options_.cache_dtype()) * pages + kOverreadBytes,
-                        HostMemory::Pages::kSmall);
+    attention_.allocate_cache(pages);
   }
 
   int steps_in_flight() const override { return 1; }
+  int prompt_context_tokens() const override { return 0; }
 
   void submit(const Step& step) override {
     if (deferred_) throw Error("a step was submitted while another waits for its masks");
@@ -90,7 +88,7 @@ class CpuBackend final : public Backend {
         places_.push_back({&sequence, sequence.first_position + i});
       }
     }
-    plan_attention();
+    attention_.begin_step(step, places_);
     sampler_.reset_slots(step);
     unread_.emplace_back(step.outputs.size());
     forward_();
@@ -118,8 +116,10 @@ class CpuBackend final : public Backend {
     return results_;
   }
 
+  ExpertLoad expert_load() const override { return router_.load(); }
+
   void embed(const Linear& tokens, const Linear* positions, const Matrix& out) override {
-    for_each_row(Rows::kTokens, 1, [&](int row, int) {
+    for_each_row(Rows::kTokens, 1, [&](int row) {
       const Place& place = places_[row];
       TokenId token = step_->tokens[row];
       if (token == kTokenFromSlot) token = sampler_.last_token(place.sequence->slot);
@@ -132,7 +132,7 @@ class CpuBackend final : public Backend {
 
   void rotary_angles(const Rotary& rotary, const Matrix& angles) override {
     const int half = angles.cols / 2;
-    for_each_row(Rows::kTokens, 4, [&](int row, int) {
+    for_each_row(Rows::kTokens, 4, [&](int row) {
       float* to = row_floats(angles, row);
       for (int i = 0; i < half; ++i) {
         const float angle = static_cast<float>(places_[row].position) * rotary.frequencies[i];
@@ -143,64 +143,48 @@ class CpuBackend final : public Backend {
   }
 
   void gather(const Matrix& tokens, const Matrix& outputs) override {
-    for_each_row(Rows::kOutputs, 4, [&](int row, int) {
+    for_each_row(Rows::kOutputs, 4, [&](int row) {
       std::copy_n(row_floats(tokens, step_->outputs[row].row), tokens.cols,
                   row_floats(outputs, row));
     });
   }
 
   void normalize(Rows rows, const Norm& norm, const Matrix& in, const Matrix& out) override {
-    for_each_row(rows, 4, [&](int row, int) {
+    for_each_row(rows, 4, [&](int row) {
       kernels_.normalize_row(norm, row_floats(in, row), out, row);
       if (out.codes.data != nullptr) kernels_.quantize_row(out, row);
     });
   }
 
   void linear(Rows rows, const Linear& linear, const Matrix& in, const Matrix& out) override {
-    const PackedLinear& weight = packed(linear);
-    const int count = count_of(rows);
-    if (count == 0) return;
-    // A thread's tasks are one stream of weights. It has several, so that the others can make up
-    // for a slow thread.
-    constexpr int64_t kTaskProducts = int64_t{512} << 10;
-    constexpr int kRowsForFree = 8;  // Up to here, reading the weights takes longer than the sums.
-    const int64_t products =
-        int64_t{2} * kernels_.lanes * weight.panels * weight.depth * std::max(count, kRowsForFree);
-    const auto rounds = std::clamp<int64_t>(products / kTaskProducts / pool_.threads(), 1, 16);
-    const int blocks = ceil_div(count, kMaxLinearRows);
-    const int parts =
-        std::min(weight.panels, ceil_div(static_cast<int>(rounds), blocks) * pool_.threads());
-    const LinearKernel kernel = kernel_for(weight.quantization);
-    pool_.run(blocks * parts, [&](int task, int) {
-      kernel(weight, in, out, part_of(count, blocks, task / parts),
-             part_of(weight.panels, parts, task % parts));
-    });
+    if (rows == Rows::kRouted) {
+      products_.multiply(static_cast<const PackedExperts&>(linear), router_.expert_rows(), in, out);
+    } else {
+      products_.multiply(packed(linear), count_of(rows), in, out);
+    }
     quantize(rows, out);
   }
 
   void attention(const Attention& layer, const Matrix& qkv, const Matrix* angles,
                  const Matrix& out) override {
-    const CacheSpec& spec = options_.cache;
-    const size_t page_bytes = spec.page_bytes(options_.cache_dtype());
-    const AttentionCall call{.layer = layer,
-                             .qkv = qkv,
-                             .angles = angles,
-                             .out = out,
-                             .query_heads = options_.query_heads,
-                             .kv_heads = spec.kv_heads,
-                             .head_dim = spec.head_dim,
-                             .cache = cache_.data() + page_bytes / spec.layers * layer.layer,
-                             .page_bytes = page_bytes,
-                             .pages = step_->pages.data()};
-    for_each_row(Rows::kTokens, 1, [&](int row, int) {
-      for (int head = 0; head < spec.kv_heads; ++head) {
-        kernels_.store(call, *places_[row].sequence, row, head);
-      }
-    });
-    pool_.run(static_cast<int>(plan_.size()), [&](int index, int thread) {
-      kernels_.attend(call, plan_[index], plan_[(index + 1) % plan_.size()], scratch(thread));
-    });
+    attention_.attend(layer, qkv, angles, out);
     quantize(Rows::kTokens, out);
+  }
+
+  void latent_attention(const LatentAttention& layer, const Matrix& queries, const Matrix& latents,
+                        const Matrix& angles, const Matrix& out) override {
+    attention_.attend(layer, queries, latents, angles, out);
+    quantize(Rows::kTokens, out);
+  }
+
+  void route(Rows rows, const Routing& routing, const Matrix& logits) override {
+    router_.route(count_of(rows), routing, logits);
+  }
+
+  void dispatch(const Matrix& in, const Matrix& routed) override { router_.dispatch(in, routed); }
+
+  void combine(const Matrix& routed, const Matrix& residual) override {
+    router_.combine(routed, residual);
   }
 
   void sample(const Matrix& logits) override { logits_ = logits; }
@@ -214,40 +198,29 @@ class CpuBackend final : public Backend {
   }
 
  private:
-  // Where a row of the step belongs.
-  struct Place {
-    const StepSequence* sequence;
-    int position;
-  };
-
   static const PackedLinear& packed(const Linear& linear) {
     return static_cast<const PackedLinear&>(linear);
   }
 
-  LinearKernel kernel_for(Quantization quantization) const {
-    if (quantization == Quantization::kNone) return kernels_.linear;
-    return quantization == Quantization::kFloat8 ? kernels_.linear_float8 : kernels_.linear_int8;
+  int capacity_of(Rows rows) const {
+    if (rows == Rows::kRouted) return options_.limits.rows * options_.experts.top_k;
+    return rows == Rows::kTokens ? options_.limits.rows : options_.limits.outputs;
   }
 
   int count_of(Rows rows) const {
+    if (rows == Rows::kRouted) return router_.routed_rows();
     return static_cast<int>(rows == Rows::kTokens ? places_.size() : step_->outputs.size());
   }
 
-  // Calls body(row, thread) for every row. A task takes at least `min_rows` neighbouring rows.
   template <typename Body>
   void for_each_row(Rows rows, int min_rows, const Body& body) {
-    const int count = count_of(rows);
-    const int tasks = std::min(ceil_div(count, min_rows), 2 * pool_.threads());
-    pool_.run(tasks, [&](int task, int thread) {
-      const Range range = part_of(count, tasks, task);
-      for (int row = range.begin; row < range.end; ++row) body(row, thread);
-    });
+    cpu::for_each_row(pool_, count_of(rows), min_rows, body);
   }
 
   // A pass of its own, for writers whose tasks own less than a block of a row.
   void quantize(Rows rows, const Matrix& matrix) {
     if (matrix.codes.data == nullptr) return;
-    for_each_row(rows, 4, [&](int row, int) { kernels_.quantize_row(matrix, row); });
+    for_each_row(rows, 4, [&](int row) { kernels_.quantize_row(matrix, row); });
   }
 
   void sample_outputs(const Step& step, std::span<const MaskWord> masks) {
@@ -260,29 +233,6 @@ class CpuBackend final : public Backend {
     });
   }
 
-  // Once a step: blocks as large as leaves every thread one. They go by row, as other operations'
-  // tasks do.
-  void plan_attention() {
-    const int query_heads = options_.query_heads;
-    const int kv_heads = options_.cache.kv_heads;
-    const int group = query_heads / kv_heads;
-    const int size =
-        std::min(kMaxQueries, ceil_div(count_of(Rows::kTokens) * query_heads, pool_.threads()));
-    plan_.clear();
-    for (const StepSequence& sequence : step_->sequences) {
-      const int queries = sequence.rows * group;
-      for (int begin = 0; begin < queries; begin += size) {
-        for (int head = 0; head < kv_heads; ++head) {
-          plan_.push_back({&sequence, head, {begin, std::min(begin + size, queries)}});
-        }
-      }
-    }
-  }
-
-  float* scratch(int thread) const {
-    return reinterpret_cast<float*>(scratch_.data()) + ptrdiff_t{scratch_floats_} * thread;
-  }
-
   BackendOptions options_;
   std::string_view title_;
   Kernels kernels_;
@@ -291,17 +241,14 @@ class CpuBackend final : public Backend {
   Weights weights_;
   Matrices matrices_;
   Sampler sampler_;
+  Products products_;
+  Router router_;
+  PagedAttention attention_;
   std::function<void()> forward_;
-
-  // On small pages, so that only what steps touch becomes resident.
-  HostMemory cache_;
-  int scratch_floats_;  // For each thread; whole cache lines.
-  HostMemory scratch_;
 
   // Valid inside `submit`.
   const Step* step_ = nullptr;
   std::vector<Place> places_;
-  std::vector<QueryBlock> plan_;
 
   Matrix logits_;                 // Without data if `forward` does not sample.
   std::optional<Step> deferred_;  // The last step, until it has its masks.

@@ -10,6 +10,7 @@ namespace warploom::cpu {
 
 inline constexpr int kInt8Group = 4;
 inline constexpr int kInt8Offset = 128;  // Added to INT8 weights: VNNI wants one side unsigned.
+inline constexpr int kMxGroup = 8;  // The codes that fill a lane.
 
 // A panel holds the weights of two vectors of outputs, as [depth / group][2 * lanes][group], so a
 // thread reads one sequential stream. When gated, one vector is the gate and the other its up
@@ -17,11 +18,12 @@ inline constexpr int kInt8Offset = 128;  // Added to INT8 weights: VNNI wants on
 struct PackedLinear : Linear {
   const std::byte* weights = nullptr;
   const float* scales = nullptr;  // [panels][scale_blocks][2 * lanes], or null.
+  const uint8_t* exponents = nullptr;  // MXFP4: [panels][depth / kMxBlock][2 * lanes]
   const float* bias = nullptr;    // [panels][2 * lanes], or null.
   int panels = 0;
   int depth = 0;  // `inputs`, padded.
   int group = 0;
-  int value_bytes = 0;
+  int value_bits = 0;
   int scale_blocks = 0;  // 1 for Scaling::kRows.
   Activation activation = Activation::kNone;
   bool gated = false;
@@ -42,6 +44,13 @@ struct Range {
   int end;
 };
 
+// One layer's part of the cache, in one step.
+struct LayerPages {
+  std::byte* cache;  // Its start in page 0.
+  size_t page_bytes;
+  const PageId* ids;  // Step::pages.
+};
+
 // One layer's attention in one step. Each page holds, for each layer and kv head, a block of keys
 // as [kPageTokens / (2 * lanes)][head_dim / group][2 * lanes][group], then one of values as
 // [kPageTokens / group][head_dim][group]. In FP8 their scales follow, as [2][kPageTokens].
@@ -53,9 +62,23 @@ struct AttentionCall {
   int query_heads;
   int kv_heads;
   int head_dim;
-  std::byte* cache;  // This layer's first block in page 0.
-  size_t page_bytes;
-  const PageId* pages;  // Step::pages.
+  LayerPages pages;
+};
+
+// One layer's latent attention, for some rows of a step. Each page holds, for each layer,
+// [kPageTokens / (2 * lanes)][rank + rotary][2 * lanes].
+struct LatentCall {
+  const LatentAttention& layer;
+  const LatentShape& shape;
+  const Matrix& queries;  // For their rotary parts.
+  const Matrix& latents;
+  const Matrix& angles;
+  // Both are [heads * rows, rank], by head and then by row.
+  const Matrix& absorbed;  // The plain queries, times their key projections.
+  const Matrix& mixed;     // The result: weighted sums of latents.
+  int heads;
+  LayerPages pages;
+  Range rows;
 };
 
 // A sequence's queries for one kv head are numbered by row, then by head within the group.
@@ -83,12 +106,15 @@ struct Kernels {
   LinearKernel linear;
   LinearKernel linear_float8;
   LinearKernel linear_int8;
+  LinearKernel linear_mx;
 
   void (*quantize_row)(const Matrix& matrix, int row);
   // Writes `count` codes as a PackedLinear holds them, and returns their one scale.
   float (*quantize_weights)(Quantization quantization, const float* values, int count, void* codes);
 
+  // Only copies if the norm has no weight.
   void (*normalize_row)(const Norm& norm, const float* in, const Matrix& out, int out_row);
+  void (*add_scaled)(const float* in, float scale, int count, float* out);
 
   // Normalizes and rotates one key, and stores it with its value.
   void (*store)(const AttentionCall& call, const StepSequence& sequence, int row, int kv_head);
@@ -96,6 +122,10 @@ struct Kernels {
   // scratch: [kAttentionScratchRows][head_dim, rounded up to kMaxPanelWidth]
   void (*attend)(const AttentionCall& call, const QueryBlock& block, const QueryBlock& following,
                  float* scratch);
+  // The like for latents. All heads are one group.
+  void (*store_latent)(const LatentCall& call, const StepSequence& sequence, int row);
+  void (*attend_latent)(const LatentCall& call, const QueryBlock& block,
+                        const QueryBlock& following, float* scratch);
 
   // Turns NaN into minus infinity, and infinity into the largest float. Returns the largest logit.
   float (*clean_logits)(float* logits, int count);

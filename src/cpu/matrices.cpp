@@ -14,10 +14,6 @@ int stride_for(int cols, size_t value_bytes) {
   return (ceil_div(cols, line) | 1) * line;
 }
 
-std::byte* row_bytes(void* data, DType dtype, size_t stride, size_t row) {
-  return static_cast<std::byte*>(data) + size_of(dtype) * stride * row;
-}
-
 }  // namespace
 
 void* Matrices::take(size_t bytes) {
@@ -50,7 +46,7 @@ void Matrices::write(const Matrix& matrix, std::span<const float> values) const 
   const auto cols = static_cast<size_t>(matrix.cols);
   for (int row = 0; row * cols < values.size(); ++row) {
     convert(&values[row * cols], DType::kFloat32,
-            row_bytes(matrix.data, matrix.dtype, matrix.stride, row), matrix.dtype, cols);
+            rows_from(matrix, row).data, matrix.dtype, cols);
     if (matrix.codes.data != nullptr) kernels_.quantize_row(matrix, row);
   }
 }
@@ -68,7 +64,7 @@ std::vector<float> Matrices::read(const Matrix& matrix, int rows) const {
     if (int8) {
       std::copy_n(static_cast<const int8_t*>(data) + row * stride, cols, to);
     } else {
-      convert(row_bytes(data, dtype, stride, row), dtype, to, DType::kFloat32, cols);
+      convert(static_cast<std::byte*>(data) + size_of(dtype) * row * stride, dtype, to, DType::kFloat32, cols);
     }
     if (codes.data == nullptr) continue;
     const auto* blocks = reinterpret_cast<InputBlock*>(codes.scales) + row * stride / kInt8Block;

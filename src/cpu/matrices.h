@@ -11,6 +11,16 @@
 
 namespace warploom::cpu {
 
+inline float* row_floats(const Matrix& matrix, int row) {
+  return static_cast<float*>(matrix.data) + ptrdiff_t{matrix.stride} * row;
+}
+
+// A view from row `first` on, without codes.
+inline Matrix rows_from(const Matrix& matrix, int first) {
+  return {static_cast<std::byte*>(matrix.data) + size_of(matrix.dtype) * matrix.stride * first,
+          matrix.dtype, matrix.rows - first, matrix.cols, matrix.stride};
+}
+
 // Activations in the kernels' layout. On small pages, so that only what steps touch is resident.
 class Matrices {
  public:

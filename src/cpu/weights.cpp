@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "base/float8.h"
 #include "base/half.h"
@@ -60,6 +61,12 @@ bool keeps_codes(const LinearSource& source) {
   return source.quantization == Quantization::kFloat8 && source.weight.scaling != Scaling::kNone;
 }
 
+MatrixSource source_of(const float* values, int rows, int cols) {
+  return {rows, cols, [values, width = static_cast<size_t>(cols)](int first, int count, DType dtype, void* out) {
+            convert(values + first * width, DType::kFloat32, out, dtype, count * width);
+          }};
+}
+
 }  // namespace
 
 Weights::Weights(DType dtype, const Kernels& kernels) : dtype_(dtype), kernels_(kernels) {}
@@ -87,19 +94,20 @@ const float* Weights::pack_floats(std::span<const float> values) {
 
 PackedLinear Weights::layout_of(const LinearSource& source) const {
   const bool int8 = source.quantization == Quantization::kInt8;
+  const bool mx = source.quantization == Quantization::kMxFloat4;
   PackedLinear packed;
   packed.inputs = source.weight.cols;
   packed.outputs = source.weight.rows / (source.gated ? 2 : 1);
   packed.quantization = source.quantization;
   packed.panels = ceil_div(source.weight.rows, 2 * kernels_.lanes);
   packed.depth = round_up(packed.inputs, int8 ? kInt8Block : kernels_.depth_step);
-  packed.group = int8 ? kInt8Group : kernels_.group;
-  packed.value_bytes = static_cast<int>(size_of(dtype_));
+  packed.group = int8 ? kInt8Group : mx ? kMxGroup : kernels_.group;
+  packed.value_bits = mx ? 4 : 8 * static_cast<int>(size_of(dtype_));
   packed.activation = source.activation;
   packed.gated = source.gated;
   packed.adds = source.adds;
-  if (source.quantization != Quantization::kNone) {
-    packed.value_bytes = 1;
+  if (packed.takes_codes()) {
+    packed.value_bits = 8;
     packed.scaling = keeps_codes(source) ? source.weight.scaling : Scaling::kRows;
     packed.scale_blocks =
         packed.scaling == Scaling::kBlocks ? ceil_div(packed.inputs, kFloat8Block) : 1;
@@ -123,22 +131,35 @@ const PackedLinear& Weights::pack(const LinearSource& source, ThreadPool& pool) 
   if (packed.scale_blocks > 0) {
     scales = reinterpret_cast<float*>(take(sizeof(float) * columns * packed.scale_blocks));
   }
-  std::byte* weights = take(columns * packed.depth * packed.value_bytes);
+  const int mx_blocks = packed.quantization == Quantization::kMxFloat4 ? packed.depth / kMxBlock : 0;
+  auto* exponents = reinterpret_cast<uint8_t*>(take(columns * mx_blocks));
+  std::byte* weights = take(columns * packed.depth * packed.value_bits / 8);
+  packed.exponents = exponents;
   packed.scales = scales;
   packed.weights = weights;
 
   struct Buffers {
     std::vector<float> floats;
+    std::vector<uint8_t> exponents;
     std::vector<std::byte> dense;
   };
   const size_t inputs = packed.inputs;
-  const size_t row_bytes = inputs * packed.value_bytes;
+  const size_t row_bytes = inputs * packed.value_bits / 8;
   // Leaves the rows in `dense` as they are to be held, and their scales in place.
   const auto read = [&](int first, int rows, Buffers& buffers) {
     buffers.dense.resize(rows * row_bytes);
     std::byte* dense = buffers.dense.data();
     if (packed.quantization == Quantization::kNone) {
       source.weight.read(first, rows, dtype_, dense);
+    } else if (packed.quantization == Quantization::kMxFloat4) {
+      buffers.exponents.resize(static_cast<size_t>(rows) * mx_blocks);
+      const uint8_t* from = buffers.exponents.data();
+      source.weight.read_mx(first, rows, reinterpret_cast<uint8_t*>(dense),
+                            buffers.exponents.data());
+      for (int row = first; row < first + rows; ++row) {
+        uint8_t* to = exponents + place_of(packed, row, width, mx_blocks);
+        for (int block = 0; block < mx_blocks; ++block) to[block * width] = *from++;
+      }
     } else if (keeps_codes(source)) {
       source.weight.read(first, rows, DType::kFloat8, dense);
       for (int row = first; row < first + rows; ++row) {
@@ -161,7 +182,7 @@ const PackedLinear& Weights::pack(const LinearSource& source, ThreadPool& pool) 
   constexpr size_t kTaskBytes = size_t{256} << 10;
   const int part_width = packed.gated ? width / 2 : width;
   const int task_rows = static_cast<int>(ceil_div(kTaskBytes, row_bytes * width)) * part_width;
-  const int group_bytes = packed.value_bytes * packed.group;
+  const int group_bytes = packed.value_bits * packed.group / 8;
   const auto place = group_bytes == 1   ? interleave<1>
                      : group_bytes == 2 ? interleave<2>
                                         : interleave<4>;
@@ -178,6 +199,33 @@ const PackedLinear& Weights::pack(const LinearSource& source, ThreadPool& pool) 
     }
   });
   return linears_.emplace_back(packed);
+}
+
+const PackedExperts& Weights::pack_experts(std::span<const LinearSource> sources,
+                                           ThreadPool& pool) {
+  std::vector<const PackedLinear*> experts;
+  for (const LinearSource& source : sources) experts.push_back(&pack(source, pool));
+  const Linear& shape = *experts.front();
+  return experts_.emplace_back(PackedExperts{shape, std::move(experts)});
+}
+
+const PackedExpansion& Weights::pack_expansion(const MatrixSource& weight, const LatentShape& shape,
+                                               ThreadPool& pool) {
+  const int head_rows = shape.plain + shape.value;
+  const size_t rank = shape.rank;
+  std::vector<float> head(head_rows * rank);
+  std::vector<float> key(rank * shape.plain);
+  PackedExpansion& packed = expansions_.emplace_back();
+  for (int first = 0; first < weight.rows; first += head_rows) {
+    weight.read(first, head_rows, DType::kFloat32, head.data());
+    for (size_t i = 0; i < rank; ++i) {
+      for (int j = 0; j < shape.plain; ++j) key[i * shape.plain + j] = head[j * rank + i];
+    }
+    packed.keys.push_back(&pack({source_of(key.data(), shape.rank, shape.plain)}, pool));
+    packed.values.push_back(
+        &pack({source_of(&head[shape.plain * rank], shape.value, shape.rank)}, pool));
+  }
+  return packed;
 }
 
 void Weights::add_row(const PackedLinear& weight, int row, float* out) const {

@@ -26,7 +26,8 @@ endif()
 # division would be a subroutine call, which costs registers.
 set(kernel_list "")
 set(images "")
-foreach(kernel decode gemm gemm_fp8 prefill rows sample store_kv)
+foreach(kernel decode dispatch gemm gemm_experts gemm_fp8 latent_decode latent_prefill latent_rows
+               prefill route rows sample store_kv)
   set(image "${CMAKE_CURRENT_BINARY_DIR}/${kernel}.fatbin")
   add_custom_command(
     OUTPUT "${image}"
@@ -50,8 +51,9 @@ set(embedded "${CMAKE_CURRENT_BINARY_DIR}/kernel_images.cpp")
 set_source_files_properties("${embedded}" PROPERTIES OBJECT_DEPENDS "${images}")
 
 warploom_library(cuda
-  SOURCES attention.cpp attention_plan.cpp cuda_backend.cpp driver.cpp gemm.cpp gemm_plan.cpp
-          gpu.cpp matrices.cpp step_queue.cpp stream.cpp weights.cpp "${embedded}"
+  SOURCES attention.cpp attention_plan.cpp cuda_backend.cpp driver.cpp experts.cpp gemm.cpp
+          gemm_plan.cpp gpu.cpp latent_attention.cpp matrices.cpp step_queue.cpp stream.cpp
+          tensor_map.cpp weights.cpp "${embedded}"
   USES backend)
 target_include_directories(warploom_cuda SYSTEM PRIVATE "${cuda_include}")
 

@@ -7,14 +7,6 @@
 
 namespace warploom::cuda {
 
-// What a graph is captured for.
-struct GraphShape {
-  bool decodes_alone;  // As in AttentionPlan.
-  int rows;            // At most.
-
-  auto operator<=>(const GraphShape&) const = default;
-};
-
 // The arguments of Backend::attention.
 struct AttentionCall {
   const Attention& layer;

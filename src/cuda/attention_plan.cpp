@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <ranges>
 
-#include "cuda/kernels/attention.h"
+#include "base/error.h"
+#include "cuda/kernels/latent.h"
 
 namespace warploom::cuda {
 namespace {
@@ -12,56 +13,109 @@ namespace {
 constexpr size_t kBandBytes = size_t{18} << 20;
 
 int tiles_of(const AttentionItem& item) {
-  const int tiles = ceil_div(item.first_position + item.rows, kKeyTile);
-  if (item.segment == kAllSegments) return tiles;
-  return std::min(kSegmentTiles, tiles - item.segment * kSegmentTiles);
+  return ceil_div(item.first_position + item.rows, kKeyTile);
 }
 
-AttentionItem item_of(const StepSequence& sequence, int first, int most_rows) {
-  return {sequence.first_row + first,
-          std::min(most_rows, sequence.rows - first),
-          sequence.first_position + first,
-          sequence.first_page,
-          kAllSegments,
-          0};
+// Appends items of up to `item_rows` for the sequence's rows [first, end). Returns their tiles.
+int64_t add_items(std::vector<AttentionItem>& items, const StepSequence& sequence, int first,
+                  int end, int item_rows) {
+  int64_t tiles = 0;
+  for (int row = first; row < end; row += item_rows) {
+    items.push_back({sequence.first_row + row, std::min(item_rows, end - row),
+                     sequence.first_position + row, sequence.first_page, kAllSegments, 0});
+    tiles += tiles_of(items.back());
+  }
+  return tiles;
 }
 
 }  // namespace
 
-void AttentionPlan::replace(const Step& step, const AttentionShape& shape) {
-  plan_decode(step, shape);
-  plan_prefill(step, shape);
-  decodes_alone_ = prefill_.empty() && !shares_a_page_as_it_fills(step);
+// Several prompts' later chunks fit beside each other.
+int context_tokens(const StepLimits& limits) {
+  return round_up(std::max(limits.sequence_tokens, 4 * limits.rows), kPageTokens);
 }
 
-// An item that is longer than a block's share of the work is split into its segments.
-void AttentionPlan::plan_decode(const Step& step, const AttentionShape& shape) {
+void AttentionPlan::replace(const Step& step, const AttentionShape& shape) {
   decode_.clear();
+  prefill_.clear();
+  split_.clear();
+  if (shape.context_tokens > 0) {
+    plan_absorbed(step, shape);
+    plan_expanded(step, shape);
+    decodes_alone_ = prefill_.empty() && step.tokens.size() == step.sequences.size();
+  } else {
+    plan_decode(step, shape);
+    plan_prefill(step, shape);
+    decodes_alone_ = prefill_.empty() && !shares_a_page_as_it_fills(step);
+  }
+}
+
+// An item that is longer than a block's share of the work is split.
+void AttentionPlan::plan_decode(const Step& step, const AttentionShape& shape) {
   int64_t tiles = 0;
   for (const StepSequence& sequence : step.sequences) {
-    if (sequence.rows == 1) tiles += tiles_of(decode_.emplace_back(item_of(sequence, 0, 1)));
+    if (sequence.rows == 1) tiles += add_items(decode_, sequence, 0, 1, 1);
   }
-
   const int ways = shape.kv_heads * ceil_div(shape.group, kDecodeHeads);
-  const int64_t longest_whole =
-      std::max<int64_t>(kSegmentTiles, tiles * ways / shape.decode_blocks);
+  split_long_items(kSegmentTiles, tiles * ways / shape.decode_blocks);
+  split_.clear();  // That kernel merges its own parts.
+}
+
+// A multiprocessor has only one block here, so the work is cut finer.
+void AttentionPlan::plan_absorbed(const Step& step, const AttentionShape& shape) {
+  const int item_rows = std::max(1, kLatentQueryTile / shape.group);
+  int64_t tiles = 0;
+  generated_end_ = 0;
+  for (const StepSequence& sequence : step.sequences) {
+    tiles += add_items(decode_, sequence, sequence.prompt_rows, sequence.rows, item_rows);
+    if (sequence.prompt_rows < sequence.rows) generated_end_ = sequence.first_row + sequence.rows;
+  }
+  const int ways = ceil_div(shape.group, kLatentQueryTile);
+  split_long_items(latent_segment_tiles(shape.group), tiles * ways / shape.decode_blocks / 2);
+}
+
+void AttentionPlan::plan_expanded(const Step& step, const AttentionShape& shape) {
+  context_.clear();
+  for (const StepSequence& sequence : step.sequences) {
+    if (sequence.prompt_rows == 0) continue;
+    StepSequence expanded = sequence;
+    expanded.first_page = static_cast<int>(context_.size());
+    add_items(prefill_, expanded, 0, sequence.prompt_rows, kQueryTile);
+    const int length = sequence.first_position + sequence.prompt_rows;
+    for (int token = 0; token < length; token += kPageTokens) {
+      context_.push_back({step.pages[sequence.first_page + token / kPageTokens],
+                          std::min(kPageTokens, length - token)});
+    }
+  }
+  if (std::ssize(context_) * kPageTokens > shape.context_tokens) {
+    throw Error("a step's prompts are longer than {} tokens together", shape.context_tokens);
+  }
+  std::ranges::stable_sort(prefill_, std::greater{}, tiles_of);
+}
+
+// Gives each segment of a long row an item of its own, and lists the longest first.
+void AttentionPlan::split_long_items(int segment_tiles, int64_t longest_whole) {
   int parts = 0;
   for (size_t i = 0, whole = decode_.size(); i < whole; ++i) {
-    const int segments = decode_[i].first_position / kSegmentTokens + 1;
-    if (tiles_of(decode_[i]) <= longest_whole || parts + segments > kMaxParts) continue;
+    const int tiles = tiles_of(decode_[i]);
+    const int segments = ceil_div(tiles, segment_tiles);
+    const bool splits = decode_[i].rows == 1 && segments > 1 && tiles > longest_whole;
+    if (!splits || parts + segments > kMaxParts) continue;
     decode_[i].segment = 0;
     decode_[i].first_part = parts;
+    split_.push_back(decode_[i]);
     for (AttentionItem part = decode_[i]; ++part.segment < segments;) decode_.push_back(part);
     parts += segments;
   }
-  std::ranges::sort(decode_, std::greater{}, tiles_of);
+  std::ranges::stable_sort(decode_, std::greater{}, [&](const AttentionItem& item) {
+    if (item.segment == kAllSegments) return tiles_of(item);
+    return std::min(segment_tiles, tiles_of(item) - item.segment * segment_tiles);
+  });
 }
 
 // Bands are sorted down and up in turn, so that neighbouring items are always about as long. They
 // are listed from the last, which ends with its shortest.
 void AttentionPlan::plan_prefill(const Step& step, const AttentionShape& shape) {
-  prefill_.clear();
-  const int item_rows = kQueryTile / shape.group;
   size_t band_start = 0;
   size_t band_bytes = 0;
   int direction = 1;
@@ -78,9 +132,7 @@ void AttentionPlan::plan_prefill(const Step& step, const AttentionShape& shape) 
         shape.page_bytes * ceil_div(sequence.first_position + sequence.rows, kPageTokens);
     if (band_bytes > 0 && band_bytes + bytes > kBandBytes) end_band();
     band_bytes += bytes;
-    for (int row = 0; row < sequence.rows; row += item_rows) {
-      prefill_.push_back(item_of(sequence, row, item_rows));
-    }
+    add_items(prefill_, sequence, 0, sequence.rows, kQueryTile / shape.group);
   }
   end_band();
   std::ranges::reverse(prefill_);

@@ -17,6 +17,18 @@ struct AttentionShape {
   int kv_heads;
   int decode_blocks;
   size_t page_bytes;  // In one layer.
+  int context_tokens = 0;  // Only latent attention has any.
+};
+
+// The most tokens that latent attention expands in a step. Whole pages.
+int context_tokens(const StepLimits& limits);
+
+// What a graph is captured for.
+struct GraphShape {
+  bool decodes_alone;  // As in AttentionPlan.
+  int rows;            // At most.
+
+  auto operator<=>(const GraphShape&) const = default;
 };
 
 // There are at most as many items as the step's rows plus kMaxParts.
@@ -26,16 +38,27 @@ class AttentionPlan {
 
   std::span<const AttentionItem> decode() const { return decode_; }
   std::span<const AttentionItem> prefill() const { return prefill_; }
-  // No row reads a key that another row of the step stores.
+  // These three are as in DeviceStep.
+  std::span<const AttentionItem> split() const { return split_; }
+  std::span<const ContextPage> context() const { return context_; }
+  int generated_end() const { return generated_end_; }
+  // Every sequence has one row, which is for `decode`. Ordinary attention stores that row's key
+  // itself, so there no other row may read it either.
   bool decodes_alone() const { return decodes_alone_; }
 
  private:
   void plan_decode(const Step& step, const AttentionShape& shape);
   void plan_prefill(const Step& step, const AttentionShape& shape);
+  void plan_absorbed(const Step& step, const AttentionShape& shape);
+  void plan_expanded(const Step& step, const AttentionShape& shape);
+  void split_long_items(int segment_tiles, int64_t longest_whole);
   bool shares_a_page_as_it_fills(const Step& step);
 
   std::vector<AttentionItem> decode_;
   std::vector<AttentionItem> prefill_;
+  std::vector<AttentionItem> split_;
+  std::vector<ContextPage> context_;
+  int generated_end_ = 0;
   bool decodes_alone_ = false;
   std::vector<bool> filling_;  // By page; all false between calls.
 };

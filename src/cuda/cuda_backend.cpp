@@ -8,10 +8,12 @@
 
 #include "base/error.h"
 #include "cuda/attention.h"
+#include "cuda/experts.h"
 #include "cuda/gemm.h"
 #include "cuda/gpu.h"
 #include "cuda/kernels/rows.h"
 #include "cuda/kernels/sample.h"
+#include "cuda/latent_attention.h"
 #include "cuda/matrices.h"
 #include "cuda/profiler_range.h"
 #include "cuda/step_queue.h"
@@ -21,9 +23,11 @@ namespace cuda {
 namespace {
 
 constexpr int kStrideMultiple = 64;  // Rows start on 128 bytes.
-// Kept free for graphs, which take 0.6 MiB a layer at the default limits, and for kernels.
+// Kept free for kernels, and for graphs, which take 0.6 MiB for a dense layer at the default limits.
 constexpr size_t kReserveBytes = size_t{48} << 20;
-constexpr size_t kLayerReserveBytes = size_t{1} << 20;
+constexpr size_t kLaunchReserveBytes = size_t{128} << 10;
+constexpr int kDenseLaunches = 8;
+constexpr int kExpertsLaunches = 7;
 
 constexpr int kFewestMixedRows = 32;  // Steps with prefill are too rare for a finer ladder.
 
@@ -33,17 +37,29 @@ int next_graph_rows(int rows) {
   return rows + (rows < 1024 ? 128 : static_cast<int>(std::bit_floor(unsigned(rows)) / 2));
 }
 
+// What `start` takes besides the cache.
+size_t reserve_bytes(const BackendOptions& options) {
+  const bool latent = options.cache.latent.has_value();
+  const int launches = kDenseLaunches + (options.experts.experts > 0 ? kExpertsLaunches : 0) +
+                       (latent ? PagedLatents::layer_launches(options) : 0);
+  return kReserveBytes + kLaunchReserveBytes * launches * options.cache.layers +
+         (latent ? PagedLatents::scratch_bytes(options) : PagedAttention::scratch_bytes(options));
+}
+
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(const BackendOptions& options)
       : gpu_(Gpu::use()),
         options_(options),
         at_start_(gpu_.memory()),
-        loader_(std::make_unique<WeightLoader>(options.dtype, options.threads)),
+        loader_(std::make_unique<WeightLoader>(options.dtype, options.threads, memory_)),
         steps_(options.limits, options.vocabulary) {
     const size_t slots = options.limits.slots;
     const int stride = round_up(options.vocabulary, kStrideMultiple);
     slots_ = {zeroed<TokenId>(slots), zeroed<TokenCount>(slots * stride), stride};
+    if (options.experts.experts > 0) {
+      experts_ = std::make_unique<Experts>(stream_, options.experts, options.limits.rows);
+    }
   }
 
   ~CudaBackend() override {
@@ -62,9 +78,7 @@ class CudaBackend final : public Backend {
         static_cast<size_t>(options_.memory_fraction * static_cast<double>(at_start_.total));
     const size_t taken = at_start_.free - std::min(free, at_start_.free);
     const size_t left = std::min(free, budget - std::min(taken, budget));
-    const size_t reserve = kReserveBytes + kLayerReserveBytes * options_.cache.layers +
-                           PagedAttention::scratch_bytes(options_);
-    return left - std::min(reserve, left);
+    return left - std::min(reserve_bytes(options_), left);
   }
 
   const Linear& pack(const LinearSource& source) override {
@@ -72,23 +86,35 @@ class CudaBackend final : public Backend {
     return linears_.emplace_back(loader_->load(source));
   }
 
+  const Linear& pack_experts(std::span<const LinearSource> experts) override {
+    Gpu::use();
+    experts_->expect(linears_.emplace_back(loader_->load_experts(experts)));
+    return linears_.back();
+  }
+
+  const Expansion& pack_expansion(const MatrixSource& weight) override {
+    Gpu::use();
+    return expansions_.emplace_back(load_expansion(*loader_, weight));
+  }
+
   const float* pack_floats(std::span<const float> values) override {
     Gpu::use();
-    return reinterpret_cast<const float*>(memory_.emplace_back(loader_->load(values)).get());
+    return loader_->load_floats(values);
   }
 
   Matrix allocate(Rows rows, int cols, Role role) override {
     Matrix matrix{.dtype = role == Role::kFloat32 ? DType::kFloat32 : options_.dtype,
-                  .rows = rows == Rows::kTokens ? options_.limits.rows : options_.limits.outputs,
+                  .rows = rows == Rows::kOutputs ? options_.limits.outputs : options_.limits.rows,
                   .cols = cols,
                   .stride = round_up(cols, kStrideMultiple)};
+    if (rows == Rows::kRouted) matrix.rows = routed_rows(options_.experts, matrix.rows);
     matrix.data = zeroed<std::byte>(size_of(matrix.dtype) * matrix.rows * matrix.stride);
     return matrix;
   }
 
   Matrix input_for(const Linear& reader, const Matrix& matrix, Writer writer) override {
     Matrix input = matrix;
-    if (reader.quantization == Quantization::kNone) return input;
+    if (!reader.takes_codes()) return input;
     Codes& codes = codes_[matrix.data];
     if (codes.data == nullptr) {
       codes = {.quantization = Quantization::kFloat8,
@@ -105,7 +131,11 @@ class CudaBackend final : public Backend {
     loader_.reset();
     stream_.load("reset_slots");
     stream_.load("sample");
-    attention_.emplace(stream_, options_, pages);
+    if (options_.cache.latent) {
+      latents_ = std::make_unique<PagedLatents>(stream_, options_, pages);
+    } else {
+      attention_ = std::make_unique<PagedAttention>(stream_, options_, pages);
+    }
     const auto capture_ladder = [&](bool decodes_alone, int first_rows, int most_rows) {
       for (int rows = first_rows;; rows = next_graph_rows(rows)) {
         graph_ = {decodes_alone, std::min(rows, most_rows)};
@@ -120,11 +150,15 @@ class CudaBackend final : public Backend {
 
   int steps_in_flight() const override { return 2; }
 
+  int prompt_context_tokens() const override {
+    return options_.cache.latent ? context_tokens(options_.limits) : 0;
+  }
+
   void submit(const Step& step) override {
     const ProfilerRange range("warploom: submit step");
     Gpu::use();
     const auto rows = static_cast<int>(step.tokens.size());
-    plan_.replace(step, attention_->shape());
+    plan_.replace(step, latents_ ? latents_->shape() : attention_->shape());
     const auto graph = graphs_.lower_bound({plan_.decodes_alone(), rows});
     if (graph == graphs_.end() || graph->first.decodes_alone != plan_.decodes_alone()) {
       throw Error("a step of {} rows is too large", rows);
@@ -149,13 +183,17 @@ class CudaBackend final : public Backend {
   std::span<const SampleResult> wait() override {
     const ProfilerRange range("warploom: wait for step");
     Gpu::use();
-    return steps_.wait();
+    const std::span<const SampleResult> results = steps_.wait();
+    if (experts_) experts_->read_step();
+    return results;
   }
+
+  ExpertLoad expert_load() const override { return experts_ ? experts_->load() : ExpertLoad{}; }
 
   void embed(const Linear& tokens, const Linear* positions, const Matrix& out) override {
     stream_.launch(typed("embed"), {graph_.rows, threads_for_row(out)},
-                   EmbedParams{steps_.device_step(), slots_.tokens, packed(tokens).weight.get(),
-                               positions != nullptr ? packed(*positions).weight.get() : nullptr,
+                   EmbedParams{steps_.device_step(), slots_.tokens, packed(tokens).weight,
+                               positions != nullptr ? packed(*positions).weight : nullptr,
                                out.data, packed(tokens).stride, out.stride, out.cols});
   }
 
@@ -179,20 +217,38 @@ class CudaBackend final : public Backend {
                               .codes = codes_of(out),
                               .weight = norm.weight,
                               .bias = norm.bias,
-                              .stride = out.stride,
+                              .in_stride = in.stride,
+.out_stride = out.stride,
                               .width = out.cols,
                               .epsilon = norm.epsilon,
                               .subtract_mean = norm.kind == Norm::Kind::kLayer});
   }
 
   void linear(Rows rows, const Linear& weight, const Matrix& in, const Matrix& out) override {
-    const Product product{packed(weight), in, out, count_of(rows), max_rows(rows)};
-    launch_gemm(stream_, product, plan_gemm(product.shape(), gpu_.multiprocessors()));
+    if (rows == Rows::kRouted) return experts_->multiply(stream_, packed(weight), in, out);
+    launch_gemm(stream_, {packed(weight), in, out, count_of(rows), max_rows(rows)});
   }
 
   void attention(const Attention& layer, const Matrix& qkv, const Matrix* angles,
                  const Matrix& out) override {
     attention_->launch(stream_, steps_.device_step(), graph_, {layer, qkv, angles, out});
+  }
+
+  void latent_attention(const LatentAttention& layer, const Matrix& queries, const Matrix& latents,
+                        const Matrix& angles, const Matrix& out) override {
+    latents_->launch(stream_, steps_.device_step(), graph_, {layer, queries, latents, angles, out});
+  }
+
+  void route(Rows rows, const Routing& routing, const Matrix& logits) override {
+    experts_->route(stream_, count_of(rows), max_rows(rows), routing, logits);
+  }
+
+  void dispatch(const Matrix& in, const Matrix& routed) override {
+    experts_->dispatch(stream_, in, routed);
+  }
+
+  void combine(const Matrix& routed, const Matrix& residual) override {
+    experts_->combine(stream_, routed, residual);
   }
 
   // Sampling stays out of the graphs, so that masks can come after the forward pass has begun.
@@ -213,14 +269,6 @@ class CudaBackend final : public Backend {
     return static_cast<const PackedLinear&>(linear);
   }
 
-  static int threads_for_row(const Matrix& matrix) {
-    if (matrix.cols > kMaxRowWidth) {
-      throw InputError("the GPU takes a hidden size up to {}, not {}; pass --device cpu",
-                       kMaxRowWidth, matrix.cols);
-    }
-    return row_threads(matrix.cols);
-  }
-
   void end_step() {
     if (logits_.data != nullptr && steps_.outputs() > 0) {
       stream_.launch(
@@ -228,6 +276,7 @@ class CudaBackend final : public Backend {
           SampleParams{steps_.device_step(), static_cast<float*>(logits_.data), logits_.stride,
                        options_.vocabulary, slots_, steps_.device_masks()});
     }
+    if (experts_) experts_->end_step(stream_);
     steps_.end(stream_);
   }
 
@@ -257,11 +306,15 @@ class CudaBackend final : public Backend {
   BackendOptions options_;
   Gpu::Memory at_start_;
   Stream stream_;
+  std::vector<DeviceMemory> memory_;
   std::unique_ptr<WeightLoader> loader_;  // Until `start`.
   std::deque<PackedLinear> linears_;
-  std::vector<DeviceMemory> memory_;
+  std::deque<PackedExpansion> expansions_;
   std::map<const void*, Codes> codes_;       // By the data of their matrix.
-  std::optional<PagedAttention> attention_;  // From `start`.
+  // One of these two, from `start`.
+  std::unique_ptr<PagedAttention> attention_;
+  std::unique_ptr<PagedLatents> latents_;
+  std::unique_ptr<Experts> experts_;  // Null for a dense model.
   SlotState slots_{};
   Matrix logits_;  // Without data if `forward` does not sample.
 
@@ -287,7 +340,11 @@ std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& options) {
   if (options.dtype == DType::kFloat32) {
     throw InputError("the GPU does not run float32; pass --dtype bfloat16 or --device cpu");
   }
-  cuda::PagedAttention::check(options);
+  if (options.cache.latent) {
+    cuda::PagedLatents::check(*options.cache.latent);
+  } else {
+    cuda::PagedAttention::check(options);
+  }
   return std::make_unique<cuda::CudaBackend>(options);
 }
 

@@ -3,63 +3,25 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <numbers>
 
 #include "cuda/gpu.h"
 #include "cuda/matrices.h"
+#include "cuda/tensor_map.h"
 
 namespace warploom::cuda {
 namespace {
 
-// Of a tensor [chunks, rows, cols].
-struct Extent {
-  int cols;
-  int rows;
-  int chunks;
-};
-
-CUtensorMap map_of(const void* data, bool floats, Extent size, size_t row_bytes, size_t chunk_bytes,
-                   Extent box) {
-  const std::array sizes{static_cast<cuuint64_t>(size.cols), static_cast<cuuint64_t>(size.rows),
-                         static_cast<cuuint64_t>(size.chunks)};
-  const std::array<cuuint64_t, 2> strides{row_bytes, chunk_bytes};
-  const std::array box_sizes{static_cast<cuuint32_t>(box.cols), static_cast<cuuint32_t>(box.rows),
-                             static_cast<cuuint32_t>(box.chunks)};
-  const std::array<cuuint32_t, 3> steps{1, 1, 1};
-  CUtensorMap map{};
-  check(driver().cuTensorMapEncodeTiled(
-      &map, floats ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT8, 3,
-      const_cast<void*>(data), sizes.data(), strides.data(), box_sizes.data(), steps.data(),
-      CU_TENSOR_MAP_INTERLEAVE_NONE,
-      floats ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
-      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
-  return map;
+// The part of a stage that one of the blocks that share an operand loads.
+Extent slice_of(const GemmTile& tile, int rows, int sharers) {
+  return tile.chunks > 1 ? Extent{rows, tile.chunks / sharers} : Extent{rows / sharers, 1};
 }
 
-// The tensors that the copy engine reads, as GemmParams describes them.
-class Maps {
- public:
-  Maps(const GemmTile& tile, int chunks) : stage_chunks_(tile.chunks), chunks_(chunks) {}
-
-  CUtensorMap operand(const void* data, int rows, size_t row_bytes, int tile_rows,
-                      int sharers) const {
-    const Extent box = stage_chunks_ > 1
-                           ? Extent{kGemmChunkBytes, tile_rows, stage_chunks_ / sharers}
-                           : Extent{kGemmChunkBytes, tile_rows / sharers, 1};
-    return map_of(data, false, {kGemmChunkBytes, rows, chunks_}, row_bytes, kGemmChunkBytes, box);
-  }
-
-  CUtensorMap scales(const void* data, int floats, int stride, int tile_floats) const {
-    const size_t bytes = stride * sizeof(float);
-    return map_of(data, true, {floats, 1, chunks_}, bytes, bytes, {tile_floats, 1, stage_chunks_});
-  }
-
- private:
-  int stage_chunks_;
-  int chunks_;
-};
+Stack stack_of(const PackedLinear& weight) {
+  if (weight.experts == 0) return Stack::kOne;
+  return weight.quantization == Quantization::kMxFloat4 ? Stack::kMxExperts : Stack::kExperts;
+}
 
 GemmOutput output_of(const Product& product) {
   if (product.shape().writes_codes) return GemmOutput::kCodes;
@@ -73,54 +35,74 @@ Handover handover_of(const GemmShape& shape, const GemmPlan& plan) {
   const Gpu& gpu = Gpu::use();
   const int blocks = plan.tiles_for(shape);
   if (shape.max_rows > kMostRows || blocks > gpu.multiprocessors()) return {};
-  const double step_seconds =
-      blocks * plan.tile.cols * plan.tile.chunks * kGemmChunkBytes / gpu.memory_bytes_s();
+  const double step_seconds = blocks * plan.tile.weight_bytes() / gpu.memory_bytes_s();
   return {static_cast<int>(std::ceil(kLeadSeconds / step_seconds)),
           static_cast<int>(step_seconds * 1e9), true};
 }
 
-GemmParams params_of(const Product& product, const GemmPlan& plan) {
-  const auto& [weight, in, out, rows, max_rows] = product;
+// The tensors that the copy engine reads.
+void describe_tensors(const Product& product, const GemmPlan& plan, GemmParams& params) {
+  const auto& [weight, in, out, rows, max_rows, spans] = product;
   const GemmTile& tile = plan.tile;
-  const size_t row_bytes = weight.stride * size_of(weight.dtype);
-  const int chunks = static_cast<int>(row_bytes / kGemmChunkBytes);
-  const Maps maps(tile, chunks);
+  const int chunks = params.chunks;
+  const int heads = weight.head_rows > 0 ? weight.weight_rows / weight.head_rows : 1;
   const DeviceCodes x = codes_of(in);
-  const auto* scales = reinterpret_cast<const float*>(weight.scales.get());
+  params.x = map_of_operand(x.data != nullptr ? x.data : in.data,
+                            x.data != nullptr ? x.stride : in.stride * size_of(in.dtype),
+                            {max_rows, (heads - 1) * params.head_chunks + chunks},
+                            slice_of(tile, plan.x_rows, plan.x_sharers));
+  if (!tile.unfolds()) {
+    params.weight = map_of_operand(weight.weight, weight.stride * size_of(weight.dtype),
+                                   {weight.stacked_rows(), chunks},
+                                   slice_of(tile, tile.cols, plan.weight_sharers));
+  }
+  if (tile.scaling == Scaling::kBlocks) {
+    params.x_scales =
+        map_of_scales(x.scales, x.scale_stride, {max_rows, chunks}, {plan.x_rows, tile.chunks});
+  }
+  if (params.has_run_scales) {
+    const int floats = kRunScalesFloats * ceil_div(weight.stacked_rows(), kScaleRunRows);
+    params.run_scales = map_of_scales(weight.scales, floats, {floats, chunks},
+                                      {kRunScalesFloats * tile.runs(), tile.chunks});
+  }
+}
 
-  GemmParams params{.x = maps.operand(x.data != nullptr ? x.data : in.data, max_rows,
-                                      x.data != nullptr ? x.stride : in.stride * size_of(in.dtype),
-                                      plan.x_rows, plan.x_sharers),
-                    .weight = maps.operand(weight.weight.get(), weight.weight_rows, row_bytes,
-                                           tile.cols, plan.weight_sharers),
-                    .rows = rows,
-                    .bias = reinterpret_cast<const float*>(weight.bias.get()),
-                    .column_scales = weight.scaling == Scaling::kRows ? scales : nullptr,
-                    .row_scales = x.scales,
+GemmParams params_of(const Product& product, const GemmPlan& plan) {
+  const auto& [weight, in, out, rows, max_rows, spans] = product;
+  const GemmShape shape = product.shape();
+  const auto chunks_of = [&](int values) {
+    return static_cast<int>(values * size_of(product.weight.dtype) / kGemmChunkBytes);
+  };
+  GemmParams params{.rows = weight.experts > 0 ? &spans.counts->spans : rows,
+                    .bias = weight.bias,
+                    .column_scales = weight.scaling == Scaling::kRows ? weight.scales : nullptr,
+                    .row_scales = in.codes.scales,
                     .out = out.data,
                     .codes = codes_of(out),
                     .out_stride = out.stride,
-                    .chunks = chunks,
+                    .chunks = chunks_of(weight.stride),
                     .weight_rows = weight.weight_rows,
                     .outputs = weight.outputs,
                     .x_rows = plan.x_rows,
                     .stages = plan.stages,
                     .x_sharers = plan.x_sharers,
                     .weight_sharers = plan.weight_sharers,
-                    .handover = handover_of(product.shape(), plan),
+                    .handover = handover_of(shape, plan),
                     .output = output_of(product),
                     .gated = weight.gated,
                     .adds = weight.adds,
                     .has_run_scales = weight.scaling == Scaling::kBlocks,
-                    .stream_weights = max_rows <= 64 * tile.warpgroups * plan.weight_sharers};
-  if (tile.scaling == Scaling::kBlocks) {
-    params.x_scales = maps.scales(x.scales, max_rows, x.scale_stride, plan.x_rows);
-  }
-  if (params.has_run_scales) {
-    constexpr int kRunFloats = sizeof(RunScales) / sizeof(float);
-    const int floats = kRunFloats * ceil_div(weight.weight_rows, kScaleRunRows);
-    params.run_scales = maps.scales(scales, floats, floats, kRunFloats * tile.runs());
-  }
+                    .stream_weights = shape.expert_spans * plan.clusters_down(shape) == 1,
+                    .head_rows = weight.head_rows,
+                    .head_chunks = chunks_of(weight.head_stride),
+                    .stack = {.spans = spans.list,
+                              .expert_rows = weight.expert_rows,
+                              .mx_runs = weight.stacked_rows() / kMxRunRows,
+                              .mx = reinterpret_cast<const MxTile*>(weight.weight),
+                              .spans_are_settled = spans.are_settled,
+                              .clamps = weight.activation == Activation::kClampedSwiglu}};
+  describe_tensors(product, plan, params);
+  if (weight.activation == Activation::kClampedSwiglu) params.linear = kSwigluSlope;
   if (weight.activation == Activation::kSilu) params.linear = 1;
   if (weight.activation == Activation::kGeluTanh) {
     params.linear = 2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>;
@@ -131,19 +113,30 @@ GemmParams params_of(const Product& product, const GemmPlan& plan) {
 
 std::string kernel_of(const GemmTile& tile, DType dtype) {
   const std::string_view scaled = tile.scaling == Scaling::kRows ? "rows" : "blocks";
-  return fmt::format("gemm_{}_{}_{}_{}", tile.warpgroups, tile.cols, tile.chunks,
+  const std::string_view stacked = tile.unfolds() ? "mx_" : "experts_";
+  return fmt::format("gemm_{}_{}_{}_{}{}", tile.warpgroups, tile.cols, tile.chunks,
+                     tile.stack == Stack::kOne ? "" : stacked,
                      tile.scaling == Scaling::kNone ? name_of(dtype) : scaled);
 }
 
 }  // namespace
 
 GemmShape Product::shape() const {
-  return {max_rows,
+  const bool has_experts = weight.experts > 0;
+  return {has_experts ? spans.rows : max_rows,
           weight.weight_rows,
           weight.inputs,
           in.codes.scaling,
           weight.scaling == Scaling::kBlocks,
-          out.codes.data != nullptr && weight.gated && weight.dtype == DType::kFloat8};
+          out.codes.data != nullptr && weight.gated && weight.dtype == DType::kFloat8,
+          weight.head_rows,
+          stack_of(weight),
+          has_experts ? spans.expected : 1,
+          has_experts ? std::max(1, spans.expected / weight.experts) : 1};
+}
+
+void launch_gemm(Stream& stream, const Product& product) {
+  launch_gemm(stream, product, plan_gemm(product.shape(), Gpu::use().multiprocessors()));
 }
 
 void launch_gemm(Stream& stream, const Product& product, const GemmPlan& plan) {

@@ -2,10 +2,19 @@
 #pragma once
 
 #include "cuda/gemm_plan.h"
+#include "cuda/packed_linear.h"
 #include "cuda/stream.h"
-#include "cuda/weights.h"
 
 namespace warploom::cuda {
+
+// The rows of a product with experts.
+struct Spans {
+  const Span* list = nullptr;  // In device memory, as are the counts.
+  const SpanCounts* counts = nullptr;
+  int rows = 0;              // The most in one.
+  int expected = 0;          // How many. Only speed depends on it.
+  bool are_settled = false;  // As in GemmStack.
+};
 
 struct Product {
   const PackedLinear& weight;
@@ -13,11 +22,13 @@ struct Product {
   const Matrix& out;
   const int32_t* rows;  // In device memory.
   int max_rows;
+  Spans spans{};
 
   GemmShape shape() const;
 };
 
 // If `out` has codes that the product cannot write, a second kernel makes them.
+void launch_gemm(Stream& stream, const Product& product);
 void launch_gemm(Stream& stream, const Product& product, const GemmPlan& plan);
 
 }  // namespace warploom::cuda

@@ -9,9 +9,20 @@ namespace {
 #define WARPLOOM_PLAIN(...) GemmTile{Scaling::kNone, __VA_ARGS__},
 #define WARPLOOM_BY_ROWS(...) GemmTile{Scaling::kRows, __VA_ARGS__},
 #define WARPLOOM_BY_BLOCKS(...) GemmTile{Scaling::kBlocks, __VA_ARGS__},
-constexpr std::array kTiles{WARPLOOM_GEMM_TILES(WARPLOOM_PLAIN)            //
-                            WARPLOOM_GEMM_TILES_BY_ROWS(WARPLOOM_BY_ROWS)  //
-                            WARPLOOM_GEMM_TILES_BY_BLOCKS(WARPLOOM_BY_BLOCKS)};
+#define WARPLOOM_EXPERTS(...) WARPLOOM_PLAIN(__VA_ARGS__, Stack::kExperts)
+#define WARPLOOM_EXPERTS_MX(...) WARPLOOM_PLAIN(__VA_ARGS__, Stack::kMxExperts)
+#define WARPLOOM_EXPERTS_BY_ROWS(...) WARPLOOM_BY_ROWS(__VA_ARGS__, Stack::kExperts)
+#define WARPLOOM_EXPERTS_BY_BLOCKS(...) WARPLOOM_BY_BLOCKS(__VA_ARGS__, Stack::kExperts)
+// clang-format off
+constexpr std::array kTiles{
+    WARPLOOM_GEMM_TILES(WARPLOOM_PLAIN)
+    WARPLOOM_GEMM_TILES_BY_ROWS(WARPLOOM_BY_ROWS)
+    WARPLOOM_GEMM_TILES_BY_BLOCKS(WARPLOOM_BY_BLOCKS)
+    WARPLOOM_EXPERT_TILES(WARPLOOM_EXPERTS)
+    WARPLOOM_EXPERT_TILES_MX(WARPLOOM_EXPERTS_MX)
+    WARPLOOM_EXPERT_TILES_BY_ROWS(WARPLOOM_EXPERTS_BY_ROWS)
+    WARPLOOM_EXPERT_TILES_BY_BLOCKS(WARPLOOM_EXPERTS_BY_BLOCKS)};
+// clang-format on
 
 // A multiprocessor's whole shared memory. With less, two blocks might share one while others idle.
 constexpr int kSharedBytes = 226 * 1024;
@@ -25,16 +36,28 @@ constexpr int kFewestStages = 3;
 constexpr int kStreamingRows = 8;
 constexpr int kStreamingBlocks = 64;
 
-bool can_run(const GemmTile& tile, const GemmShape& shape) {
-  return tile.scaling == shape.scaling && (!shape.has_run_scales || tile.fits_runs()) &&
-         (!shape.writes_codes || tile.cols == kCodesTileCols);
+bool has_few_rows(const GemmShape& shape) {
+  return shape.stack == Stack::kOne && shape.max_rows <= kStreamingRows;
+}
+
+bool can_run(const GemmPlan& plan, const GemmShape& shape) {
+  const GemmTile& tile = plan.tile;
+  if (tile.scaling != shape.scaling || tile.stack != shape.stack) return false;
+  if (shape.has_run_scales && !tile.fits_runs()) return false;
+  if (shape.writes_codes && tile.cols != kCodesTileCols) return false;
+  if (tile.stack != Stack::kOne && plan.clusters_down(shape) > 1) return false;
+  if (tile.unfolds() && plan.cluster() > 1) return false;
+  // A stage that went past a head's inputs would read the next head's.
+  const bool fits_heads = shape.head_rows % (tile.cols * plan.x_sharers) == 0 &&
+                          2 * shape.inputs % (tile.chunks * kGemmChunkBytes) == 0;
+  return (shape.head_rows == 0 || fits_heads) && plan.stages >= kFewestStages;
 }
 
 GemmPlan plan_with(const GemmShape& shape, GemmTile tile, int x_sharers, int weight_sharers) {
   const int x_rows =
       tile.warpgroups == 1 ? std::min(64, round_up(shape.max_rows, 8 * x_sharers)) : 128;
   GemmPlan plan{tile, x_rows, x_sharers, weight_sharers, 0};
-  const bool shallow = shape.max_rows <= kStreamingRows && shape.inputs > shape.weight_rows;
+  const bool shallow = has_few_rows(shape) && shape.inputs > shape.weight_rows;
   plan.stages = std::min(
       ((shallow ? kShallowBytes : kSharedBytes) - plan.shared_bytes()) / tile.stage_bytes(x_rows),
       kGemmMaxStages);
@@ -50,8 +73,11 @@ double cost_of(const GemmPlan& plan, const GemmShape& shape, int multiprocessors
   if (tile.scaling == Scaling::kBlocks) {
     multiply = std::max(1.05 * multiply, multiply / tile.warpgroups + cols + 150.0 / tile.chunks);
   }
-  const double from_l2 = 4.0 * plan.x_rows / plan.x_sharers + 4 * cols / plan.weight_sharers;
-  const double from_memory = 6 * cols / ceil_div(shape.max_rows, 64 * tile.warpgroups);
+  if (tile.unfolds()) multiply = std::max(multiply, cols + tile.warpgroups * (64 + cols));
+  const double loaded = 1.0 * tile.weight_bytes() / (tile.chunks * kGemmChunkBytes);
+  const double from_l2 = 4.0 * plan.x_rows / plan.x_sharers + 4 * loaded / plan.weight_sharers;
+  const double from_memory =
+      6 * loaded / (shape.expert_spans * ceil_div(shape.max_rows, 64 * tile.warpgroups));
   return waves * (std::max({multiply, from_l2, from_memory}) + 0.1 * from_l2 + 4 * plan.cluster());
 }
 
@@ -60,11 +86,10 @@ double cost_of(const GemmPlan& plan, const GemmShape& shape, int multiprocessors
 std::vector<GemmPlan> gemm_plans(const GemmShape& shape) {
   std::vector<GemmPlan> plans;
   for (const GemmTile& tile : kTiles) {
-    if (!can_run(tile, shape)) continue;
     for (const auto& [x_sharers, weight_sharers] : {std::pair{1, 1}, {2, 1}, {1, 2}}) {
       if (weight_sharers > 1 && shape.max_rows <= 64 * tile.warpgroups) continue;
       const GemmPlan plan = plan_with(shape, tile, x_sharers, weight_sharers);
-      if (plan.stages >= kFewestStages) plans.push_back(plan);
+      if (can_run(plan, shape)) plans.push_back(plan);
     }
   }
   return plans;
@@ -73,7 +98,7 @@ std::vector<GemmPlan> gemm_plans(const GemmShape& shape) {
 GemmPlan plan_gemm(const GemmShape& shape, int multiprocessors) {
   return std::ranges::min(gemm_plans(shape), {}, [&](const GemmPlan& plan) {
     const int tiles = plan.tiles_for(shape);
-    const bool streams = shape.max_rows <= kStreamingRows && plan.tile.warpgroups == 1 &&
+    const bool streams = has_few_rows(shape) && plan.tile.warpgroups == 1 &&
                          plan.cluster() == 1 && tiles >= kStreamingBlocks &&
                          tiles <= multiprocessors;
     return std::pair{streams ? tiles : multiprocessors + 1, cost_of(plan, shape, multiprocessors)};

@@ -8,12 +8,17 @@
 namespace warploom::cuda {
 
 struct GemmShape {
-  int max_rows;
+  int max_rows;  // With experts, of a span.
   int weight_rows;
   int inputs;
   Scaling scaling;  // Of x.
   bool has_run_scales;
   bool writes_codes;
+  int head_rows;
+  Stack stack;
+  // What is expected: in all, and for one expert. Both are 1 without experts.
+  int spans;
+  int expert_spans;
 };
 
 // The fields are those of GemmParams.
@@ -28,8 +33,11 @@ struct GemmPlan {
   int shared_bytes() const {
     return stages * tile.stage_bytes(x_rows) + 4 * tile.warpgroups * tile.warp_bytes();
   }
+  int clusters_down(const GemmShape& shape) const {
+    return ceil_div(shape.max_rows, 64 * tile.warpgroups * weight_sharers);
+  }
   int clusters_for(const GemmShape& shape) const {
-    return ceil_div(shape.max_rows, 64 * tile.warpgroups * weight_sharers) *
+    return shape.spans * clusters_down(shape) *
            ceil_div(shape.weight_rows, tile.cols * x_sharers);
   }
   int tiles_for(const GemmShape& shape) const { return clusters_for(shape) * cluster(); }

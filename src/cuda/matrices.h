@@ -15,6 +15,9 @@ DeviceCodes codes_of(const Matrix& matrix);
 size_t code_count(const Matrix& matrix);
 size_t scale_count(const Matrix& matrix);  // Enough for either scaling.
 
+// For a kernel that gives a row a block. Throws InputError if it is too wide.
+int threads_for_row(const Matrix& matrix);
+
 // Makes the matrix's codes from its data. `rows` is in device memory; null stands for `max_rows`.
 void launch_quantize(Stream& stream, const int32_t* rows, int max_rows, const Matrix& matrix);
 

@@ -16,7 +16,8 @@ size_t capacity_for(const StepLimits& limits) {
   const size_t slots = limits.slots;
   return bytes_of<DeviceStep>(1) + bytes_of<DeviceRow>(limits.rows) +
          bytes_of<PageId>(slots * ceil_div(limits.sequence_tokens, kPageTokens)) +
-         bytes_of<AttentionItem>(limits.rows) + bytes_of<AttentionItem>(kMaxParts + 1) +
+         bytes_of<AttentionItem>(limits.rows) + 2 * bytes_of<AttentionItem>(kMaxParts + 1) +
+ bytes_of<ContextPage>(context_tokens(limits) / kPageTokens) +
          bytes_of<StepOutput>(limits.outputs) + bytes_of<LogitBias>(slots * kMaxLogitBiases) +
          bytes_of<SlotReset>(slots) + bytes_of<TokenId>(limits.sequence_tokens);
 }
@@ -80,7 +81,11 @@ void StepQueue::begin(Stream& stream, const Step& step, const AttentionPlan& att
       .biases = stage(step.biases),
       .resets = stage(step.resets),
       .history = stage(step.history),
-      .results = reinterpret_cast<SampleResult*>(entry.results.get())};
+      .results = reinterpret_cast<SampleResult*>(entry.results.get()),
+      .split = stage_items(attention.split()),
+      .context = stage(attention.context()),
+      .context_rows = static_cast<int32_t>(attention.context().size()) * kPageTokens,
+      .generated_end = attention.generated_end()};
   // The copy also keeps every kernel of this step from starting before the last step has ended.
   stream.upload(device_.get(), entry.staging.get(), used);
 }

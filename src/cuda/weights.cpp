@@ -14,6 +14,7 @@ namespace {
 constexpr size_t kBufferBytes = 2 << 20;
 constexpr int kMaxThreads = 16;
 constexpr int kMaxInputs = kBufferBytes / 2 / (2 * kGateRows);
+constexpr int kMaxMxInputs = kMaxInputs / 2;
 
 int halves_of(const LinearSource& source) { return source.gated ? 2 : 1; }
 
@@ -30,11 +31,12 @@ void check_supported(const LinearSource& source) {
   if (source.quantization == Quantization::kInt8) {
     throw InputError("the GPU does not run int8; pass --quantization fp8 or --device cpu");
   }
-  if (weight.cols % 8 != 0 || weight.cols > kMaxInputs || (source.gated && outputs % 8 != 0)) {
+  const int most = source.quantization == Quantization::kMxFloat4 ? kMaxMxInputs : kMaxInputs;
+  if (weight.cols % 8 != 0 || weight.cols > most || (source.gated && outputs % 8 != 0)) {
     throw InputError(
         "the GPU needs hidden and MLP widths that are multiples of 8, up to {}, and a weight is {} "
         "by {}; pass --device cpu",
-        kMaxInputs, outputs, weight.cols);
+        most, outputs, weight.cols);
   }
   if (source.gated && weight.scaling == Scaling::kBlocks && weight.rows % kScaleRunRows != 0) {
     throw InputError(
@@ -44,23 +46,37 @@ void check_supported(const LinearSource& source) {
   }
 }
 
-// value_of(source's row) for each packed row, and the zeros that a last tile reads.
+// From one source's packed rows to the next's.
+int rows_apart(const PackedLinear& packed) {
+  return packed.experts > 0 ? packed.expert_rows : packed.weight_rows;
+}
+
+// value_of(source, its row) for each packed row, and the zeros that a last tile reads.
 template <typename ValueOf>
-std::vector<float> for_each_row(const LinearSource& source, ValueOf value_of) {
-  std::vector<float> values(source.weight.rows + kGemmMaxCols);
-  for (int row = 0; row < source.weight.rows; ++row)
-    values[row] = value_of(source_row(source, row));
+std::vector<float> for_each_row(std::span<const LinearSource> sources, const PackedLinear& packed,
+                                ValueOf value_of) {
+  std::vector<float> values(packed.stacked_rows() + kGemmMaxCols);
+  float* next = values.data();
+  for (const LinearSource& source : sources) {
+    for (int row = 0; row < packed.weight_rows; ++row) {
+      next[row] = value_of(source, source_row(source, row));
+    }
+    next += rows_apart(packed);
+  }
   return values;
 }
 
-std::vector<RunScales> run_scales(const LinearSource& source) {
-  const MatrixSource& weight = source.weight;
+std::vector<RunScales> run_scales(std::span<const LinearSource> sources,
+                                  const PackedLinear& packed) {
   std::vector<RunScales> scales;
-  for (int chunk = 0; chunk < ceil_div(weight.cols, kFloat8Block); ++chunk) {
-    for (int row = 0; row < weight.rows; row += kScaleRunRows) {
-      const int second = source.gated ? row + kGateRows : row;
-      scales.push_back({{weight.scale(source_row(source, row), chunk),
-                         weight.scale(source_row(source, second), chunk)}});
+  for (int chunk = 0; chunk < ceil_div(packed.inputs, kFloat8Block); ++chunk) {
+    for (const LinearSource& source : sources) {
+      const auto scale = [&](int row) {
+        return row < packed.weight_rows ? source.weight.scale(source_row(source, row), chunk) : 0;
+      };
+      for (int row = 0; row < rows_apart(packed); row += kScaleRunRows) {
+        scales.push_back({{scale(row), scale(source.gated ? row + kGateRows : row)}});
+      }
     }
   }
   return scales;
@@ -76,57 +92,125 @@ void read_padded(const MatrixSource& weight, int first, int rows, DType dtype, s
   }
 }
 
+int mx_chunks(int cols) { return round_up(ceil_div(cols, kMxChunkCols), kMxChunkMultiple); }
+
+// The packed rows from `first_run`, as many runs of them as `tiles` holds.
+void read_mx_runs(const LinearSource& source, int first_run, std::span<MxTile> tiles) {
+  const MatrixSource& weight = source.weight;
+  const int chunks = mx_chunks(weight.cols);
+  const int halves = halves_of(source);
+  const int first = first_run * kMxRunRows / halves;  // In each half.
+  const int rows = std::min(static_cast<int>(tiles.size()) / chunks * kMxRunRows / halves,
+                            weight.rows / halves - first);
+  const int blocks = weight.cols / kMxBlock;
+  constexpr int kBlockBytes = kMxBlock / 2;
+  constexpr int kChunkBlocks = kMxChunkCols / kMxBlock;
+  std::vector<uint8_t> exponents(size_t{1} * rows * blocks);
+  std::vector<uint8_t> codes(exponents.size() * kBlockBytes);
+
+  std::ranges::fill(tiles, MxTile{});
+  for (int half = 0; half < halves; ++half) {
+    weight.read_mx(half * (weight.rows / halves) + first, rows, codes.data(), exponents.data());
+    for (size_t row = 0, from = 0; row < static_cast<size_t>(rows); ++row) {
+      const size_t to = (row / kGateRows * halves + half) * kGateRows + row % kGateRows;
+      for (size_t block = 0; block < static_cast<size_t>(blocks); ++block, ++from) {
+        MxTile& tile = tiles[to / kMxRunRows * chunks + block / kChunkBlocks];
+        tile.exponents[to % kMxRunRows][block % kChunkBlocks] = exponents[from];
+        std::memcpy(&tile.codes[to % kMxRunRows][block % kChunkBlocks * kBlockBytes],
+                    &codes[from * kBlockBytes], kBlockBytes);
+      }
+    }
+  }
+}
+
 }  // namespace
 
-WeightLoader::WeightLoader(DType dtype, int threads)
-    : dtype_(dtype), pool_(std::min(threads, kMaxThreads)), lanes_(pool_.threads()) {}
+WeightLoader::WeightLoader(DType dtype, int threads, std::vector<DeviceMemory>& memory)
+    : dtype_(dtype),
+      memory_(memory),
+      pool_(std::min(threads, kMaxThreads)),
+      lanes_(pool_.threads()) {}
 
 PackedLinear WeightLoader::load(const LinearSource& source) {
+  PackedLinear packed = describe(source);
+  fill({&source, 1}, packed);
+  return packed;
+}
+
+// A tile that writes codes counts on zeros after the weight's last row.
+PackedLinear WeightLoader::load_experts(std::span<const LinearSource> sources) {
+  PackedLinear packed = describe(sources.front());
+  const bool writes_codes = packed.gated && packed.dtype == DType::kFloat8;
+  packed.experts = static_cast<int>(sources.size());
+  packed.expert_rows = round_up(packed.weight_rows, writes_codes ? kCodesTileCols : kScaleRunRows);
+  fill(sources, packed);
+  return packed;
+}
+
+float* WeightLoader::load_floats(std::span<const float> values) {
+  std::byte* memory = allocate(values.size_bytes(), false);
+  lanes_[0].stream.upload(memory, values.data(), values.size_bytes());
+  lanes_[0].stream.synchronize();
+  return reinterpret_cast<float*>(memory);
+}
+
+PackedLinear WeightLoader::describe(const LinearSource& source) const {
   check_supported(source);
   const MatrixSource& weight = source.weight;
   const bool float8 = source.quantization == Quantization::kFloat8;
   const Scaling scaling = float8 ? std::max(weight.scaling, Scaling::kRows) : Scaling::kNone;
   const DType dtype = float8 ? DType::kFloat8 : dtype_;
-  const int stride = round_up(weight.cols, kGemmChunkBytes / static_cast<int>(size_of(dtype)));
-  PackedLinear packed{{weight.cols, weight.rows / halves_of(source), source.quantization, scaling},
-                      dtype,
-                      weight.rows,
-                      stride,
-                      source.activation,
-                      source.gated,
-                      source.adds,
-                      allocate_device(size_of(dtype) * stride * weight.rows)};
-  if (scaling == Scaling::kBlocks) {
-    packed.scales = load<RunScales>(run_scales(source));
-  } else if (scaling == Scaling::kRows) {
-    packed.scales = load<float>(for_each_row(source, [&](int row) {
+  return {{weight.cols, weight.rows / halves_of(source), source.quantization, scaling},
+          dtype,
+          weight.rows,
+          round_up(weight.cols, kGemmChunkBytes / static_cast<int>(size_of(dtype))),
+          source.activation,
+          source.gated,
+          source.adds};
+}
+
+void WeightLoader::fill(std::span<const LinearSource> sources, PackedLinear& packed) {
+  if (packed.scaling == Scaling::kBlocks) {
+    const std::vector<RunScales> scales = run_scales(sources, packed);
+    packed.scales = load_floats({scales.front().of_group, scales.size() * kRunScalesFloats});
+  } else if (packed.scaling == Scaling::kRows) {
+    packed.scales = load_floats(for_each_row(sources, packed, [](const auto& source, int row) {
+      const MatrixSource& weight = source.weight;
       return weight.scaling == Scaling::kRows ? weight.scale(row, 0) : 0;  // Or `load_rows` does.
     }));
   }
-  if (!source.bias.empty()) {
-    packed.bias = load<float>(for_each_row(source, [&](int row) { return source.bias[row]; }));
+  if (!sources.front().bias.empty()) {
+    packed.bias = load_floats(for_each_row(
+        sources, packed, [](const auto& source, int row) { return source.bias[row]; }));
   }
-  load_rows(source, packed);
-  return packed;
+  if (packed.quantization == Quantization::kMxFloat4) {
+    load_mx(sources, packed);
+  } else {
+    load_rows(sources, packed);
+  }
 }
 
 // A 16-bit weight that is to be held in FP8 is quantized on the GPU, a buffer at a time.
-void WeightLoader::load_rows(const LinearSource& source, const PackedLinear& packed) {
-  const bool quantize = packed.dtype == DType::kFloat8 && source.weight.scaling == Scaling::kNone;
+void WeightLoader::load_rows(std::span<const LinearSource> sources, PackedLinear& packed) {
+  const bool quantize =
+      packed.dtype == DType::kFloat8 && sources.front().weight.scaling == Scaling::kNone;
   const DType dtype = quantize ? dtype_ : packed.dtype;
   const size_t row_bytes = packed.stride * size_of(dtype);
-  const int halves = halves_of(source);
+  const size_t packed_row_bytes = packed.stride * size_of(packed.dtype);
+  const int halves = halves_of(sources.front());
   const int most_rows = static_cast<int>(kBufferBytes / halves / row_bytes) / kGateRows * kGateRows;
+  const int pieces = ceil_div(packed.outputs, most_rows);
+  packed.weight =
+      allocate(packed_row_bytes * packed.stacked_rows(), rows_apart(packed) > packed.weight_rows);
 
-  pool_.run(ceil_div(packed.outputs, most_rows), [&](int index, int thread) {
-    Gpu::use();
-    Lane& lane = lanes_[thread];
-    if (!lane.buffer) lane.buffer = allocate_pinned(kBufferBytes);
+  pool_.run(pieces * static_cast<int>(sources.size()), [&](int index, int thread) {
+    Lane& lane = lane_of(thread);
     if (quantize && !lane.unquantized) lane.unquantized = allocate_device(kBufferBytes);
-    const int first = index * most_rows;  // In each half.
+    const LinearSource& source = sources[index / pieces];
+    const int first = index % pieces * most_rows;  // In each half.
     const int rows = std::min(most_rows, packed.outputs - first);
-    const size_t first_packed = size_t{1} * halves * first;
-    std::byte* place = packed.weight.get() + first_packed * packed.stride * size_of(packed.dtype);
+    const int first_packed = index / pieces * rows_apart(packed) + halves * first;
+    std::byte* place = packed.weight + first_packed * packed_row_bytes;
 
     const int run_rows = source.gated ? kGateRows : rows;
     const size_t run_bytes = run_rows * row_bytes;
@@ -138,24 +222,53 @@ void WeightLoader::load_rows(const LinearSource& source, const PackedLinear& pac
                         static_cast<size_t>(rows / run_rows)});
     }
     if (quantize) {
-      float* scales = reinterpret_cast<float*>(packed.scales.get()) + first_packed;
-      launch_quantize(lane.stream, nullptr, halves * rows,
-                      {lane.unquantized.get(),
-                       dtype,
-                       halves * rows,
-                       packed.stride,
-                       packed.stride,
-                       {Quantization::kFloat8, Scaling::kRows, place, scales}});
+      launch_quantize(
+          lane.stream, nullptr, halves * rows,
+          {lane.unquantized.get(),
+           dtype,
+           halves * rows,
+           packed.stride,
+           packed.stride,
+           {Quantization::kFloat8, Scaling::kRows, place, packed.scales + first_packed}});
     }
     lane.stream.synchronize();
   });
 }
 
-DeviceMemory WeightLoader::load_bytes(std::span<const std::byte> bytes) {
-  DeviceMemory memory = allocate_device(bytes.size());
-  lanes_[0].stream.upload(memory.get(), bytes.data(), bytes.size());
-  lanes_[0].stream.synchronize();
+void WeightLoader::load_mx(std::span<const LinearSource> sources, PackedLinear& packed) {
+  const size_t chunks = mx_chunks(packed.inputs);
+  const size_t run_bytes = chunks * sizeof(MxTile);
+  const int runs = packed.expert_rows / kMxRunRows;
+  const auto most_runs = static_cast<int>(kBufferBytes / run_bytes);
+  const int pieces = ceil_div(runs, most_runs);
+  packed.weight = allocate(run_bytes * runs * packed.experts, false);
+
+  pool_.run(pieces * packed.experts, [&](int index, int thread) {
+    Lane& lane = lane_of(thread);
+    const int first = index % pieces * most_runs;
+    const std::span tiles(reinterpret_cast<MxTile*>(lane.buffer.get()),
+                          chunks * std::min(most_runs, runs - first));
+    read_mx_runs(sources[index / pieces], first, tiles);
+    lane.stream.upload(packed.weight + (index / pieces * runs + first) * run_bytes, tiles.data(),
+                       tiles.size_bytes());
+    lane.stream.synchronize();
+  });
+}
+
+std::byte* WeightLoader::allocate(size_t bytes, bool zeroed) {
+  std::byte* memory = memory_.emplace_back(allocate_device(bytes)).get();
+  if (zeroed) {
+    lanes_[0].stream.clear(memory, bytes);
+    lanes_[0].stream.synchronize();
+  }
   return memory;
+}
+
+WeightLoader::Lane& WeightLoader::lane_of(int thread) {
+  Gpu::use();
+  Lane& lane = lanes_[thread];
+  if (!lane.buffer) lane.buffer = allocate_pinned(kBufferBytes);
+  return lane;
 }
 
 }  // namespace warploom::cuda

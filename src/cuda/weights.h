@@ -1,39 +1,26 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
-#include "backend/backend.h"
 #include "base/thread_pool.h"
+#include "cuda/packed_linear.h"
 #include "cuda/stream.h"
 
 namespace warploom::cuda {
-
-// A Linear in the layout of kernels/gemm.h. Unless gated, that is the checkpoint's own order.
-struct PackedLinear : Linear {
-  DType dtype = DType::kBFloat16;
-  int weight_rows = 0;
-  int stride = 0;  // Elements from one row to the next.
-  Activation activation = Activation::kNone;
-  bool gated = false;
-  bool adds = false;
-  DeviceMemory weight;
-  DeviceMemory bias;    // May be null.
-  DeviceMemory scales;  // By `scaling`: null, a float for each row, or [chunks, runs] of RunScales.
-};
 
 // Reads weights on several threads, each through a small pinned buffer: pinning is slower than
 // copying, so large buffers would cost more than they save.
 class WeightLoader {
  public:
-  WeightLoader(DType dtype, int threads);
+  // What it loads is added to `memory`, and so may outlive it.
+  WeightLoader(DType dtype, int threads, std::vector<DeviceMemory>& memory);
 
-  // Throws InputError for a shape or a quantization that the kernels cannot take.
+  // Both throw InputError for a shape or a quantization that the kernels cannot take.
   PackedLinear load(const LinearSource& source);
+  PackedLinear load_experts(std::span<const LinearSource> sources);
 
-  template <typename T>
-  DeviceMemory load(std::span<const T> values) {
-    return load_bytes(std::as_bytes(values));
-  }
+  float* load_floats(std::span<const float> values);
 
  private:
   struct Lane {
@@ -42,10 +29,15 @@ class WeightLoader {
     DeviceMemory unquantized;
   };
 
-  void load_rows(const LinearSource& source, const PackedLinear& packed);
-  DeviceMemory load_bytes(std::span<const std::byte> bytes);
+  PackedLinear describe(const LinearSource& source) const;
+  void fill(std::span<const LinearSource> sources, PackedLinear& packed);
+  void load_rows(std::span<const LinearSource> sources, PackedLinear& packed);
+  void load_mx(std::span<const LinearSource> sources, PackedLinear& packed);
+  std::byte* allocate(size_t bytes, bool zeroed);
+  Lane& lane_of(int thread);
 
   DType dtype_;
+  std::vector<DeviceMemory>& memory_;
   ThreadPool pool_;
   std::vector<Lane> lanes_;  // One for each thread.
 };

@@ -14,7 +14,8 @@ Worker worker_of(Backend& backend) {
           .submit = [&backend](const Step& step) { backend.submit(step); },
           .sample_masked =
               [&backend](std::span<const MaskWord> masks) { backend.sample_masked(masks); },
-          .wait = [&backend] { return backend.wait(); }};
+          .wait = [&backend] { return backend.wait(); },
+          .expert_load = [&backend] { return backend.expert_load(); }};
 }
 
 }  // namespace

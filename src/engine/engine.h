@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "backend/experts.h"
 #include "base/dtype.h"
 #include "models/model.h"
 #include "scheduler/request.h"
@@ -34,8 +35,8 @@ struct EngineOptions {
   std::optional<int> threads;
   double gpu_memory_utilization = 0.95;
   bool enable_prefix_caching = true;
-  // The tokenizer's, to join those of the configs. Called once the weights have loaded.
-  std::function<std::vector<TokenId>()> end_tokens;
+  // May change the end tokens of the configs. Called once the weights have loaded.
+  std::function<void(std::vector<TokenId>&)> correct_end_tokens;
 };
 
 // What the options came to.
@@ -49,9 +50,12 @@ struct EngineInfo {
   int max_num_seqs = 0;
   int max_num_batched_tokens = 0;
   int64_t kv_cache_tokens = 0;
+  std::vector<TokenId> end_tokens;  // Each once, and inside the vocabulary.
 };
 
-using EngineStats = SchedulerStats;
+struct EngineStats : SchedulerStats {
+  ExpertLoad experts;  // Zero for a dense model.
+};
 
 // Called on the engine's thread, so it only hands the event on. It may call submit and cancel.
 using EventSink = std::function<void(Event)>;

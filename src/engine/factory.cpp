@@ -1,6 +1,7 @@
 // The one place that names the back ends.
 #include "engine/factory.h"
 
+#include <algorithm>
 #include <chrono>
 #include <optional>
 #include <string>
@@ -52,15 +53,29 @@ OpenDevice open_device(const EngineOptions& options, const ModelInfo& model) {
 }
 
 Quantization quantization_of(const EngineOptions& options, const ModelInfo& model) {
-  const bool as_stored = options.quantization == Quantization::kNone && model.float8_parameters > 0;
-  return as_stored ? Quantization::kFloat8 : options.quantization;
+  if (options.quantization != Quantization::kNone) return options.quantization;
+  if (model.float8_parameters > 0) return Quantization::kFloat8;
+  return model.mxfp4_parameters > 0 ? Quantization::kMxFloat4 : Quantization::kNone;
 }
 
-// "bfloat16", "bfloat16, fp8 weights, fp8 cache"
+std::vector<TokenId> end_tokens_of(const EngineOptions& options, const ModelInfo& model) {
+  std::vector<TokenId> named = model.end_tokens;
+  if (options.correct_end_tokens) options.correct_end_tokens(named);
+  std::vector<TokenId> usable;
+  for (const TokenId token : named) {
+    if (token >= 0 && token < model.vocabulary && std::ranges::count(usable, token) == 0) {
+      usable.push_back(token);
+    }
+  }
+  return usable;
+}
+
+// "bfloat16", "bfloat16, fp8 weights, fp8 cache", "bfloat16, mxfp4 experts"
 std::string precision_text(const EngineInfo& info) {
   std::string text(name_of(info.dtype));
-  if (info.quantization != Quantization::kNone)
+  if (info.quantization == Quantization::kFloat8 || info.quantization == Quantization::kInt8)
     text += fmt::format(", {} weights", name_of(info.quantization));
+  if (info.model.mxfp4_parameters > 0) text += ", mxfp4 experts";
   if (info.cache_dtype == DType::kFloat8) text += ", fp8 cache";
   return text;
 }
@@ -96,12 +111,10 @@ LoadedModel load_model(const EngineOptions& options) {
                               .pages = cache.pages,
                               .idle_budget = cache.idle_budget,
                               .prefix_caching = options.enable_prefix_caching,
-                              .end_tokens = model.info().end_tokens,
+                              .prompt_context_tokens = backend->prompt_context_tokens(),
+                              .end_tokens = end_tokens_of(options, model.info()),
                               .vocabulary = model.info().vocabulary};
   scheduling.limits.sequence_tokens = cache.context_tokens;
-  if (options.end_tokens) {
-    for (const TokenId token : options.end_tokens()) scheduling.end_tokens.push_back(token);
-  }
   EngineInfo info{.model = model.info(),
                   .device = backend->description(),
                   .dtype = planned.dtype,
@@ -110,7 +123,8 @@ LoadedModel load_model(const EngineOptions& options) {
                   .max_model_len = cache.context_tokens,
                   .max_num_seqs = planned.limits.slots,
                   .max_num_batched_tokens = planned.limits.rows,
-                  .kv_cache_tokens = int64_t{cache.pages} * kPageTokens};
+                  .kv_cache_tokens = int64_t{cache.pages} * kPageTokens,
+                  .end_tokens = scheduling.end_tokens};
   log_loaded(options, info,
              std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   return {std::move(backend), std::move(decoder), std::move(info), std::move(scheduling)};

@@ -35,7 +35,7 @@ Loop::Loop(SchedulerOptions options, Worker worker)
                       scheduler_.fill_mask(
                           index, std::span(masks_).subspan(index * mask_words_, mask_words_));
                     }),
-      stats_(scheduler_.stats()),
+      stats_{scheduler_.stats(), {}},
       thread_([this] { run(); }) {}
 
 void Loop::stop() {
@@ -164,8 +164,9 @@ void Loop::finish_masks() {
 
 // Before events are delivered: whoever has seen one sees the statistics as they were after it.
 void Loop::publish_stats() {
+  const EngineStats stats{scheduler_.stats(), worker_.expert_load()};
   const std::scoped_lock lock(mutex_);
-  stats_ = scheduler_.stats();
+  stats_ = stats;
   stats_.waiting += static_cast<int>(arrivals_.size());
   busy_since_.reset();
   if (!scheduler_.idle() || !arrivals_.empty()) busy_since_ = Clock::now();

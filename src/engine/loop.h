@@ -23,6 +23,7 @@ struct Worker {
   std::function<void(const Step&)> submit;
   std::function<void(std::span<const MaskWord>)> sample_masked;
   std::function<std::span<const SampleResult>()> wait;
+  std::function<ExpertLoad()> expert_load;
 };
 
 // The engine's thread: it moves requests into the scheduler, steps to the worker, and events to

@@ -59,6 +59,12 @@ void check_options(const EngineOptions& options, const ModelInfo& model) {
   if (!(fraction > 0 && fraction <= 1)) {
     throw InputError("--gpu-memory-utilization is {}; it must be above 0 and at most 1", fraction);
   }
+  if (options.float8_cache && model.cache.latent) {
+    throw InputError(
+        "--kv-cache-dtype is fp8, but {} has latent attention, whose cache is held only in "
+        "--dtype; leave the flag out",
+        model.family);
+  }
 }
 
 int tokens_of(int64_t pages) { return static_cast<int>(pages * kPageTokens); }
@@ -108,6 +114,7 @@ BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model
       .cache = model.cache,
       .query_heads = model.query_heads,
       .vocabulary = model.vocabulary,
+      .experts = model.experts,
       .threads = options.threads.value_or(usable_cores()),
       .memory_fraction = options.gpu_memory_utilization};
   if (options.kv_cache_tokens) {
@@ -121,21 +128,25 @@ BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model
 
 void check_weights_fit(const ModelInfo& model, DType dtype, Quantization asked, Device device,
                        size_t free_bytes) {
-  // An estimate: it leaves out the scales, and what INT8 saves on the head.
+  // An estimate: it leaves out the scales of 8 bits, and what INT8 saves on the head.
+  const size_t mx = model.mxfp4_parameters;
   const size_t narrow =
-      asked == Quantization::kNone ? model.float8_parameters : model.layer_parameters;
-  const size_t bytes = narrow + (model.parameters - narrow) * size_of(dtype);
+      asked == Quantization::kNone ? model.float8_parameters : model.layer_parameters - mx;
+  const size_t bytes =
+      mx / 2 + mx / kMxBlock + narrow + (model.parameters - mx - narrow) * size_of(dtype);
   if (bytes <= free_bytes) return;
   std::string_view shrink;
   if (dtype == DType::kFloat32) {
     shrink = "use --dtype bfloat16, ";
-  } else if (narrow == 0) {
+  } else if (narrow == 0 && mx == 0) {
     shrink = device == Device::kCuda ? "use --quantization fp8, " : "use --quantization int8, ";
   }
+  std::string_view precision = narrow > 0 ? "8 bits" : name_of(dtype);
+  if (mx > 0) precision = name_of(Quantization::kMxFloat4);
   throw InputError(
       "the model does not fit: its weights take {} in {}, and {} of {} memory is free; {}{} or "
       "choose a smaller model",
-      size_text(bytes), narrow > 0 ? "8 bits" : name_of(dtype), size_text(free_bytes),
+      size_text(bytes), precision, size_text(free_bytes),
       device == Device::kCuda ? "GPU" : "host", shrink, how_to_get_memory(device));
 }
 

@@ -10,8 +10,7 @@
 #include "engine/validation.h"
 #include "text/grammar_copies.h"
 #include "text/reply_formats.h"
-#include "text/reply_parser.h"
-#include "text/reply_text.h"
+#include "text/reply_reader.h"
 
 namespace warploom {
 namespace {
@@ -34,31 +33,12 @@ std::string new_call_id(const ToolFormat& format) {
                           : random_id("call_", 24, kIdCharacters);
 }
 
-ReplyTextOptions text_options(const Request& request, const ReplyOptions& options) {
-  ReplyTextOptions text{.min_tokens = request.min_tokens,
-                        .keep_stop_string = options.keep_stop,
-                        .keep_special_tokens = options.keep_special_tokens};
-  if (const ToolFormat* format = options.syntax.calls) text.markers = format->markers;
-  if (const ReasoningFormat* format = options.syntax.reasoning) {
-    text.markers.insert(text.markers.end(), {format->open, format->close});
-  }
-  return text;
-}
-
-std::vector<TokenId> end_tokens_of(const TextEngine& model) {
-  std::vector<TokenId> tokens = model.info().model.end_tokens;
-  if (const Tokenizer* tokenizer = model.tokenizer()) {
-    std::ranges::copy(tokenizer->end_tokens(), std::back_inserter(tokens));
-  }
-  return tokens;
-}
-
 // The requests of a call differ only in their prompts and lengths, so the first speaks for all.
 void check_shared_filters(const TextEngine& model, Request first, size_t replies) {
   const int vocabulary = model.info().model.vocabulary;
   validate(first, vocabulary, model.info().max_model_len);
   check_grammar_copies(first.constraint.get(), replies);
-  check_first_token(std::move(first), end_tokens_of(model), vocabulary);
+  check_first_token(std::move(first), model.info().end_tokens, vocabulary);
 }
 
 }  // namespace
@@ -99,17 +79,18 @@ class Replies::Reply {
  public:
   Reply(const TextEngine& model, const Request& request, const StopStrings& stop_strings,
         const ReplyOptions& options)
-      : tokenizer_(model.tokenizer()),
-        parser_(options.syntax),
-        format_(options.syntax.calls),
+      : format_(options.syntax.calls),
         keep_stop_(options.keep_stop),
         stop_tokens_(request.stop_tokens),
         usage_{.prompt_tokens = std::ssize(request.prompt)} {
-    std::ranges::copy(end_tokens_of(model), std::back_inserter(stop_tokens_));
-    if (tokenizer_ == nullptr) return;
+    std::ranges::copy(model.info().end_tokens, std::back_inserter(stop_tokens_));
+    if (model.tokenizer() == nullptr) return;
     std::span<const TokenId> context;
     if (options.continues_prompt) context = request.prompt;
-    text_.emplace(*tokenizer_, stop_strings, context, text_options(request, options));
+    text_.emplace(*model.tokenizer(), options.syntax, stop_strings, context,
+                  ReplyTextOptions{.min_tokens = request.min_tokens,
+                                   .keep_stop_string = options.keep_stop,
+                                   .keep_special_tokens = options.keep_special_tokens});
   }
 
   const Usage& usage() const { return usage_; }
@@ -137,16 +118,14 @@ class Replies::Reply {
   }
 
  private:
-  bool text_ended() const { return parser_.ended() || (text_ && text_->stopped()); }
+  bool text_ended() const { return text_ && text_->ended(); }
 
   void add_token(ScoredToken scored, bool without_text) {
     std::string characters;
-    if (text_ && without_text) {
-      characters = tokenizer_->token_text(scored.token);
-    } else if (text_) {
-      const bool was_reasoning = parser_.in_reasoning();
-      add_parts(parser_.add(text_->add(scored.token)));
-      if (was_reasoning || parser_.in_reasoning()) ++usage_.reasoning_tokens;
+    if (text_) {
+      const bool was_reasoning = text_->in_reasoning();
+      add_parts(without_text ? text_->add_without_text(scored.token) : text_->add(scored.token));
+      if (!without_text && (was_reasoning || text_->in_reasoning())) ++usage_.reasoning_tokens;
       characters = text_->last_characters();
     }
     ++usage_.generated_tokens;
@@ -157,7 +136,9 @@ class Replies::Reply {
   void add_parts(const std::vector<ReplyPart>& parts) {
     using enum ReplyPart::Kind;
     for (const ReplyPart& part : parts) {
-      if (part.kind == kText && !pieces_.back().tool_calls.empty()) {
+      const bool has_calls = !pieces_.back().tool_calls.empty();
+      if ((part.kind == kText && has_calls) ||
+          (part.kind == kReasoning && (has_calls || !pieces_.back().text.empty()))) {
         pieces_.push_back({.scheduled = pieces_.back().scheduled});
       }
       ReplyPiece& piece = pieces_.back();
@@ -173,23 +154,20 @@ class Replies::Reply {
 
   void finish(std::optional<FinishReason> reason, std::optional<TokenId> stop_token) {
     if (text_) {
-      const std::string rest = text_->finish();
+      const std::vector<ReplyPart> rest = text_->finish();
       std::vector<std::string>& texts = pieces_.back().token_texts;
       if (!texts.empty() && !stop_token) texts.back() += text_->last_characters();
-      add_parts(parser_.add(rest));
-      add_parts(parser_.finish());
+      add_parts(rest);
     }
     ReplyPiece& last = pieces_.back();
     last.finish = text_ended() ? FinishReason::kStop : reason;
     if (text_) last.stop_string = text_->stop_string();
     if (!text_ended()) last.stop_token = stop_token;
-    last.called_tools = last.finish == FinishReason::kStop && parser_.called_tools();
+    last.called_tools = last.finish == FinishReason::kStop && text_ && text_->called_tools();
     finished_ = true;
   }
 
-  const Tokenizer* tokenizer_;
-  std::optional<ReplyText> text_;  // With a tokenizer.
-  ReplyParser parser_;
+  std::optional<ReplyReader> text_;  // With a tokenizer.
   const ToolFormat* format_;
   bool keep_stop_;
   std::vector<TokenId> stop_tokens_;

@@ -29,7 +29,7 @@ struct ReplyPiece {
   // For each of `generated`: the characters that it completes, whatever becomes of them. A special
   // token has its spelling.
   std::vector<std::string> token_texts;
-  std::string reasoning;  // All of it comes before any text or call.
+  std::string reasoning;  // Only gpt-oss may reason again after a text.
   std::string text;
   std::vector<ToolCallDelta> tool_calls;
   std::optional<std::chrono::steady_clock::time_point> scheduled;  // As in Event.

@@ -1,6 +1,8 @@
 #include "engine/text_engine.h"
 
+#include <algorithm>
 #include <future>
+#include <iterator>
 #include <random>
 
 #include "base/error.h"
@@ -31,12 +33,13 @@ size_t message_bytes(const Chat& chat) {
 TextEngine::TextEngine(const EngineOptions& options) {
   const std::shared_future<void> text = std::async(std::launch::async, [&] {
     if (Tokenizer::exists_in(options.folder)) grammars_.emplace(tokenizer_.emplace(options.folder));
-    dialect_.emplace(options.folder);
+    dialect_.emplace(options.folder, tokenizer());
   });
   EngineOptions with_end_tokens = options;
-  with_end_tokens.end_tokens = [&] {
+  with_end_tokens.correct_end_tokens = [&](std::vector<TokenId>& tokens) {
     text.get();
-    return tokenizer_ ? tokenizer_->end_tokens() : std::vector<TokenId>();
+    if (tokenizer_) std::ranges::copy(tokenizer_->end_tokens(), std::back_inserter(tokens));
+    dialect_->correct(tokens);
   };
   try {
     engine_.emplace(with_end_tokens);

@@ -1,1 +1,4 @@
-warploom_library(layers SOURCES blocks.cpp decoder.cpp model_spec.cpp rope.cpp USES checkpoint)
+warploom_library(layers
+  SOURCES activations.cpp attention.cpp decoder.cpp experts.cpp feed_forward.cpp
+          latent_attention.cpp mlp.cpp model_spec.cpp packer.cpp rope.cpp
+  USES checkpoint)

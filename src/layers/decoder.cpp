@@ -1,19 +1,32 @@
 #include "layers/decoder.h"
 
+#include <variant>
 #include <vector>
 
-#include "layers/blocks.h"
+#include "layers/attention.h"
+#include "layers/feed_forward.h"
+#include "layers/latent_attention.h"
 #include "layers/model_spec.h"
 
 namespace warploom {
 namespace {
 
+using AnyAttention = std::variant<AttentionBlock, LatentAttentionBlock>;
+
 struct Layer {
   Norm attention_norm;
-  AttentionBlock attention;
-  Norm mlp_norm;
-  MlpBlock mlp;
+  AnyAttention attention;
+  FeedForward feed_forward;
 };
+
+AnyAttention pack_attention(const LayerSpec& layer, const ModelShape& shape, int index,
+                            const Packer& packer, Activations& activations) {
+  if (const auto* latent = std::get_if<LatentAttentionSpec>(&layer.attention)) {
+    return LatentAttentionBlock(*latent, index, packer, activations);
+  }
+  return AttentionBlock(std::get<AttentionSpec>(layer.attention), shape, index, packer,
+                        activations);
+}
 
 }  // namespace
 
@@ -28,14 +41,14 @@ struct Decoder::Packed {
                          : packer.embedding(spec.token_embedding)) {
     if (spec.position_embedding) positions = &packer.embedding(*spec.position_embedding);
     if (spec.rope) {
-      rotary = {device.pack_floats(rope_frequencies(*spec.rope, spec.shape.head_dim)),
+      rotary = {device.pack_floats(rope_frequencies(*spec.rope, spec.shape.rotary_dim())),
                 spec.rope->amplitude};
     }
     for (const LayerSpec& layer : spec.layers) {
       const auto index = static_cast<int>(layers.size());
       layers.push_back({packer.norm(layer.attention_norm),
-                        AttentionBlock(layer.attention, spec.shape, index, packer, activations),
-                        packer.norm(layer.mlp_norm), MlpBlock(layer.mlp, packer, activations)});
+                        pack_attention(layer, spec.shape, index, packer, activations),
+                        FeedForward(layer, packer, activations)});
     }
     final_norm = packer.norm(spec.final_norm);
     head = spec.tied ? &tokens : &packer.head(spec.head, false);
@@ -71,16 +84,17 @@ void Decoder::forward() const {
   if (x.angles) backend.rotary_angles(model.rotary, *x.angles);
 
   for (const Layer& layer : model.layers) {
-    backend.normalize(Rows::kTokens, layer.attention_norm, x.residual, layer.attention.input());
-    layer.attention.forward(backend, x);
+    const auto attend = [&](const auto& block) {
+      backend.normalize(Rows::kTokens, layer.attention_norm, x.residual, block.input());
+      block.forward(backend, x);
+    };
+    std::visit(attend, layer.attention);
 
     // After the last attention, no row matters to another.
     const bool is_last = &layer == &model.layers.back();
     if (is_last) backend.gather(x.residual, model.gathered);
-    const Rows rows = is_last ? Rows::kOutputs : Rows::kTokens;
-    const Matrix& residual = is_last ? model.gathered : x.residual;
-    backend.normalize(rows, layer.mlp_norm, residual, layer.mlp.input());
-    layer.mlp.forward(backend, rows, residual);
+    layer.feed_forward.forward(backend, is_last ? Rows::kOutputs : Rows::kTokens,
+                               is_last ? model.gathered : x.residual);
   }
 
   backend.normalize(Rows::kOutputs, model.final_norm, model.gathered, model.final_hidden);

@@ -1,40 +1,77 @@
 #include "layers/model_spec.h"
 
 namespace warploom {
+namespace {
 
-std::vector<TensorSpec> tensors_of(const ModelSpec& model) {
-  std::vector<TensorSpec> tensors = {model.token_embedding};
-  const auto add = [&](const auto& module) {
-    tensors.push_back(module.weight);
-    if (module.bias) tensors.push_back(*module.bias);
-  };
-  if (model.position_embedding) tensors.push_back(*model.position_embedding);
-  for (const LayerSpec& layer : model.layers) {
-    add(layer.attention_norm);
-    for (const ProjectionSpec& part : layer.attention.qkv) add(part);
-    if (layer.attention.query_norm) add(*layer.attention.query_norm);
-    if (layer.attention.key_norm) add(*layer.attention.key_norm);
-    add(layer.attention.output);
-    add(layer.mlp_norm);
-    if (layer.mlp.gate) add(*layer.mlp.gate);
-    add(layer.mlp.up);
-    add(layer.mlp.down);
+class TensorLists {
+ public:
+  explicit TensorLists(const ModelSpec& model) {
+    add(model.token_embedding, model.position_embedding, model.layers, model.final_norm);
+    if (!model.tied) add(model.head);
   }
-  add(model.final_norm);
-  if (!model.tied) tensors.push_back(model.head);
-  return tensors;
+
+  std::vector<TensorSpec> all;
+  std::vector<TensorSpec> matrices;
+
+ private:
+  void add(const auto& first, const auto& second, const auto&... rest) {
+    add(first);
+    add(second, rest...);
+  }
+  template <typename T>
+  void add(const std::optional<T>& part) {
+    if (part) add(*part);
+  }
+  template <typename T>
+  void add(const std::vector<T>& parts) {
+    for (const T& part : parts) add(part);
+  }
+
+  void add(const TensorSpec& tensor) { all.push_back(tensor); }
+  void add(const NormSpec& norm) { add(norm.weight, norm.bias); }
+  void add(const ProjectionSpec& projection) {
+    add(projection.weight, projection.bias);
+    matrices.push_back(projection.weight);
+  }
+  void add(const AttentionSpec& spec) {
+    add(spec.qkv, spec.query_norm, spec.key_norm, spec.sinks, spec.output);
+  }
+  void add(const QueryExpansionSpec& spec) { add(spec.norm, spec.projection); }
+  void add(const LatentAttentionSpec& spec) {
+    add(spec.query, spec.query_expansion, spec.latent, spec.latent_norm, spec.expansion,
+        spec.output);
+  }
+  void add(const MlpSpec& spec) { add(spec.gate, spec.up, spec.down); }
+  void add(const ExpertsSpec& spec) {
+    add(spec.router.weight, spec.router.bias, spec.selection_bias, spec.mlps);
+  }
+  void add(const LayerSpec& layer) {
+    add(layer.attention_norm);
+    std::visit([this](const auto& attention) { add(attention); }, layer.attention);
+    add(layer.mlp_norm, layer.mlp, layer.experts);
+  }
+};
+
+}  // namespace
+
+std::vector<TensorSpec> tensors_of(const ModelSpec& model) { return TensorLists(model).all; }
+
+std::vector<TensorSpec> layer_matrices(const ModelSpec& model) {
+  return TensorLists(model).matrices;
+}
+
+TensorSpec WeightPath::floats(int width) const {
+  return {name_, TensorSpec::Kind::kBias, 1, width};
 }
 
 TensorSpec WeightPath::matrix(int rows, int cols) const {
   return {name_ + ".weight", TensorSpec::Kind::kMatrix, rows, cols};
 }
 
-TensorSpec WeightPath::bias(int width) const {
-  return {name_ + ".bias", TensorSpec::Kind::kBias, 1, width};
-}
-
 ProjectionSpec WeightPath::projection(int outputs, int inputs, bool has_bias) const {
-  return {matrix(outputs, inputs), has_bias ? std::optional(bias(outputs)) : std::nullopt};
+  ProjectionSpec spec{matrix(outputs, inputs)};
+  if (has_bias) spec.bias = (*this / "bias").floats(outputs);
+  return spec;
 }
 
 NormSpec WeightPath::rms_norm(int width, float epsilon) const {
@@ -42,7 +79,7 @@ NormSpec WeightPath::rms_norm(int width, float epsilon) const {
 }
 
 NormSpec WeightPath::layer_norm(int width, float epsilon) const {
-  return {Norm::Kind::kLayer, epsilon, rms_norm(width, epsilon).weight, bias(width)};
+  return {Norm::Kind::kLayer, epsilon, rms_norm(width, epsilon).weight, (*this / "bias").floats(width)};
 }
 
 }  // namespace warploom

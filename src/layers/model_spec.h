@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "backend/backend.h"
@@ -31,6 +32,24 @@ struct AttentionSpec {
   int window = 0;  // 0: none.
   std::optional<NormSpec> query_norm;
   std::optional<NormSpec> key_norm;
+  std::optional<TensorSpec> sinks;  // [query_heads]
+};
+
+// The second half of a query projection of low rank.
+struct QueryExpansionSpec {
+  NormSpec norm;
+  ProjectionSpec projection;
+};
+
+// Its sizes are those of ModelShape::latent.
+struct LatentAttentionSpec {
+  ProjectionSpec query;  // Gives the queries, or what `query_expansion` takes.
+  std::optional<QueryExpansionSpec> query_expansion;
+  ProjectionSpec latent;  // Gives the latent, then the rotary key.
+  NormSpec latent_norm;
+  TensorSpec expansion;
+  ProjectionSpec output;
+  float scale = 1;  // Of the scores.
 };
 
 struct MlpSpec {
@@ -40,12 +59,20 @@ struct MlpSpec {
   Activation activation = Activation::kNone;
 };
 
-// x += attention(attention_norm(x)); x += mlp(mlp_norm(x))
+struct ExpertsSpec {
+  ProjectionSpec router;
+  Routing routing;  // But for its bias:
+  std::optional<TensorSpec> selection_bias;
+  std::vector<MlpSpec> mlps;  // Alike but for their names.
+};
+
+// x += attention(attention_norm(x)); y = mlp_norm(x); x += mlp(y) + experts(y)
 struct LayerSpec {
   NormSpec attention_norm;
-  AttentionSpec attention;
+  std::variant<AttentionSpec, LatentAttentionSpec> attention;
   NormSpec mlp_norm;
-  MlpSpec mlp;
+  std::optional<MlpSpec> mlp;  // A layer has this, experts or both.
+  std::optional<ExpertsSpec> experts;
 };
 
 // The sizes that all layers share.
@@ -54,10 +81,14 @@ struct ModelShape {
   int max_positions = 0;
   int layers = 0;
   int hidden = 0;
-  int mlp_width = 0;
+  int mlp_width = 0;  // In layers without experts.
   int query_heads = 0;
   int kv_heads = 0;
   int head_dim = 0;
+  std::optional<LatentShape> latent;  // As in CacheSpec.
+  ExpertsShape experts;
+
+  int rotary_dim() const { return latent ? latent->rotary : head_dim; }
 };
 
 struct ModelSpec {
@@ -74,6 +105,8 @@ struct ModelSpec {
 
 // Every tensor that the decoder reads, once.
 std::vector<TensorSpec> tensors_of(const ModelSpec& model);
+// Those that a quantized model holds in fewer bits: not the routers, nor the latents' expansions.
+std::vector<TensorSpec> layer_matrices(const ModelSpec& model);
 
 // A module's name in a checkpoint: WeightPath("model.layers") / 3 / "mlp".
 class WeightPath {
@@ -83,6 +116,10 @@ class WeightPath {
   WeightPath operator/(const std::string& child) const { return WeightPath(name_ + "." + child); }
   WeightPath operator/(int index) const { return *this / std::to_string(index); }
 
+  const std::string& name() const { return name_; }
+
+  TensorSpec floats(int width) const;  // If it names a tensor itself.
+
   // Its tensors, which PyTorch calls `weight` and `bias`.
   TensorSpec matrix(int rows, int cols) const;
   ProjectionSpec projection(int outputs, int inputs, bool has_bias) const;
@@ -90,8 +127,6 @@ class WeightPath {
   NormSpec layer_norm(int width, float epsilon) const;
 
  private:
-  TensorSpec bias(int width) const;
-
   std::string name_;
 };
 

@@ -1,4 +1,5 @@
 warploom_library(models
-  SOURCES gpt2.cpp llama.cpp llama_layout.cpp mistral.cpp model.cpp quantization_config.cpp
-          qwen2.cpp qwen3.cpp settings.cpp
+  SOURCES deepseek.cpp experts_layout.cpp gpt2.cpp gpt_oss.cpp llama.cpp llama_layout.cpp
+          mistral.cpp mixtral.cpp model.cpp quantization_config.cpp qwen2.cpp qwen3.cpp
+          qwen3_moe.cpp random_weights.cpp settings.cpp
   USES layers)

@@ -6,10 +6,15 @@
 
 namespace warploom {
 
+ModelSpec deepseek_v2(const HfConfig& config);
+ModelSpec deepseek_v3(const HfConfig& config);
 ModelSpec gpt2(const HfConfig& config);
+ModelSpec gpt_oss(const HfConfig& config);
 ModelSpec llama(const HfConfig& config);
 ModelSpec mistral(const HfConfig& config);
+ModelSpec mixtral(const HfConfig& config);
 ModelSpec qwen2(const HfConfig& config);
 ModelSpec qwen3(const HfConfig& config);
+ModelSpec qwen3_moe(const HfConfig& config);
 
 }  // namespace warploom

@@ -7,15 +7,18 @@ namespace warploom {
 namespace {
 
 ModelShape read_shape(const HfConfig& config, const LlamaLayout& layout) {
-  ModelShape shape{
+  return {
       .vocabulary = config.get_int("vocab_size", kVocabularyRange, layout.vocabulary),
       .max_positions =
           config.get_int("max_position_embeddings", kPositionsRange, layout.max_positions),
-      .layers = config.get_int("num_hidden_layers", kLayersRange, 32),
-      .hidden = config.get_int("hidden_size", kHiddenRange, 4096),
+      .layers = config.get_int("num_hidden_layers", kLayersRange, layout.layers),
+      .hidden = config.get_int("hidden_size", kHiddenRange, layout.hidden),
       .mlp_width = config.get_int("intermediate_size", kMlpWidthRange, layout.mlp_width),
-      .query_heads = config.get_int("num_attention_heads", kHeadsRange, 32),
+      .query_heads = config.get_int("num_attention_heads", kHeadsRange, layout.query_heads),
   };
+}
+
+void read_heads(const HfConfig& config, const LlamaLayout& layout, ModelShape& shape) {
   constexpr const char* kKvHeads = "num_key_value_heads";
   shape.kv_heads =
       config.is_null(kKvHeads)
@@ -30,7 +33,6 @@ ModelShape read_shape(const HfConfig& config, const LlamaLayout& layout) {
   if (shape.head_dim % 2 != 0) {
     config.refuse("head_dim", fmt::format("RoPE needs an even head size, not {}", shape.head_dim));
   }
-  return shape;
 }
 
 AttentionSpec attention(const WeightPath& path, const ModelShape& shape, const LlamaLayout& layout,
@@ -50,21 +52,21 @@ AttentionSpec attention(const WeightPath& path, const ModelShape& shape, const L
   return spec;
 }
 
-MlpSpec gated_mlp(const WeightPath& path, const ModelShape& shape, bool bias,
-                  Activation activation) {
-  return {.gate = (path / "gate_proj").projection(shape.mlp_width, shape.hidden, bias),
-          .up = (path / "up_proj").projection(shape.mlp_width, shape.hidden, bias),
-          .down = (path / "down_proj").projection(shape.hidden, shape.mlp_width, bias),
-          .activation = activation};
-}
-
 }  // namespace
 
-ModelSpec llama_layout(const HfConfig& config, const LlamaLayout& layout) {
+WeightPath layer_path(int layer) { return WeightPath("model.layers") / layer; }
+
+MlpSpec gated_mlp(const WeightPath& path, int hidden, const GatedMlp& mlp) {
+  return {.gate = (path / mlp.gate).projection(mlp.width, hidden, mlp.bias),
+          .up = (path / mlp.up).projection(mlp.width, hidden, mlp.bias),
+          .down = (path / mlp.down).projection(hidden, mlp.width, mlp.bias),
+          .activation = mlp.activation};
+}
+
+ModelSpec llama_frame(const HfConfig& config, const LlamaLayout& layout) {
   ModelShape shape = read_shape(config, layout);
-  const RopeSpec rope = read_rope(config, shape);
-  const float epsilon = read_epsilon(config, "rms_norm_eps", 1e-6);
-  const Activation activation = read_activation(config, "hidden_act", "silu");
+  const RopeSpec rope = read_rope(config, layout.rope, shape);
+  const float epsilon = read_epsilon(config, "rms_norm_eps", layout.epsilon);
 
   ModelSpec model{
       .shape = shape,
@@ -76,13 +78,26 @@ ModelSpec llama_layout(const HfConfig& config, const LlamaLayout& layout) {
       .naming = {.optional_prefix = "model.", .ignored_suffixes = {"rotary_emb.inv_freq"}},
   };
   for (int i = 0; i < shape.layers; ++i) {
-    const WeightPath layer = WeightPath("model.layers") / i;
+    const WeightPath layer = layer_path(i);
     model.layers.push_back({
         .attention_norm = (layer / "input_layernorm").rms_norm(shape.hidden, epsilon),
-        .attention = attention(layer / "self_attn", shape, layout, epsilon),
         .mlp_norm = (layer / "post_attention_layernorm").rms_norm(shape.hidden, epsilon),
-        .mlp = gated_mlp(layer / "mlp", shape, layout.mlp_bias, activation),
     });
+  }
+  return model;
+}
+
+ModelSpec llama_layout(const HfConfig& config, const LlamaLayout& layout) {
+  ModelSpec model = llama_frame(config, layout);
+  ModelShape& shape = model.shape;
+  read_heads(config, layout, shape);
+  const GatedMlp mlp{shape.mlp_width, read_activation(config, "hidden_act", "silu"),
+                     layout.mlp_bias};
+  for (int i = 0; i < shape.layers; ++i) {
+    LayerSpec& layer = model.layers[i];
+    layer.attention =
+        attention(layer_path(i) / "self_attn", shape, layout, layer.attention_norm.epsilon);
+    layer.mlp = gated_mlp(layer_path(i) / "mlp", shape.hidden, mlp);
   }
   return model;
 }

@@ -13,9 +13,14 @@ struct LlamaLayout {
   // What the family's absent keys mean.
   int vocabulary = 0;
   int max_positions = 0;
+  int layers = 32;
+  int hidden = 4096;
   int mlp_width = 0;
+  int query_heads = 32;
   std::optional<int> kv_heads;  // None: as many as query heads.
   std::optional<int> head_dim;  // None: the hidden size over the query heads.
+  double epsilon = 1e-6;
+  RopeSpec rope{.theta = 10'000};
 
   bool qkv_bias = false;
   bool output_bias = false;
@@ -24,5 +29,20 @@ struct LlamaLayout {
 };
 
 ModelSpec llama_layout(const HfConfig& config, const LlamaLayout& layout);
+// The same without attention and MLPs, and without the shape's `kv_heads` and `head_dim`.
+ModelSpec llama_frame(const HfConfig& config, const LlamaLayout& layout);
+
+WeightPath layer_path(int layer);
+
+struct GatedMlp {
+  int width = 0;
+  Activation activation = Activation::kNone;
+  bool bias = false;
+  const char* gate = "gate_proj";
+  const char* up = "up_proj";
+  const char* down = "down_proj";
+};
+
+MlpSpec gated_mlp(const WeightPath& path, int hidden, const GatedMlp& mlp);
 
 }  // namespace warploom

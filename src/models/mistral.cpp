@@ -8,7 +8,7 @@ namespace warploom {
 ModelSpec mistral(const HfConfig& config) {
   ModelSpec model = llama_layout(
       config, {.vocabulary = 32'000, .max_positions = 131'072, .mlp_width = 14'336, .kv_heads = 8});
-  apply_sliding_window(config, /*first_layer=*/0, model);
+  apply_sliding_window(config, {}, model);
   return model;
 }
 

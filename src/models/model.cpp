@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <limits>
-#include <map>
 #include <utility>
 
 #include "base/error.h"
@@ -12,6 +11,7 @@
 #include "checkpoint/model_file.h"
 #include "models/families.h"
 #include "models/quantization_config.h"
+#include "models/random_weights.h"
 
 namespace warploom {
 namespace {
@@ -24,8 +24,16 @@ struct Family {
 };
 
 constexpr std::array kFamilies = {
-    Family{"gpt2", gpt2},   Family{"llama", llama}, Family{"mistral", mistral},
-    Family{"qwen2", qwen2}, Family{"qwen3", qwen3},
+    Family{"deepseek_v2", deepseek_v2},
+    Family{"deepseek_v3", deepseek_v3},
+    Family{"gpt2", gpt2},
+    Family{"gpt_oss", gpt_oss},
+    Family{"llama", llama},
+    Family{"mistral", mistral},
+    Family{"mixtral", mixtral},
+    Family{"qwen2", qwen2},
+    Family{"qwen3", qwen3},
+    Family{"qwen3_moe", qwen3_moe},
 };
 
 HfConfig open_config(const fs::path& folder) {
@@ -54,26 +62,6 @@ ModelSpec describe(const HfConfig& config) {
   return family->describe(config);
 }
 
-// The weights that a quantized model has in 8 bits.
-std::vector<TensorSpec> layer_matrices(const ModelSpec& spec) {
-  std::vector<TensorSpec> matrices;
-  for (const LayerSpec& layer : spec.layers) {
-    for (const ProjectionSpec& part : layer.attention.qkv) matrices.push_back(part.weight);
-    matrices.push_back(layer.attention.output.weight);
-    if (layer.mlp.gate) matrices.push_back(layer.mlp.gate->weight);
-    matrices.push_back(layer.mlp.up.weight);
-    matrices.push_back(layer.mlp.down.weight);
-  }
-  return matrices;
-}
-
-Checkpoint noise_for(const ModelSpec& spec, Scaling scaling) {
-  if (scaling == Scaling::kNone) return Checkpoint::noise();
-  std::map<std::string, Scaling> float8;
-  for (const TensorSpec& matrix : layer_matrices(spec)) float8.emplace(matrix.name, scaling);
-  return Checkpoint::noise(std::move(float8));
-}
-
 // As in transformers: tied weights may be stored under either name or both, and if both are stored
 // and differ, both are used. Returns the tensors that the files must hold.
 std::vector<TensorSpec> settle_tied_weights(ModelSpec& spec, const Checkpoint& checkpoint) {
@@ -88,9 +76,9 @@ std::vector<TensorSpec> settle_tied_weights(ModelSpec& spec, const Checkpoint& c
   return tensors;
 }
 
-DType read_dtype(const HfConfig& config) {
+DType read_dtype(const HfConfig& config, DType fallback) {
   const char* key = config.has("dtype") ? "dtype" : "torch_dtype";
-  const std::string name = config.get_string(key, "float32");
+  const std::string name = config.get_string(key, std::string(name_of(fallback)));
   for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) {
     if (name == name_of(dtype)) return dtype;
   }
@@ -134,24 +122,28 @@ struct Model::Opened {
 Model::Model(const fs::path& folder, bool random_weights) {
   const HfConfig config = open_config(folder);
   ModelSpec spec = describe(config);
-  const Scaling scaling = read_quantization(config, folder);
+  const PromisedQuantization promised = read_quantization(config, folder);
   Checkpoint checkpoint =
-      random_weights ? noise_for(spec, scaling) : Checkpoint(folder, spec.naming);
+      random_weights ? random_weights_for(spec, promised) : Checkpoint(folder, spec.naming);
   checkpoint.account_for(settle_tied_weights(spec, checkpoint));
 
   const std::optional<DType> stored_dtype = checkpoint.main_dtype();
+  // gpt-oss's config names no dtype.
+  const DType usual_dtype = promised.mxfp4 ? DType::kBFloat16 : DType::kFloat32;
   ModelInfo info{
       .family = config.get_string("model_type"),
       .vocabulary = spec.shape.vocabulary,
       .max_positions = spec.shape.max_positions,
-      .cache = {spec.shape.layers, spec.shape.kv_heads, spec.shape.head_dim},
+      .cache = {spec.shape.layers, spec.shape.kv_heads, spec.shape.head_dim, spec.shape.latent},
       .query_heads = spec.shape.query_heads,
-      .stored_dtype = stored_dtype ? *stored_dtype : read_dtype(config),
+      .experts = spec.shape.experts,
+      .stored_dtype = stored_dtype ? *stored_dtype : read_dtype(config, usual_dtype),
   };
   for (const TensorSpec& tensor : tensors_of(spec)) info.parameters += tensor.values();
   for (const TensorSpec& matrix : layer_matrices(spec)) {
     info.layer_parameters += matrix.values();
     if (checkpoint.is_float8(matrix)) info.float8_parameters += matrix.values();
+    if (checkpoint.is_mxfp4(matrix)) info.mxfp4_parameters += matrix.values();
   }
   add_end_tokens(config, info);
   if (const fs::path path = folder / "generation_config.json"; is_listed(path)) {

@@ -94,20 +94,23 @@ Scaling read_method(const HfConfig& config, const char* fallback) {
   if (method == "modelopt") return read_modelopt(config);
   if (method == "fbgemm_fp8") return Scaling::kRows;
   refuse_scheme(config, "quant_method",
-                "only fp8, compressed-tensors, modelopt and fbgemm_fp8 are supported");
+                "only fp8, compressed-tensors, modelopt, fbgemm_fp8 and in gpt_oss mxfp4 are "
+"supported");
 }
 
 }  // namespace
 
-Scaling read_quantization(const HfConfig& config, const std::filesystem::path& folder) {
+PromisedQuantization read_quantization(const HfConfig& config, const std::filesystem::path& folder) {
   if (const std::optional<HfConfig> section = config.section("quantization_config")) {
-    return read_method(*section, section->has("quant_algo") ? "modelopt" : "");
+    const bool mxfp4 = section->get_string("quant_method", "") == "mxfp4";
+    if (mxfp4 && config.get_string("model_type", "") == "gpt_oss") return {.mxfp4 = true};
+    return {read_method(*section, section->has("quant_algo") ? "modelopt" : "")};
   }
   if (const std::optional<HfConfig> section = config.section("compression_config")) {
-    return read_method(*section, "compressed-tensors");
+    return {read_method(*section, "compressed-tensors")};
   }
   const std::filesystem::path modelopt = folder / "hf_quant_config.json";
-  return is_listed(modelopt) ? read_modelopt(HfConfig(modelopt)) : Scaling::kNone;
+  return {is_listed(modelopt) ? read_modelopt(HfConfig(modelopt)) : Scaling::kNone};
 }
 
 }  // namespace warploom

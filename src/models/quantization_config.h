@@ -8,9 +8,14 @@
 
 namespace warploom {
 
-// How the FP8 weights are scaled, or Scaling::kNone if the configs promise none. Throws InputError
-// for any other quantization. Which modules are in FP8 is for their tensors to say, so the lists of
-// targets and exclusions are not read; nor are the schemes of inputs and cache, which we choose.
-Scaling read_quantization(const HfConfig& config, const std::filesystem::path& folder);
+struct PromisedQuantization {
+  Scaling float8 = Scaling::kNone;  // How the FP8 weights are scaled, if there are any.
+  bool mxfp4 = false;               // Of gpt-oss's experts.
+};
+
+// Throws InputError for any other quantization. Which modules are quantized is for their tensors to
+// say, so the lists of targets and exclusions are not read; nor are the schemes of inputs and cache,
+// which we choose.
+PromisedQuantization read_quantization(const HfConfig& config, const std::filesystem::path& folder);
 
 }  // namespace warploom

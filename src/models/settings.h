@@ -20,12 +20,23 @@ inline constexpr Range<int> kHeadDimRange{1, 1 << 10};
 float read_epsilon(const HfConfig& config, std::string_view key, double fallback);
 Activation read_activation(const HfConfig& config, std::string_view key, const char* fallback);
 
-// Also raises `shape.max_positions` to the context that YaRN reaches.
-RopeSpec read_rope(const HfConfig& config, ModelShape& shape);
+// `fallback` is what absent keys mean. Also raises `shape.max_positions` to the context that YaRN
+// reaches.
+RopeSpec read_rope(const HfConfig& config, const RopeSpec& fallback, ModelShape& shape);
+// How much YaRN enlarges queries and keys, at one of its `mscale` rates.
+double yarn_growth(double factor, double rate);
+// What `mscale_all_dim` multiplies the scores by, in the families that take it so.
+double read_score_gain(const HfConfig& config);
 
-// Applies `sliding_window` to the layers that `layer_types` marks, or without that key, to those
-// from `first_layer` on.
-void apply_sliding_window(const HfConfig& config, int first_layer, ModelSpec& model);
+// What a family's absent keys mean: every `period`-th layer from `first_layer` on slides.
+struct WindowDefaults {
+  int first_layer = 0;
+  int period = 1;
+  int size = 4096;
+};
+
+// Applies `sliding_window` to the layers that `layer_types` marks.
+void apply_sliding_window(const HfConfig& config, const WindowDefaults& defaults, ModelSpec& model);
 // The same behind Qwen's switch, `use_sliding_window`.
 void apply_qwen_sliding_window(const HfConfig& config, ModelSpec& model);
 

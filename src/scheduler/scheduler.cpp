@@ -55,6 +55,11 @@ Scheduler::Scheduler(SchedulerOptions options)
     throw Error("{} slots, {} rows, {} outputs and {} pages cannot run sequences of {} tokens",
                 limits.slots, limits.rows, limits.outputs, options_.pages, limits.sequence_tokens);
   }
+  if (const int bound = options_.prompt_context_tokens;
+      bound != 0 && bound / kPageTokens < pages_for(limits.sequence_tokens)) {
+    throw Error("a step with {} tokens of prompts cannot run one of {}", bound,
+                limits.sequence_tokens);
+  }
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
 }
 
@@ -88,6 +93,7 @@ const Step* Scheduler::plan() {
   clear(step_);
   planned_.chunks.clear();
   planned_.masked.clear();
+  prompt_pages_ = 0;
   started_.clear();
   if (plan_running()) plan_waiting();
   release_duplicates();
@@ -153,7 +159,7 @@ bool Scheduler::admit(Sequence& sequence) {
   // Rows that want logits cannot come from the cache: the last, and those still to be scored.
   const int reusable_rows =
       sequence.score_from < sequence.score_end ? sequence.score_from : sequence.known_tokens() - 1;
-  pool_.match(std::span(sequence.tokens).first(reusable_rows), matched_, sequence.cache_salt);
+  pool_.match(prefix_of(sequence, reusable_rows), matched_);
 
   const int pages = pages_for(sequence.known_tokens());
   const auto shared = static_cast<int>(
@@ -189,6 +195,7 @@ bool Scheduler::plan_prefill(Sequence& sequence) {
   const StepLimits& limits = options_.limits;
   const int known = sequence.known_tokens();
   int end = std::min(known, sequence.planned_rows + limits.rows - count(step_.tokens));
+  end = end_within_prompt_context(sequence, end);
 
   int spare_outputs = limits.outputs - count(step_.outputs);
   const int scores = std::max(std::min(end, sequence.score_end) - sequence.score_from, 0);
@@ -203,12 +210,23 @@ bool Scheduler::plan_prefill(Sequence& sequence) {
   return end == known;
 }
 
+int Scheduler::end_within_prompt_context(const Sequence& sequence, int end) const {
+  if (options_.prompt_context_tokens == 0 || sequence.planned_rows >= sequence.prompt_tokens) {
+    return end;
+  }
+  const int room = (options_.prompt_context_tokens / kPageTokens - prompt_pages_) * kPageTokens;
+  return std::min(end, sequence.prompt_tokens) <= room ? end : room;
+}
+
 void Scheduler::plan_rows(Sequence& sequence, int rows) {
+  const int prompt_rows = std::clamp(sequence.prompt_tokens - sequence.planned_rows, 0, rows);
+  if (prompt_rows > 0) prompt_pages_ += pages_for(sequence.planned_rows + prompt_rows);
   const StepSequence placed{.slot = sequence.slot,
                             .first_row = count(step_.tokens),
                             .rows = rows,
                             .first_position = sequence.planned_rows,
-                            .first_page = count(step_.pages)};
+                            .first_page = count(step_.pages),
+                            .prompt_rows = prompt_rows};
   const int end = placed.first_position + rows;
   step_.sequences.push_back(placed);
   if (end > sequence.known_tokens()) {
@@ -323,6 +341,12 @@ Event Scheduler::retire_chunk(Sequence& sequence, const Chunk& chunk,
   return event;
 }
 
+Prefix Scheduler::prefix_of(const Sequence& sequence, int tokens) const {
+  Prefix prefix{.tokens = std::span(sequence.tokens).first(tokens), .salt = sequence.cache_salt};
+  if (options_.prompt_context_tokens != 0) prefix.generated_from = sequence.prompt_tokens;
+  return prefix;
+}
+
 // A page that equals an older one is swapped for it, which later steps cannot notice: a row has the
 // same bits wherever it was computed.
 void Scheduler::publish_pages(Sequence& sequence) {
@@ -331,9 +355,8 @@ void Scheduler::publish_pages(Sequence& sequence) {
   for (; sequence.published_pages < full_pages; ++sequence.published_pages) {
     const size_t index = sequence.published_pages;
     PageId& page = sequence.pages[index];
-    const PageId published = pool_.publish(
-        index == 0 ? kRootPage : sequence.pages[index - 1],
-        PageTokens(&sequence.tokens[index * kPageTokens], kPageTokens), page, sequence.cache_salt);
+    const PageId published = pool_.publish(prefix_of(sequence, sequence.known_tokens()),
+                                           std::span(sequence.pages).first(index + 1));
     if (published == page) continue;
     pool_.retain(published);
     duplicates_.push_back(std::exchange(page, published));

@@ -15,6 +15,9 @@
 // In flight:  steps run in the order planned, and every planned step runs. So slots and pages are
 //             reused at once, and a page is published as soon as its last row is planned and its
 //             tokens are known: even the same step may read it.
+// Roles:      where given and generated tokens have different bits, a page is shared only if each
+//             of its tokens has the same role. A step's prompts then also share a bound on their
+//             lengths. The first always fits, and one that is cut short is first in the next step.
 // Masks:      depend on the token before, so a step's are filled once it is the oldest in flight.
 #pragma once
 
@@ -39,6 +42,7 @@ struct SchedulerOptions {
   int pages = 0;                      // Enough for limits.sequence_tokens.
   int idle_budget = kUnlimitedPages;  // See PagePool.
   bool prefix_caching = true;
+  int prompt_context_tokens = 0;  // As in Backend.
   std::vector<TokenId> end_tokens;
   int vocabulary = 0;  // Of the model. Only masks need it.
 };
@@ -97,12 +101,14 @@ class Scheduler {
   void forecast_running();
   bool admit(Sequence& sequence);
   bool plan_prefill(Sequence& sequence);
+  int end_within_prompt_context(const Sequence& sequence, int end) const;
   void plan_rows(Sequence& sequence, int rows);
   int plan_scores(Sequence& sequence, const StepSequence& placed);
   void plan_sample(Sequence& sequence);
 
   Event retire_chunk(Sequence& sequence, const Chunk& chunk, std::span<const SampleResult> results);
 
+  Prefix prefix_of(const Sequence& sequence, int tokens) const;
   void publish_pages(Sequence& sequence);
   void release_duplicates();
   void vacate(Sequence& sequence);
@@ -120,6 +126,7 @@ class Scheduler {
   // Kept between calls for their capacity.
   Step step_;
   PlannedStep planned_;  // Of step_, while it is planned.
+  int prompt_pages_ = 0;  // Of step_, towards prompt_context_tokens.
   PageForecast forecast_;
   std::vector<RequestId> started_;
   std::vector<RequestEvent> events_;

@@ -31,7 +31,7 @@ std::string sample(std::string_view name, const std::string& labels, Number valu
   return fmt::format("{}{} {}\n", name, labels.empty() ? "" : "{" + labels + "}", value);
 }
 
-// One figure has a name at vLLM, at TGI, or both. Only vLLM's have labels.
+// Most figures have a name at vLLM, at TGI, or both. TGI's have no labels.
 class Exposition {
  public:
   using Names = std::initializer_list<std::string_view>;
@@ -66,7 +66,7 @@ class Exposition {
 
  private:
   std::string labels_of(std::string_view name) const {
-    return name.starts_with("vllm:") ? labels_ : "";
+    return name.starts_with("tgi_") ? "" : labels_;
   }
 
   std::string labels_;
@@ -95,6 +95,10 @@ void add_engine(Exposition& out, const EngineStats& stats) {
           "Prompt tokens looked up in the prefix cache.");
   out.add("counter", {"vllm:prefix_cache_hits_total"}, stats.cached_tokens,
           "Prompt tokens found in the prefix cache.");
+  out.add("counter", {"warploom:expert_routings_total"}, stats.experts.routings,
+          "Times that a layer routed a step's tokens to experts.");
+  out.add("counter", {"warploom:experts_touched_total"}, stats.experts.touched,
+          "Experts that got a token, summed over those routings.");
 }
 
 std::string_view failure_kind(int status) {

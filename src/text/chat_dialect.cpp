@@ -15,7 +15,8 @@ constexpr size_t kNowhere = std::string_view::npos;
 // Templates are programs, so we learn what one needs by trying small chats on it.
 class Prober {
  public:
-  explicit Prober(const ChatTemplate& chat_template) : template_(chat_template) {}
+  Prober(const ChatTemplate& chat_template, bool harmony)
+      : template_(chat_template), harmony_(harmony) {}
 
   TemplateNeeds needs() const {
     TemplateNeeds found = call_needs();
@@ -29,26 +30,30 @@ class Prober {
       found.lists_tools = shows({.messages = {question_}, .tools = {tool_}}, found, tool_.name);
       found.one_call_a_message = render(chat_with_calls(2), found).empty();
     }
+    found.one_call_a_message |= harmony_;  // Its template drops the others in silence.
     return found;
   }
 
  private:
   // The first shape of message of which the template makes a call in a format that we know.
   TemplateNeeds call_needs() const {
+    const std::span<const ToolFormat> formats =
+        harmony_ ? std::span(&harmony_calls(), 1) : tool_formats();
     for (const bool null_content : {false, true}) {
       for (const bool as_text : {false, true}) {
         TemplateNeeds trial{.writes_calls = true,
                             .lists_tools = true,
                             .arguments_as_text = as_text,
-                            .null_beside_calls = null_content};
+                            .null_beside_calls = null_content,
+                            .harmony = harmony_};
         const std::string text = render(chat_with_calls(1), trial);
-        for (const ToolFormat& format : tool_formats()) {
+        for (const ToolFormat& format : formats) {
           trial.calls = &format;
           if (has_call(text, format)) return trial;
         }
       }
     }
-    return {};
+    return {.calls = &formats.front(), .harmony = harmony_};
   }
 
   bool has_call(std::string_view text, const ToolFormat& format) const {
@@ -91,6 +96,7 @@ class Prober {
   }
 
   const ChatTemplate& template_;
+  bool harmony_;
   ChatMessage question_{.content = "Hello"};
   Tool tool_{.name = "probe_tool",
              .description = "A tool.",
@@ -139,11 +145,20 @@ void set_reasoning(const ReasoningFormat& format, const Chat& chat, std::string_
   syntax.starts_in_reasoning = open;
 }
 
+std::optional<HarmonyTokens> find_harmony(const ChatTemplate& chat_template,
+                                          const Tokenizer* tokenizer) {
+  if (tokenizer == nullptr || !chat_template.mentions("<|channel|>")) return std::nullopt;
+  return HarmonyTokens::of(*tokenizer);
+}
+
 }  // namespace
 
 struct ChatDialect::State {
-  explicit State(const std::filesystem::path& folder)
-      : chat_template(folder), needs(Prober(chat_template).needs()) {
+  State(const std::filesystem::path& folder, const Tokenizer* tokenizer)
+      : chat_template(folder),
+        harmony(find_harmony(chat_template, tokenizer)),
+        needs(Prober(chat_template, harmony.has_value()).needs()) {
+    if (harmony) return;
     for (const ReasoningFormat& format : reasoning_formats()) {
       if (chat_template.mentions(format.open) || chat_template.mentions(format.close)) {
         reasoning = &format;
@@ -152,16 +167,21 @@ struct ChatDialect::State {
   }
 
   ChatTemplate chat_template;
+  std::optional<HarmonyTokens> harmony;
   TemplateNeeds needs;
   const ReasoningFormat* reasoning = nullptr;
 };
 
-ChatDialect::ChatDialect(const std::filesystem::path& folder)
-    : state_(std::make_unique<State>(folder)) {}
+ChatDialect::ChatDialect(const std::filesystem::path& folder, const Tokenizer* tokenizer)
+    : state_(std::make_unique<State>(folder, tokenizer)) {}
 
 ChatDialect::~ChatDialect() = default;
 
 bool ChatDialect::has_template() const { return state_->chat_template.exists(); }
+
+void ChatDialect::correct(std::vector<TokenId>& end_tokens) const {
+  if (const auto& harmony = state_->harmony) harmony->correct(end_tokens);
+}
 
 std::string ChatDialect::render(const Chat& chat) const {
   check(chat);
@@ -170,6 +190,7 @@ std::string ChatDialect::render(const Chat& chat) const {
 
 ReplySyntax ChatDialect::reply_syntax(const Chat& chat, std::string_view prompt) const {
   ReplySyntax syntax;
+  if (const auto& tokens = state_->harmony) syntax.harmony = {*tokens, harmony_place(prompt)};
   if (state_->reasoning != nullptr) set_reasoning(*state_->reasoning, chat, prompt, syntax);
   if (chat.tools.empty() || chat.tool_choice == ToolChoice::kNone) return syntax;
 

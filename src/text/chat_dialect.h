@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "text/chat.h"
 #include "text/reply_syntax.h"
@@ -17,12 +18,16 @@ inline constexpr size_t kMaxTools = 1024;
 // any method.
 class ChatDialect {
  public:
-  explicit ChatDialect(const std::filesystem::path& folder);  // Throws like ChatTemplate's.
+  // Throws like ChatTemplate's. `tokenizer` is the checkpoint's, or null. It is not kept.
+  explicit ChatDialect(const std::filesystem::path& folder, const Tokenizer* tokenizer = nullptr);
   ~ChatDialect();
   ChatDialect(const ChatDialect&) = delete;
   ChatDialect& operator=(const ChatDialect&) = delete;
 
   bool has_template() const;
+
+  // Makes the checkpoint's end tokens those that its format needs.
+  void correct(std::vector<TokenId>& end_tokens) const;
 
   // The prompt's text. Throws FieldError.
   std::string render(const Chat& chat) const;

@@ -14,6 +14,10 @@ namespace {
 
 constexpr std::string_view kAnyText = "/(?s:.*)/";
 
+bool may_call(const Chat& chat, const Tool& tool) {
+  return chat.tool_choice != ToolChoice::kNamed || tool.name == chat.chosen_tool;
+}
+
 // Writes a grammar in Lark. llguidance's lexer takes the longest lexeme and never goes back, so
 // alternatives are whole literals, none of which is the start of another.
 class LarkWriter {
@@ -48,7 +52,7 @@ class LarkWriter {
     std::vector<std::string> first;
     std::vector<std::string> next;
     for (const Tool& tool : chat.tools) {
-      if (chat.tool_choice == ToolChoice::kNamed && tool.name != chat.chosen_tool) continue;
+      if (!may_call(chat, tool)) continue;
       const std::string arguments = rule(
           format.has_xml_arguments() ? xml_arguments(tool) : lark_json(arguments_schema(tool)));
       first.push_back(head(first_head, tool) + " " + arguments);
@@ -58,6 +62,46 @@ class LarkWriter {
     std::string all = fmt::format("({}) {} ", fmt::join(first, " | "), tail);
     if (syntax.parallel_calls) all += fmt::format("(({}) {})* ", fmt::join(next, " | "), tail);
     return rule(all + spell(format.close, format.markers));
+  }
+
+  // One message of reasoning at most, so that a model which wants another answer than it may give
+  // cannot evade for ever. Then one call, or the final message with `text`, if there is any.
+  Grammar harmony(const Chat& chat, const ReplySyntax& syntax, const std::string& text) {
+    using enum HarmonyMarker;
+    const auto [tokens, place] = syntax.harmony.value();
+    const auto mark = [&tokens = tokens](HarmonyMarker marker) { return lark_token(tokens[marker]); };
+    const auto channel = [&](std::string_view name) {
+      return mark(kChannel) + " " + lark_literal(name);
+    };
+    const std::string role = mark(kStart) + " " + lark_literal(kHarmonyRole);
+    const std::string next = mark(kEnd) + " " + role;
+    const std::string body = rule(fmt::format(R"((" json" | " "? {} "json")? {})", mark(kConstrain), mark(kMessage)));
+
+    std::vector<std::string> answers;
+    for (const Tool& tool : chat.tools) {
+      if (syntax.calls == nullptr || !may_call(chat, tool)) continue;
+      const std::string to =
+          lark_literal(fmt::format(" {}{}{}", kRecipientKey, kFunctionsPrefix, tool.name));
+      answers.push_back(fmt::format("({0} {1} | {1} {0}) {2} {3}", channel(kCommentaryChannel), to,
+                                    body, rule(lark_json(arguments_schema(tool)))));
+    }
+    if (!text.empty() && place != HarmonyPlace::kInText) {
+      answers.push_back(fmt::format("{} {} {}", channel(kFinalChannel), body, text));
+    }
+    const std::string answer = fmt::format("({})", fmt::join(answers, " | "));
+    const std::string thought = fmt::format("{} {}", kAnyText, next);
+
+    std::string start;
+    if (place == HarmonyPlace::kInReasoning) {
+      start = thought + " " + answer;
+    } else if (place == HarmonyPlace::kInText) {
+      start = text;
+      if (!answers.empty()) start += fmt::format("{}{} {}", text.empty() ? "" : " | ", next, answer);
+    } else {
+      start = fmt::format("{} ({} {} {})? {}", place == HarmonyPlace::kAfterRole ? "" : role,
+                          channel(kAnalysisChannel), mark(kMessage), thought, answer);
+    }
+    return {Grammar::Kind::kLark, fmt::format("start: {}\n{}", start, rules_)};
   }
 
   std::string rule(std::string_view body) { return define("", body); }
@@ -139,18 +183,23 @@ std::shared_ptr<const TokenConstraint> chat_constraint(const Chat& chat, const R
                                                        const GrammarCompiler& compiler) {
   const bool must_call =
       chat.tool_choice == ToolChoice::kRequired || chat.tool_choice == ToolChoice::kNamed;
-  if (!must_call && !chat.format) return nullptr;
-  if (!must_call) {
+  // gpt-oss may call a tool that it sees, and would then give no answer.
+  const bool must_not_call = syntax.harmony && !chat.tools.empty() && syntax.calls == nullptr;
+  if (!must_call && !must_not_call && !chat.format) return nullptr;
+  if (!must_call && chat.format) {
     // Alone first, so that an error is about the user's grammar and not about ours around it.
     auto alone = compiler.compile(*chat.format, chat.format_field);
-    if (syntax.calls == nullptr && syntax.reasoning == nullptr) return alone;
+    if (syntax.calls == nullptr && syntax.reasoning == nullptr && !syntax.harmony) return alone;
   }
 
   const std::string field = syntax.calls != nullptr ? "tools" : chat.format_field;
   LarkWriter lark(tokenizer);
   std::vector<std::string> answers;
   try {
-    if (!must_call) answers.push_back(lark.rule(lark_grammar(*chat.format)));
+    std::string text;
+    if (!must_call) text = lark.rule(chat.format ? lark_grammar(*chat.format) : std::string(kAnyText));
+    if (syntax.harmony) return compiler.compile(lark.harmony(chat, syntax, text), field);
+    if (!text.empty()) answers.push_back(text);
     if (syntax.calls != nullptr) answers.push_back(lark.calls(chat, syntax));
     return compiler.compile(lark.finish(syntax, fmt::format("{}", fmt::join(answers, " | "))),
                             field);

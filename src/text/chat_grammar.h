@@ -8,7 +8,7 @@
 
 namespace warploom {
 
-// What holds a reply to the chat's output format and forced tool calls, after any reasoning that
+// What holds a reply to the chat's output format and its tool choice, after any reasoning that
 // `syntax` allows. Null if the reply is free. Throws FieldError.
 std::shared_ptr<const TokenConstraint> chat_constraint(const Chat& chat, const ReplySyntax& syntax,
                                                        const Tokenizer& tokenizer,

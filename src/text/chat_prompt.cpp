@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "text/call_pattern.h"
+#include "text/harmony_prompt.h"
 #include "text/json_text.h"
 
 namespace warploom {
@@ -203,7 +204,8 @@ void cut_at_open_message(std::string& prompt) {
 
 std::string render_prompt(const Chat& chat, const ChatTemplate& chat_template,
                           const TemplateNeeds& needs) {
-  const Json variables = variables_json(chat, needs);
+  Json variables = variables_json(chat, needs);
+  if (needs.harmony) fit_to_harmony(variables);
   try {
     std::string prompt = chat_template.render(variables);
     if (chat.end == PromptEnd::kOpenMessage) cut_at_open_message(prompt);

@@ -67,6 +67,12 @@ std::string value_as_json(std::string_view value, const std::set<std::string>& t
 
 }  // namespace
 
+void add_part(std::vector<ReplyPart>& parts, Kind kind, std::string_view text) {
+  if (text.empty()) return;
+  if (parts.empty() || parts.back().kind != kind) parts.push_back({kind});
+  parts.back().text += text;
+}
+
 ReplyParser::ReplyParser(ReplySyntax syntax) : syntax_(std::move(syntax)) {
   if (syntax_.reasoning == nullptr) return;
   phase_ = syntax_.starts_in_reasoning ? Phase::kReasoning : Phase::kStart;
@@ -306,12 +312,6 @@ void ReplyParser::write_prose(Kind kind, std::string_view text) {
   space_ = text.substr(start + words.size());
   has_prose_ = true;
   after_marker_ = false;
-}
-
-void ReplyParser::write(Kind kind, std::string_view text) {
-  if (text.empty()) return;
-  if (parts_.empty() || parts_.back().kind != kind) parts_.push_back({kind});
-  parts_.back().text += text;
 }
 
 }  // namespace warploom

@@ -20,6 +20,9 @@ struct ReplyPart {
   bool operator==(const ReplyPart&) const = default;
 };
 
+// Joins `text` to the last part if that is of its kind. Adds no empty part.
+void add_part(std::vector<ReplyPart>& parts, ReplyPart::Kind kind, std::string_view text);
+
 // Splits a reply's text into reasoning, text and tool calls as it arrives. Joined, the parts are
 // the same wherever the chunks end. Only a format's own markers and the white space beside them are
 // left out: what starts like a call but has no name or no arguments is text, and so is whatever
@@ -56,7 +59,7 @@ class ReplyParser {
   void take_space();
   void drop_space();
   void write_prose(ReplyPart::Kind kind, std::string_view text);
-  void write(ReplyPart::Kind kind, std::string_view text);
+  void write(ReplyPart::Kind kind, std::string_view text) { add_part(parts_, kind, text); }
 
   ReplySyntax syntax_;
   Phase phase_ = Phase::kText;

@@ -2,8 +2,11 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
+
+#include "text/harmony.h"
 
 namespace warploom {
 
@@ -22,6 +25,7 @@ struct ReplySyntax {
   std::shared_ptr<const ToolTypes> tools;  // With `calls`.
   bool parallel_calls = true;
   bool calls_after_text = true;  // If not, a marker within the text is text.
+  std::optional<HarmonySyntax> harmony;  // Then `reasoning` is null.
 };
 
 // A part of a tool call. Calls are numbered from 0, and each ends before anything else comes.

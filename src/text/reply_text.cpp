@@ -99,7 +99,7 @@ ReplyText::~ReplyText() = default;
 ReplyText::ReplyText(ReplyText&& other) noexcept = default;
 ReplyText& ReplyText::operator=(ReplyText&& other) noexcept = default;
 
-std::string ReplyText::add(TokenId token) {
+std::string ReplyText::add(TokenId token, bool may_stop) {
   State& state = *state_;
   if (stopped()) return {};
   ++state.tokens;
@@ -117,7 +117,7 @@ std::string ReplyText::add(TokenId token) {
   const size_t whole = state.bytes.size() - unfinished_bytes(state.bytes);
   state.last = bridge::valid_utf8(std::string_view(state.bytes).substr(0, whole));
   state.bytes.erase(0, whole);
-  return state.pass(state.last);
+  return may_stop ? state.pass(state.last) : state.last;
 }
 
 std::string ReplyText::finish() {
@@ -129,7 +129,7 @@ std::string ReplyText::finish() {
   if (!stopped()) text += state.held;
   state.bytes.clear();
   state.held.clear();
-  state.matched.clear();
+  std::ranges::fill(state.matched, 0);
   return text;
 }
 

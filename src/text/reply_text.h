@@ -46,10 +46,12 @@ class ReplyText {
   ReplyText& operator=(ReplyText&& other) noexcept;
 
   // The text that `token` makes certain. Part of a character, or what may be the start of a stop
-  // string, is held back. Empty once stopped().
-  std::string add(TokenId token);
+  // string, is held back. Empty once stopped(). Tokens that stop strings do not apply to come at
+  // the start or after a finish().
+  std::string add(TokenId token, bool may_stop = true);
 
-  // What is still held back, when no more tokens will come. It may complete a stop string.
+  // What is still held back, at the end of a text. It may complete a stop string. If not, another
+  // text may follow.
   std::string finish();
 
   // The characters that the last add() or finish() completed, held back or not. For a special

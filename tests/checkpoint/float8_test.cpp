@@ -163,7 +163,7 @@ class Float8Config : public FolderTest {
   Scaling read(const std::string& settings, const char* key = "quantization_config") const {
     const auto path = write(
         "config.json", fmt::format(R"({{"model_type": "llama", "{}": {{{}}}}})", key, settings));
-    return read_quantization(HfConfig(path), folder());
+    return read_quantization(HfConfig(path), folder()).float8;
   }
 
   // Of compressed-tensors.

@@ -35,7 +35,8 @@ TEST_F(OpenModel, TakesEachFamilysOwnDefaults) {
   EXPECT_EQ(info("qwen2", sizes).cache.head_dim, 32);
   EXPECT_EQ(info("qwen3", sizes).cache.head_dim, 128);
   EXPECT_EQ(info("mistral", sizes).cache.kv_heads, 8);
-  EXPECT_EQ(mistral(HfConfig(folder() / "config.json")).layers[0].attention.window, 4096);
+  const ModelSpec spec = mistral(HfConfig(folder() / "config.json"));
+  EXPECT_EQ(std::get<AttentionSpec>(spec.layers[0].attention).window, 4096);
   EXPECT_EQ(info("mistral", R"("num_key_value_heads": null)").cache.kv_heads, 32);
   EXPECT_EQ(info("llama", R"("dtype": "float16", "torch_dtype": "bfloat16")").stored_dtype,
             DType::kFloat16);
@@ -64,7 +65,7 @@ TEST_F(OpenModel, UnitesEndTokensAndReadsSamplingDefaults) {
 TEST_F(OpenModel, RefusesByNameWhatWeWouldComputeWrongly) {
   const std::vector<std::array<const char*, 3>> cases = {
       {"bert", R"("a": 1)",
-       R"(model_type is "bert"; choose a model of a supported type: gpt2, llama)"},
+       R"(model_type is "bert"; choose a model of a supported type: deepseek_v2, )"},
       {"llama", R"("quantization_config": {"quant_method": "awq"})", "quant_method is"},
       {"llama", R"("rope_scaling": {"type": "dynamic"})", R"(rope_scaling.type is "dynamic")"},
       {"llama", R"("rope_parameters": {"rope_type": "longrope"})", "rope_parameters.rope_type is"},

@@ -51,7 +51,8 @@ class LoopTest : public testing::Test {
             {.steps_in_flight = 2,
              .submit = [this](const Step& step) { submit(step); },
              .sample_masked = [this](auto masks) { device.sample_masked(masks); },
-             .wait = [this] { return wait(); }}};
+             .wait = [this] { return wait(); },
+             .expert_load = [] { return ExpertLoad{}; }}};
 };
 
 TEST_F(LoopTest, ServesManyThreadsWithTwoStepsInFlight) {

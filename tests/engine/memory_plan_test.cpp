@@ -99,6 +99,30 @@ TEST(MemoryPlan, CountsAByteForEachQuantizedWeight) {
   EXPECT_NO_THROW(fitting(Quantization::kNone, 9)());
 }
 
+TEST(MemoryPlan, CountsMxfp4InFourBitsAndItsExponentsWhateverIsAsked) {
+  const ModelInfo gpt_oss{.parameters = 20'914'757'184,
+                          .layer_parameters = 19'747'307'520,
+                          .mxfp4_parameters = 19'110'297'600};
+  const auto fitting = [&](Quantization asked) {
+    return [&, asked] { check_weights_fit(gpt_oss, DType::kBFloat16, asked, Device::kCuda, kGiB); };
+  };
+  expect_refusal(fitting(Quantization::kNone), {"12.82 GiB in mxfp4"});
+  expect_refusal(fitting(Quantization::kFloat8), {"12.22 GiB in mxfp4"});
+}
+
+TEST(MemoryPlan, PassesOnExpertsAndLatentsAndRefusesAnFp8CacheOfThose) {
+  ModelInfo model = llama();
+  model.family = "deepseek_v2";
+  model.cache = {27, 1, 576, LatentShape{512, 64, 128, 128}};
+  model.experts = {64, 6};
+  const BackendOptions planned = plan_backend({}, model, Device::kCuda);
+  EXPECT_EQ(planned.experts.experts, 64);
+  EXPECT_EQ(planned.experts.top_k, 6);
+  EXPECT_EQ(plan_cache({}, planned, Device::kCuda, kGiB).pages, kGiB / (27 * 576 * 2 * 64));
+  expect_refusal([&] { plan_backend({.float8_cache = true}, model, Device::kCpu); },
+                 {"--kv-cache-dtype is fp8", "deepseek_v2 has latent attention"});
+}
+
 TEST(MemoryPlan, AnFp8CacheHoldsNearlyTwiceTheTokens) {
   // A head's 128 values take 130 bytes with their scale, against 256.
   EXPECT_EQ(cache_for({.float8_cache = true}, Device::kCuda, kGiB).pages, kPagesInAGiB * 256 / 130);

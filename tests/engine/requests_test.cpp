@@ -70,7 +70,7 @@ TEST_P(Requests, StopAtAStopToken) {
 
 TEST_P(Requests, StopAtTheEndTokensOfTheConfigAndTheTokenizerUnlessToldNotTo) {
   EngineOptions with_tokenizer = options();
-  with_tokenizer.end_tokens = [] { return std::vector{30}; };
+  with_tokenizer.correct_end_tokens = [](std::vector<TokenId>& tokens) { tokens.push_back(30); };
   Engine engine(with_tokenizer);
   for (const TokenId end : {kConfigEos, 30}) {
     Request request = forced_to(end);

@@ -11,9 +11,16 @@ from dataclasses import replace
 
 import pytest
 import torch
-from harness.checkpoints import TINY, heads, write_tiny
+from harness.checkpoints import TINY, heads, latent_heads, write_tiny
 from harness.parity import TINY_FLAGS, Run, check_half
-from harness.quantized import LAYER_MATRICES, Format, QuantizedReference, Scheme, write_float8
+from harness.quantized import (
+    LAYER_MATRICES,
+    Format,
+    QuantizedReference,
+    Scheme,
+    write_float8,
+    write_mxfp4,
+)
 from harness.server import Server
 
 CLOSE = 1e-4
@@ -112,7 +119,36 @@ MODELS = {
     "qwen3": {**heads(4, 2, 128), "hidden_size": 328, "intermediate_size": 448},
     "qwen2": {**heads(3, 1, 64), "hidden_size": 192, "intermediate_size": 320},
     "llama": {**heads(4, 2, 64), "hidden_size": 168, "intermediate_size": 200},
+    "qwen3_moe": {
+        "hidden_size": 168,
+        "moe_intermediate_size": 72,
+        "num_experts": 6,
+        "num_experts_per_tok": 3,
+        "norm_topk_prob": True,
+        "decisive": True,
+    },
+    "deepseek_v3": {
+        **latent_heads(2),
+        "q_lora_rank": 160,
+        "hidden_size": 224,
+        "intermediate_size": 320,
+        "moe_intermediate_size": 192,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 3,
+        "n_group": 4,
+        "topk_group": 2,
+        "decisive": True,
+    },
+    "gpt_oss": {
+        "hidden_size": 160,
+        "intermediate_size": 96,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "decisive": True,
+    },
 }
+BUT_THE_EXPANSION = {"stored": LAYER_MATRICES, "modules": r"((?<!kv_b)_proj|_with_mqa)$"}
 ALL_BUT_TWO = r"(?<!0\.mlp\.down)(?<!1\.self_attn\.o)_proj$"
 WITH_HEAD = r"(_proj|lm_head)$"
 NO_MODULE = r"(?!)"
@@ -137,6 +173,8 @@ def run(warploom, original, tmp_path):
         folder = source = original(family)
         flags = ["--device", device, "--dtype", dtype, "--kv-cache-dtype", cache, *TINY_FLAGS]
         settings = {"modules": modules, "float8_cache": cache == "fp8"}
+        if family == "gpt_oss":
+            folder = write_mxfp4(source, tmp_path / "mxfp4")
         if form := FORMATS.get(weights):
             folder = tmp_path / "fp8"
             meant = write_float8(source, folder, form, stored or modules)
@@ -150,7 +188,8 @@ def run(warploom, original, tmp_path):
             return QuantizedReference(source, dtype, device, replace(scheme, **changes))
 
         result = Run(server, reference, TINY["vocab_size"], PROMPT_LENGTHS)
-        assert re.search(f"{scheme.kind} weights(, {cache} cache)?\\) on ", server.log)
+        experts = ", mxfp4 experts" if family == "gpt_oss" else ""
+        assert re.search(f"{scheme.kind} weights{experts}(, {cache} cache)?\\) on ", server.log)
         return result
 
     return start
@@ -186,6 +225,15 @@ SETTINGS = {
         "deepseek",
         {"stored": LAYER_MATRICES, "modules": "(?<!gate)(?<!up)_proj$"},
     ),
+    "experts-blocks-latent": ("deepseek_v3", "deepseek", BUT_THE_EXPANSION),
+    "experts-converted-fp8-latent": ("deepseek_v3", "fp8", {"modules": BUT_THE_EXPANSION["modules"]}),
+    "experts-converted-int8": ("qwen3_moe", "int8", {"modules": WITH_HEAD}),
+    "experts-mxfp4-beside-int8": ("gpt_oss", "int8", {"modules": WITH_HEAD}),
+    "one-expert-ignored": (
+        "qwen3_moe",
+        "compressed-tensor",
+        {"stored": r"(?<!experts\.2\.down)_proj$", "modules": "(?<!down)_proj$"},
+    ),
 }
 
 
@@ -201,6 +249,9 @@ HALF_CASES = {
     "rows-64-head": ("bfloat16", "llama", "compressed-channel", {"modules": WITH_HEAD}),
     "tensors-64": ("float16", "llama", "modelopt-old", {}),
     "converted-128-cache": ("bfloat16", "qwen3", "fp8", {"cache": "fp8"}),
+    "experts-blocks-latent": ("bfloat16", "deepseek_v3", "deepseek", BUT_THE_EXPANSION),
+    "experts-converted": ("bfloat16", "qwen3_moe", "fp8", {}),
+    "experts-mxfp4-beside-fp8-cache": ("bfloat16", "gpt_oss", "fp8", {"cache": "fp8"}),
 }
 
 

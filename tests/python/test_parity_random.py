@@ -6,18 +6,12 @@ import shutil
 
 import pytest
 import torch
-from harness.checkpoints import TINY, edit_config, heads, write_tiny
-from harness.parity import TINY_FLAGS, Run, check_half
+from harness.checkpoints import TINY, edit_config, heads, rope, write_tiny
+from harness.parity import Run, check_float32, check_half, run_tiny
 from harness.reference import Reference
 from harness.server import Server
 
-FLOAT32_TOLERANCE = 1e-3
 HALF_DTYPES = ["bfloat16", "float16"]
-PROMPT_LENGTHS = [3, 70, 330]  # The last is past every window and original RoPE length below.
-
-
-def rope(kind, theta, **settings):
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": theta, **settings}}
 
 
 def llama3_rope(original):
@@ -114,21 +108,9 @@ def write_case(folder, case):
     return write_tiny(folder, case.split("-")[0], **copy.deepcopy(CASES[case]))
 
 
-def run_tiny(warploom, folder, device, dtype):
-    server = Server(warploom, folder, "--device", device, "--dtype", dtype, *TINY_FLAGS)
-    reference = functools.partial(Reference, folder, device=device)
-    return Run(server, reference, TINY["vocab_size"], PROMPT_LENGTHS)
-
-
-def check_float32(warploom, folder, report):
-    error = run_tiny(warploom, folder, "cpu", "float32").errors.max().item()
-    report(max_error=error)
-    assert error <= FLOAT32_TOLERANCE
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_float32(warploom, tmp_path, case, report):
-    check_float32(warploom, write_case(tmp_path, case), report)
+    check_float32(run_tiny(warploom, write_case(tmp_path, case), "cpu", "float32"), report)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -180,4 +162,4 @@ EDITS = {
 @pytest.mark.parametrize("edit", EDITS)
 def test_edited_config(warploom, tmp_path, edit, report):
     edit_config(write_tiny(tmp_path, edit.split("-")[0]), **EDITS[edit])
-    check_float32(warploom, tmp_path, report)
+    check_float32(run_tiny(warploom, tmp_path, "cpu", "float32"), report)

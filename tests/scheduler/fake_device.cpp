@@ -4,12 +4,16 @@
 #include <set>
 #include <utility>
 
+#include "base/math.h"
+
 namespace warploom {
 namespace {
 
 uint64_t fold(uint64_t state, uint64_t value) { return mix_bits(mix_bits(state) + value); }
 
 uint64_t count_of(TokenId token, bool generated) { return fold(generated ? 1 : 2, token); }
+
+uint64_t value_of(TokenId token, bool other_form) { return fold(other_form ? 3 : 4, token); }
 
 TokenId choose(uint64_t logits, const SamplingParams& params, std::span<const LogitBias> biases,
                uint64_t counts, const MaskWord* mask) {
@@ -36,8 +40,8 @@ ScoredToken score(uint64_t logits, TokenId token, int top_logprobs) {
 
 }  // namespace
 
-FakeDevice::FakeDevice(StepLimits limits, int pages)
-    : limits_(limits), cells_(pages * kPageTokens), slots_(limits.slots) {}
+FakeDevice::FakeDevice(StepLimits limits, int pages, int prompt_context_tokens)
+    : limits_(limits), prompt_context_tokens_(prompt_context_tokens), cells_(pages * kPageTokens), slots_(limits.slots) {}
 
 void FakeDevice::check(const Step& step) const {
   ASSERT_FALSE(step.sequences.empty());
@@ -47,12 +51,20 @@ void FakeDevice::check(const Step& step) const {
   ASSERT_TRUE(std::ranges::is_sorted(step.outputs, {}, &StepOutput::row));
   std::set<int> slots;
   int rows = 0;
+  int prompt_context = 0;
   for (const StepSequence& sequence : step.sequences) {
     ASSERT_TRUE(slots.insert(sequence.slot).second) << "two sequences share a slot";
     ASSERT_EQ(sequence.first_row, rows);
     ASSERT_GT(sequence.rows, 0);
     ASSERT_LE(sequence.first_position + sequence.rows, limits_.sequence_tokens);
+    ASSERT_GE(sequence.prompt_rows, 0);
+    ASSERT_LE(sequence.prompt_rows, sequence.rows);
     rows += sequence.rows;
+    if (sequence.prompt_rows == 0) continue;
+    prompt_context += round_up(sequence.first_position + sequence.prompt_rows, kPageTokens);
+  }
+  if (prompt_context_tokens_ != 0) {
+    ASSERT_LE(prompt_context, prompt_context_tokens_);
   }
   ASSERT_EQ(rows, std::ssize(step.tokens));
 }
@@ -70,7 +82,8 @@ std::vector<uint64_t> FakeDevice::forward(const Step& step) {
       const TokenId token = step.tokens[sequence.first_row + i];
       Cell& stored = cell(step, sequence, sequence.first_position + i);
       EXPECT_NE(std::exchange(stored.written_in_step, steps_), steps_) << "two rows share a cell";
-      stored.first_layer = token == kTokenFromSlot ? slots_.at(sequence.slot).token : token;
+      stored.first_layer = value_of(token == kTokenFromSlot ? slots_.at(sequence.slot).token : token,
+                                    prompt_context_tokens_ != 0 && i >= sequence.prompt_rows);
     }
   }
   const auto attend = [&](uint64_t Cell::* layer, const auto& write) {
@@ -136,14 +149,14 @@ std::span<const SampleResult> FakeDevice::wait() {
   return results_;
 }
 
-Reply fake_reply(const Request& request, int context_tokens) {
+Reply fake_reply(const Request& request, int context_tokens, bool roles_differ) {
   uint64_t first_layer = 0;
   uint64_t second_layer = 0;
   uint64_t counts = 0;
   uint64_t logits = 0;
   int length = 0;
   const auto read = [&](TokenId token, bool generated) {
-    first_layer = fold(first_layer, token);
+    first_layer = fold(first_layer, value_of(token, roles_differ && generated));
     second_layer = fold(second_layer, first_layer);
     logits = fold(second_layer, length++);
     counts += count_of(token, generated);

@@ -1,5 +1,6 @@
 // A device whose model is two layers of hashing. A row's "logits" hash what its page table really
 // holds, so a page that was reused, published or shared wrongly changes the tokens.
+// With `prompt_context_tokens` (see Backend), a token's value also depends on its role.
 #pragma once
 
 #include <cstdint>
@@ -19,7 +20,7 @@ inline constexpr int kFakeVocabulary = 200;
 // Fails the test for a step that breaks the limits or the rules of step.h.
 class FakeDevice {
  public:
-  FakeDevice(StepLimits limits, int pages);
+  FakeDevice(StepLimits limits, int pages, int prompt_context_tokens = 0);
 
   void submit(const Step& step);
   void sample_masked(std::span<const MaskWord> masks);
@@ -42,6 +43,7 @@ class FakeDevice {
   void sample(const Step& step, std::span<const MaskWord> masks);
 
   StepLimits limits_;
+  int prompt_context_tokens_;
   std::vector<Cell> cells_;
   std::vector<Slot> slots_;
   int steps_ = 0;
@@ -53,6 +55,6 @@ class FakeDevice {
 
 // What the same model answers, worked out without a scheduler, pages or slots. Of all that
 // masks, it knows only a constraint that never ends.
-Reply fake_reply(const Request& request, int context_tokens);
+Reply fake_reply(const Request& request, int context_tokens, bool roles_differ = false);
 
 }  // namespace warploom

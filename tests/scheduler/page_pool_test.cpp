@@ -17,17 +17,18 @@ std::vector<TokenId> filled_with(const std::vector<TokenId>& values) {
 }
 
 Pages publish(PagePool& pool, const std::vector<TokenId>& values) {
+  const std::vector<TokenId> tokens = filled_with(values);
   Pages pages;
-  for (const TokenId value : values) {
-    const PageId parent = pages.empty() ? kRootPage : pages.back();
-    pages.push_back(pool.publish(parent, PageTokens(filled_with({value})), pool.allocate()));
+  while (pages.size() < values.size()) {
+    pages.push_back(pool.allocate());
+    pages.back() = pool.publish({tokens}, pages);
   }
   return pages;
 }
 
 Pages match(const PagePool& pool, const std::vector<TokenId>& tokens) {
   Pages pages;
-  pool.match(tokens, pages);
+  pool.match({tokens}, pages);
   return pages;
 }
 
@@ -102,8 +103,8 @@ TEST(PagePool, OneGrowingChatKeepsItsWholePrefixWhateverTheBudget) {
     Pages pages = match(pool, filled_with(turns));
     ASSERT_EQ(pages.size(), turn);
     for (const PageId page : pages) pool.retain(page);
-    const PageId parent = pages.empty() ? kRootPage : pages.back();
-    pages.push_back(pool.publish(parent, PageTokens(filled_with({turn})), pool.allocate()));
+    pages.push_back(pool.allocate());
+    pool.publish({filled_with(turns)}, pages);
     pool.release(pages);
   }
 }

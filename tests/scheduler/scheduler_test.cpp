@@ -40,6 +40,7 @@ struct Sizes {
   int outputs = 4;
   int context = 256;
   bool prefix_caching = true;
+  int prompt_context = 0;
 };
 
 // A scheduler whose steps sample what the test says.
@@ -49,6 +50,7 @@ class Script {
       : scheduler_({.limits = {sizes.slots, sizes.rows, sizes.outputs, sizes.context},
                     .pages = sizes.pages,
                     .prefix_caching = sizes.prefix_caching,
+                    .prompt_context_tokens = sizes.prompt_context,
                     .end_tokens = {kEos}}) {}
 
   RequestId add(Request request) {
@@ -364,6 +366,52 @@ TEST(Scheduler, SharesPrefixesOnlyUnderEqualSalts) {
   EXPECT_EQ(stats.queried_tokens, 8 * 130);
   EXPECT_EQ(stats.cached_tokens, 4 * 128);
   EXPECT_EQ(stats.generated_tokens, 8);
+}
+
+TEST(Scheduler, TellsThePromptFromWhatWasGeneratedAlsoAfterAPreemption) {
+  Script script({.pages = 4, .prefix_caching = false});
+  script.add({.prompt = count_from(100, kPageTokens), .max_tokens = 70});
+  script.add({.prompt = count_from(200, 60), .max_tokens = 100});
+  EXPECT_EQ(script.step().sequences.at(1).prompt_rows, 60);
+  EXPECT_EQ(script.step().sequences.at(1).prompt_rows, 0);
+  Step step;
+  while (script.stats().preemptions == 0 || script.stats().waiting > 0) step = script.step();
+  EXPECT_GT(step.sequences.at(0).rows, 2 * 60);
+  EXPECT_EQ(step.sequences.at(0).prompt_rows, 60);
+}
+
+TEST(Scheduler, TakesAReplyAsAPromptOnlyIfRolesHaveTheSameBits) {
+  for (const int prompt_context : {0, 256}) {
+    Script script({.prompt_context = prompt_context});
+    Tokens tokens = count_from(10, 100);
+    script.add({.prompt = tokens, .max_tokens = 100});
+    script.run();
+    tokens.resize(200, kWord);
+    const RequestId next = script.add({.prompt = tokens, .max_tokens = 1});
+    script.run();
+    EXPECT_EQ(script.reply(next).cached_tokens, prompt_context == 0 ? 192 : 64);
+  }
+}
+
+TEST(Scheduler, ResumesFromItsOwnGeneratedPagesWhereRolesDiffer) {
+  Script script({.pages = 6, .prompt_context = 256});
+  const RequestId older = script.add({.prompt = count_from(100, 10), .max_tokens = 200});
+  script.add({.prompt = count_from(200, 20), .max_tokens = 200});
+  while (script.stats().preemptions == 0) script.step();
+  script.cancel(older);
+  const Step step = script.step();
+  EXPECT_EQ(computes(step), (Ranges{{192, 193}}));
+  EXPECT_EQ(step.sequences.at(0).prompt_rows, 0);
+}
+
+TEST(Scheduler, BoundsThePromptsOfAStepWithTheirCachedPartsInWholePages) {
+  Script script({.pages = 16, .prompt_context = 330});
+  for (int i = 0; i < 3; ++i) script.add({.prompt = count_from(10, 130)});
+  script.add({.prompt = count_from(200, 130)});
+  EXPECT_EQ(computes(script.step()), (Ranges{{0, 130}}));
+  EXPECT_EQ(computes(script.step()), (Ranges{{130, 131}, {128, 130}}));
+  EXPECT_EQ(computes(script.step()), (Ranges{{131, 132}, {130, 131}, {128, 130}, {0, 128}}));
+  EXPECT_EQ(computes(script.step()).back(), std::pair(128, 130));
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ class Simulation {
         random_(seed),
         options_(random_options()),
         scheduler_(options_),
-        device_(options_.limits, options_.pages),
+        device_(options_.limits, options_.pages, options_.prompt_context_tokens),
         steps_in_flight_(between(1, only_fixed_lengths ? 2 : 3)) {}
 
   SchedulerStats run() {
@@ -64,7 +64,13 @@ class Simulation {
             .pages = pages_for(context) + between(0, one_in(4) ? 60 : 12),
             .idle_budget = one_in(3) ? between(0, 4) : kUnlimitedPages,
             .prefix_caching = !one_in(5),
+            .prompt_context_tokens =
+                one_in(2) ? 0 : pages_for(context) * kPageTokens + between(0, 200),
             .vocabulary = kFakeVocabulary};
+  }
+
+  Reply reply_alone(const Request& request, int context_tokens) const {
+    return fake_reply(request, context_tokens, options_.prompt_context_tokens != 0);
   }
 
   // Often an earlier request's prompt and reply, cut anywhere or at a page's end, and continued.
@@ -74,7 +80,7 @@ class Simulation {
       const Request& earlier = requests_[random_() % requests_.size()];
       prompt = earlier.prompt;
       if (one_in(3) && std::ssize(prompt) <= longest) return prompt;
-      for (const TokenId token : fake_reply(earlier, longest).tokens()) prompt.push_back(token);
+      for (const TokenId token : reply_alone(earlier, longest).tokens()) prompt.push_back(token);
       prompt.resize(between(0, static_cast<int>(prompt.size())));
     }
     const int length = one_in(3) ? kPageTokens * between(1, 3) + between(-1, 1)
@@ -135,7 +141,7 @@ class Simulation {
   void check_reply(RequestId id) {
     SCOPED_TRACE(testing::Message() << "request " << id);
     const Reply& reply = replies_[id];
-    Reply expected = fake_reply(requests_[id], options_.limits.sequence_tokens);
+    Reply expected = reply_alone(requests_[id], options_.limits.sequence_tokens);
     if (reply.finish == FinishReason::kCancelled) {
       expected.finish = reply.finish;
       expected.prompt.resize(std::min(expected.prompt.size(), reply.prompt.size()));

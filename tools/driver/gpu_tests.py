@@ -11,7 +11,11 @@ from .tally import Tally
 _GOOGLETESTS = ("backend_test", "engine_test")
 _PROGRAMS = ("warploom", *_GOOGLETESTS)
 # By name, as the other files import clients that the GPU's machine need not have.
-_PYTHON_TESTS = ("tests/python/test_parity_random.py", "tests/python/test_parity_quantized.py")
+_PYTHON_TESTS = (
+    "tests/python/test_parity_random.py",
+    "tests/python/test_parity_quantized.py",
+    "tests/python/test_parity_experts.py",
+)
 _CASES = "--gtest_filter=*cuda*"
 _TIMEOUT_S = 15 * MINUTE_S
 

@@ -16,12 +16,11 @@
 #include <type_traits>
 
 #include "cpu/kernels/multiply.h"
+#include "cpu/kernels/pages.h"
 #include "cpu/kernels/quantize.h"
 #include "cpu/kernels/rows.h"
 
 namespace warploom::cpu::WARPLOOM_ISA {
-
-static_assert(kPageTokens % kPanelWidth == 0);
 
 template <typename Cached>
 inline constexpr bool kHasScales = std::is_same_v<Cached, Float8>;
@@ -30,18 +29,16 @@ template <typename Cached>
 struct CacheBlock {
   Cached* keys;
   Cached* values;
-  Float16* key_scales = nullptr;
-  Float16* value_scales = nullptr;
+  PageScales scales;
 
   CacheBlock(const AttentionCall& call, const StepSequence& sequence, int page, int kv_head) {
     const ptrdiff_t elements = ptrdiff_t{kPageTokens} * call.head_dim;
-    std::byte* start = call.cache + call.pages[sequence.first_page + page] * call.page_bytes;
     const ptrdiff_t scale_bytes = kHasScales<Cached> ? sizeof(Float16) * kPageTokens : 0;
-    keys = reinterpret_cast<Cached*>(start) + 2 * (elements + scale_bytes) * kv_head;
+    keys = page_of<Cached>(call.pages, sequence, page) + 2 * (elements + scale_bytes) * kv_head;
     values = keys + elements;
     if constexpr (kHasScales<Cached>) {
-      key_scales = reinterpret_cast<Float16*>(values + elements);
-      value_scales = key_scales + kPageTokens;
+      scales.keys = reinterpret_cast<Float16*>(values + elements);
+      scales.values = scales.keys + kPageTokens;
     }
   }
 };
@@ -68,18 +65,6 @@ inline void normalize_and_rotate(const AttentionCall& call, const Norm& norm, in
   }
 }
 
-// Rounds `count` values, and writes them in runs of kRun that start `stride` apart.
-template <int kRun, typename Cached>
-void scatter(const float* from, int count, Cached* to, ptrdiff_t stride) {
-  for (int i = 0; i < count; i += kLanes) {
-    Cached rounded[kLanes];
-    store(rounded, load(from + i, count - i));
-    for (int lane = 0; lane < min(kLanes, count - i); lane += kRun, to += stride) {
-      std::memcpy(to, rounded + lane, kRun * sizeof(Cached));
-    }
-  }
-}
-
 // The cache holds `Cached`, laid out for the multiplier of T.
 template <typename T, typename Cached>
 void store_token(const AttentionCall& call, const StepSequence& sequence, int row, int kv_head) {
@@ -92,8 +77,8 @@ void store_token(const AttentionCall& call, const StepSequence& sequence, int ro
   normalize_and_rotate(call, call.layer.key_norm, row, key);
   float* value = head_of(call, row, call.query_heads + call.kv_heads + kv_head);
   if constexpr (kHasScales<Cached>) {
-    block.key_scales[token] = divide_by_cache_scale(key, dim);
-    block.value_scales[token] = divide_by_cache_scale(value, dim);
+    block.scales.keys[token] = divide_by_cache_scale(key, dim);
+    block.scales.values[token] = divide_by_cache_scale(value, dim);
   }
 
   // Keys are the columns of a right operand, and values are its depth.
@@ -111,48 +96,6 @@ void store_token(const AttentionCall& call, const StepSequence& sequence, int ro
     scatter<1>(value, dim, to, kGroup<T>);
   }
 }
-
-// One query's softmax over the pages so far.
-struct RunningSoftmax {
-  Vec total;      // Of the weights, by lane.
-  float largest;  // Finite even before the first visible key, so that no difference is NaN.
-
-  // Turns a page's scores into weights, and rescales `sums` to match. `visible` counts from the
-  // page's first key and may reach outside the page.
-  template <typename Cached, typename Weight>
-  void add_page(const CacheBlock<Cached>& block, const float* scores, Range visible,
-                Weight* weights, float* sums, int sums_width) {
-    constexpr int kVectors = kPageTokens / kLanes;
-    const auto begin = static_cast<uint32_t>(visible.begin);
-    const auto length = static_cast<uint32_t>(visible.end - visible.begin);
-    const auto is_visible = [&](uint32_t i) { return lane_numbers() + (i - begin) < length; };
-    Vec masked[kVectors];
-    Vec page_largest = splat(largest);
-#pragma GCC unroll 4
-    for (uint32_t i = 0; i < kPageTokens; i += kLanes) {
-      Vec score = load(scores + i);
-      if constexpr (kHasScales<Cached>) score *= load(block.key_scales + i);
-      score = is_visible(i) ? score : splat(-kInfinity);
-      page_largest = max(score, page_largest);
-      masked[i / kLanes] = score;
-    }
-    const float raised = max_lane(page_largest);
-    const Vec shrink = exp(splat(largest - raised));
-    largest = raised;
-    Vec sum = total * shrink;
-    for (int i = 0; i < sums_width; i += kLanes) store(sums + i, load(sums + i) * shrink);
-#pragma GCC unroll 4
-    for (int i = 0; i < kPageTokens; i += kLanes) {
-      Vec weight = exp(masked[i / kLanes] - raised);
-      sum += weight;
-      if constexpr (kHasScales<Cached>) {
-        weight = is_visible(i) ? weight * load(block.value_scales + i) : Vec{};
-      }
-      store(weights + i, weight);
-    }
-    total = sum;
-  }
-};
 
 // The positions that query `i` of the block sees.
 inline Range visible_to(const AttentionCall& call, const QueryBlock& block, int i) {
@@ -197,7 +140,8 @@ void attend(const AttentionCall& call, const QueryBlock& own, const QueryBlock& 
     normalize_and_rotate(call, layer.query_norm, row, query);
     copy_scaled(query, layer.scale, dim, scaled(i));
     visible[i] = visible_to(call, own, i);
-    softmax[i] = {.total = Vec{}, .largest = -kLargest};
+    softmax[i] = layer.sinks != nullptr ? RunningSoftmax::with_sink(layer.sinks[head_of_query(i)])
+                                        : RunningSoftmax::empty();
   }
   std::memset(sums(0), 0, sizeof(float) * count * width);
 
@@ -227,7 +171,7 @@ void attend(const AttentionCall& call, const QueryBlock& own, const QueryBlock& 
                                    .upcoming = block.values + key * dim});
     }
     for (int i = 0; i < count; ++i) {
-      softmax[i].add_page(block, scores[i], {visible[i].begin - first, visible[i].end - first},
+      softmax[i].add_page<kHasScales<Cached>>(block.scales, scores[i], {visible[i].begin - first, visible[i].end - first},
                           weights[i], sums(i), width);
     }
     const T* values = operand(block.values + begin * dim, (end - begin) * dim);

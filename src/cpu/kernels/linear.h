@@ -3,6 +3,7 @@
 // Work:   the weights pass once, in the order in which they lie, in slices that stay in the cache
 //         while all rows use them.
 // Order:  with 8 bits, each block of inputs is summed alone, scaled, and added to those before it.
+//         MXFP4 gives the bits that its values would in the dtype.
 // Floor:  weight bytes / memory bandwidth for few rows, the multipliers' rate for many.
 #pragma once
 
@@ -15,11 +16,21 @@ namespace warploom::cpu::WARPLOOM_ISA {
 
 inline Vec activate(Activation activation, Vec x) {
   if (activation == Activation::kNone) return x;
+  if (activation == Activation::kClampedSwiglu) {
+    const Vec gate = min(splat(kSwigluLimit), x);
+    return gate / (1.0F + exp(gate * -kSwigluSlope));
+  }
   // Both are x * sigmoid(y), since 1 + tanh(z) = 2 sigmoid(2 z).
   const Vec y = activation == Activation::kSilu
                     ? x
                     : x * fma(x * x, splat(1.59576912F * 0.044715F), splat(1.59576912F));
   return x / (1.0F + exp(-y));
+}
+
+// What an activated gate is multiplied by.
+inline Vec up_factor(Activation activation, Vec up) {
+  if (activation != Activation::kClampedSwiglu) return up;
+  return max(splat(-kSwigluLimit), min(splat(kSwigluLimit), up)) + 1.0F;
 }
 
 // From a panel's sums, [rows][kPanelWidth], to its columns of `out`.
@@ -47,7 +58,7 @@ void finish_panel(const PackedLinear& weight, ptrdiff_t panel, const float* sums
   for (int row = 0; row < rows; ++row, sums += kPanelWidth, out += out_stride) {
     const Vec low = activate(activation, fma(load(sums), low_scale, low_bias));
     const Vec high = fma(load(sums + kLanes), high_scale, high_bias);
-    put(out, gated ? low * high : low, left);
+    put(out, gated ? low * up_factor(activation, high) : low, left);
     if (!gated && left > kLanes) put(out + kLanes, activate(activation, high), left - kLanes);
   }
 }
@@ -114,6 +125,32 @@ void sum_float8(const Slice& slice) {
   }
 }
 
+// Like FP8, but the widened weights include their exponents, so nothing cuts the sums.
+template <typename T, auto kMultiply = multiply<Product<T>>>
+void sum_mx(const Slice& slice) {
+  constexpr int kWideDepth = 4 * kMxBlock;
+  const ptrdiff_t first = ptrdiff_t{slice.panel} * slice.weight.depth + slice.start;
+  const uint8_t* exponents = slice.weight.exponents + first / kMxBlock * kPanelWidth;
+  alignas(Vec) T wide[kWideDepth * kPanelWidth];
+  for (int done = 0; done < slice.depth; done += kWideDepth) {
+    const int depth = min(kWideDepth, slice.depth - done);
+    for (int k = 0; k < depth; k += kMxBlock, exponents += kPanelWidth) {
+      const int offset = (done + k) * kPanelWidth / 2;
+      prefetch<kMxBlock * kPanelWidth / 2>(reinterpret_cast<uintptr_t>(slice.upcoming) + offset);
+      widen_mx_block(slice.weights + offset, exponents, wide + k * kPanelWidth);
+    }
+    kMultiply(slice.rows, {.left = row_of<Left<T>>(slice.in, slice.first_row) + slice.start + done,
+                           .left_stride = slice.in.stride,
+                           .right = wide,
+                           .right_columns = kPanelWidth,
+                           .depth = depth,
+                           .sums = slice.sums,
+                           .sums_stride = kPanelWidth,
+                           .accumulate = slice.start + done > 0,
+                           .upcoming = wide});
+  }
+}
+
 template <typename Dot, auto kMultiply = multiply<Int8Product<Dot>>>
 void sum_int8(const Slice& slice) {
   if (slice.start == 0) std::memset(slice.sums, 0, sizeof(float) * slice.rows * kPanelWidth);
@@ -132,7 +169,7 @@ inline void sum_and_finish(void (*sum)(const Slice&), const PackedLinear& weight
   // A single row is faster when it fetches just ahead of itself; four rows already are not.
   constexpr int kNearBytes = 2 << 10;
   const int depth = weight.depth;
-  const int depth_bytes = weight.value_bytes * kPanelWidth;  // For each input.
+  const int depth_bytes = weight.value_bits * kPanelWidth / 8;  // For each input.
   const int slices = divide_up(depth, kSliceBytes / depth_bytes);
   const int even_depth = divide_up(depth, slices * kFloat8Block) * kFloat8Block;
   const int row_count = rows.end - rows.begin;

@@ -1,8 +1,9 @@
-// Between floats and 8-bit codes, bit for bit as backend/quantization.h defines them. Its functions
-// may run here only at compile time (see simd.h).
+// Between floats and codes, bit for bit as backend/quantization.h defines them. Its functions may
+// run here only at compile time (see simd.h).
 #pragma once
 
 #include "cpu/kernels.h"
+#include "cpu/kernels/multiply.h"
 #include "cpu/kernels/rows.h"
 #include "cpu/kernels/simd.h"
 
@@ -121,6 +122,29 @@ void widen_codes(const Float8* codes, int count, Wide* wide, const void* upcomin
   for (int i = 0; i < count; i += kLanes) {
     prefetch<1>(reinterpret_cast<uintptr_t>(upcoming) + i);
     store(wide + i, load(codes + i));
+  }
+}
+
+// One block of a panel of MXFP4 weights, as a right operand of [kMxBlock, kPanelWidth].
+template <typename Wide>
+void widen_mx_block(const std::byte* codes, const uint8_t* exponents, Wide* wide) {
+  for (int column = 0; column < kPanelWidth; column += kLanes) {
+    const auto scale = cast_bits<Vec>(widen(widen(read_bytes<ByteBits>(exponents + column))) << 23);
+#pragma GCC unroll 4
+    for (int k = 0; k < kMxBlock; k += kMxGroup) {
+      const auto word = read_bytes<Bits>(codes + (k * kPanelWidth + column * kMxGroup) / 2);
+      const auto values = [&](int i) { return from_float4(word >> (4 * i)) * scale; };
+#pragma GCC unroll 8
+      for (int i = 0; i < kMxGroup; i += kGroup<Wide>) {
+        Wide* to = wide + right_offset<Wide>(k + i, column, kPanelWidth);
+        if constexpr (kGroup<Wide> == 1) {
+          store(to, values(i));
+        } else {  // The floats' low halves are zero.
+          const Bits pairs = (cast_bits<Bits>(values(i)) >> 16) | cast_bits<Bits>(values(i + 1));
+          std::memcpy(to, &pairs, sizeof(pairs));
+        }
+      }
+    }
   }
 }
 

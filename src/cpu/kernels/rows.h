@@ -48,6 +48,13 @@ void copy_scaled(const float* in, float scale, int count, Out* out) {
     store(out + i, load(in + i, count - i) * scale, count - i);
 }
 
+inline void add_scaled(const float* in, float scale, int count, float* out) {
+  for (int i = 0; i < count; i += kLanes) {
+    const int left = count - i;
+    store(out + i, fma(load(in + i, left), splat(scale), load(out + i, left)), left);
+  }
+}
+
 inline void normalize_row(const Norm& norm, const float* in, const Matrix& out, int out_row) {
   write_row(out, out_row, [&](auto* to) {
     if (norm.weight == nullptr) return copy_scaled(in, 1, out.cols, to);

@@ -13,6 +13,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #include "base/float8.h"
 #include "base/half.h"
@@ -146,6 +147,24 @@ inline Vec load(const Float8* from) {
   return from_float16(half | ((half + 0x80) & 0x4000)) * 0x1p8F;
 }
 
+// The values of the MXFP4 codes in each lane's low four bits, without their exponent.
+inline Vec from_float4(Bits codes) {
+#ifdef __AVX512F__
+  constexpr Vec kValues{0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0F, -0.5, -1, -1.5, -2, -3, -4, -6};
+  return _mm512_maskz_permutexvar_ps(kAllLanes, cast_bits<__m512i>(codes), kValues);
+#else
+#ifdef __AVX2__
+  constexpr Vec kMagnitudes{0, 0.5, 1, 1.5, 2, 3, 4, 6};
+  const Vec magnitude = _mm256_permutevar8x32_ps(kMagnitudes, cast_bits<__m256i>(codes));
+#else
+  // As a normal number, the two lowest codes would be 0.5 and 0.75.
+  const auto normal = cast_bits<Vec>(((codes & 7U) << 22) + (126U << 23));
+  const Vec magnitude = min(normal, normal + normal - 1.0F);
+#endif
+  return cast_bits<Vec>(cast_bits<Bits>(magnitude) | ((codes << 28) & 0x80000000U));
+#endif
+}
+
 // The low byte of each lane.
 inline void store_bytes(void* to, Bits bits) {
   const auto bytes = __builtin_convertvector(bits, ByteBits);
@@ -193,6 +212,29 @@ void store(T* to, Vec v, int count) {
   T values[kLanes];
   store(values, v);
   std::memcpy(to, values, count * sizeof(T));
+}
+
+// The lanes of `a` and `b` in turn, from lane kFirst on.
+template <int kFirst, int... kLane>
+Vec zip(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
+  return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * kLanes)...);
+}
+
+// Each round moves one bit of an element's row into its lane.
+inline void transpose(Vec (&square)[kLanes]) {
+  constexpr int kHalf = kLanes / 2;
+  constexpr std::make_integer_sequence<int, kLanes> kEachLane;
+#pragma GCC unroll 4
+  for (int round = 0; 1 << round < kLanes; ++round) {
+    Vec zipped[kLanes];
+#pragma GCC unroll 8
+    for (int i = 0; i < kHalf; ++i) {
+      zipped[2 * i] = zip<0>(square[i], square[kHalf + i], kEachLane);
+      zipped[2 * i + 1] = zip<kHalf>(square[i], square[kHalf + i], kEachLane);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) square[i] = zipped[i];
+  }
 }
 
 // Folds the lanes in halves: a fixed tree.

@@ -3,6 +3,7 @@
 
 #include "cpu/kernels.h"
 #include "cpu/kernels/attention.h"
+#include "cpu/kernels/latent.h"
 #include "cpu/kernels/linear.h"
 #include "cpu/kernels/quantize.h"
 #include "cpu/kernels/rows.h"
@@ -17,6 +18,8 @@ namespace {
 template <typename T>
 Kernels kernels_for(bool float8_cache) {
   using Wide = Left<T>;  // What FP8 is widened to. It holds every code exactly.
+  // MXFP4 is rounded to the dtype, which only FP16's range can notice.
+  using WideMx = std::conditional_t<std::is_same_v<T, Float16>, T, Wide>;
   return {.lanes = kLanes,
           .group = kGroup<T>,
           .depth_step = kGroup<T>,
@@ -24,11 +27,15 @@ Kernels kernels_for(bool float8_cache) {
           .linear = linear<sum_floats<T>>,
           .linear_float8 = linear<sum_float8<Wide>>,
           .linear_int8 = linear<sum_int8<BaseDot>>,
+          .linear_mx = linear<sum_mx<WideMx>>,
           .quantize_row = quantize_row<Wide>,
           .quantize_weights = quantize_weights,
           .normalize_row = normalize_row,
+          .add_scaled = add_scaled,
           .store = float8_cache ? store_token<Wide, Float8> : store_token<T, T>,
           .attend = float8_cache ? attend<Wide, Float8> : attend<T, T>,
+          .store_latent = store_latent<T>,
+          .attend_latent = attend_latent<T>,
           .clean_logits = clean_logits,
           .weigh_logits = weigh_logits};
 }
@@ -50,6 +57,7 @@ Kernels make_kernels(const BackendOptions& options, [[maybe_unused]] Extensions 
       kernels.depth_step = kAmxDepth;
       kernels.linear = linear_with_amx<sum_floats<BFloat16, multiply_with_amx>>;
       kernels.linear_float8 = linear_with_amx<sum_float8<BFloat16, multiply_with_amx>>;
+      kernels.linear_mx = linear_with_amx<sum_mx<BFloat16, multiply_with_amx>>;
     }
   }
 #endif

@@ -28,8 +28,8 @@ struct Work {
 // their loads.
 class WorkList {
  public:
-  __device__ WorkList(const AttentionItems& items, int ways, int window)
-      : items_(items), ways_(ways), window_(window) {}
+  __device__ WorkList(const AttentionItems& items, int ways, int window, int segment_tiles = kSegmentTiles)
+      : items_(items), ways_(ways), window_(window), segment_tiles_(segment_tiles) {}
 
   __device__ bool has(int round) const { return index(round) < items_.count * ways_; }
 
@@ -41,8 +41,8 @@ class WorkList {
     work.first_tile = work.first_key / kKeyTile;
     work.end_tile = work.last_position() / kKeyTile + 1;
     if (work.item.segment != kAllSegments) {
-      work.first_tile = max(work.first_tile, work.item.segment * kSegmentTiles);
-      work.end_tile = min(work.end_tile, (work.item.segment + 1) * kSegmentTiles);
+      work.first_tile = max(work.first_tile, work.item.segment * segment_tiles_);
+      work.end_tile = min(work.end_tile, (work.item.segment + 1) * segment_tiles_);
     }
     return work;
   }
@@ -55,6 +55,7 @@ class WorkList {
   const AttentionItems& items_;
   unsigned ways_;
   int window_;
+  int segment_tiles_;
 };
 
 }  // namespace warploom::cuda

@@ -260,7 +260,8 @@ class Consumer {
 
   __device__ void finish_row() {
     float* values = shared_.traded[trades_++ % 2];
-    const float inverse = fast_inverse(softmax_.total().sum);
+    const int head = work_.first_head + min(static_cast<int>(lane_ / 4), work_.heads - 1);
+    const float inverse = normalizer(softmax_.total(), p_.sink_of(head), p_.scale_log2);
     store_values(values, kDim,
                  {__shfl_sync(kWholeWarp, inverse, lane_for(0)),
                   __shfl_sync(kWholeWarp, inverse, lane_for(1))});
@@ -289,19 +290,8 @@ class Consumer {
     if (!shared_.merges_parts) return;
 
     store_heads([&](int head, int col) {
-      Softmax total;
-      float4 sum{};
-#pragma unroll 8
-      for (int segment = first; segment < end; ++segment) {
-        const float* part = part_of(segment, head);
-        const float2 softmax = __ldcg(reinterpret_cast<const float2*>(part + kDim));
-        const float4 values = __ldcg(reinterpret_cast<const float4*>(part + col));
-        const Merge merge(total, {softmax.x, softmax.y}, p_.scale_log2);
-        sum = {merge(sum.x, values.x), merge(sum.y, values.y), merge(sum.z, values.z),
-               merge(sum.w, values.w)};
-      }
-      const float inverse = fast_inverse(total.sum);
-      return float4{sum.x * inverse, sum.y * inverse, sum.z * inverse, sum.w * inverse};
+      return merge_parts<kDim>(part_of(first, head), query_heads(), col, end - first, p_.scale_log2,
+                               p_.sink_of(work_.first_head + head));
     });
   }
 

@@ -34,6 +34,12 @@ struct AttentionItems {
   int32_t count;
 };
 
+// A page that latent attention expands.
+struct ContextPage {
+  PageId page;
+  int32_t tokens;  // In use.
+};
+
 struct DeviceStep {
   int32_t row_count;
   int32_t output_count;
@@ -46,6 +52,12 @@ struct DeviceStep {
   const SlotReset* resets;
   const TokenId* history;
   SampleResult* results;  // In pinned host memory.
+
+  // For latent attention.
+  AttentionItems split;  // One item of each row that `decode` has by segment.
+  const ContextPage* context;
+  int32_t context_rows;   // Its pages, times kPageTokens.
+  int32_t generated_end;  // No row from here on is a generated one.
 };
 
 }  // namespace warploom::cuda

@@ -1,21 +1,24 @@
-// The product of gemm.h, up to its sums. gemm.cu and gemm_fp8.cu compile it.
+// The product of gemm.h, up to its sums. The files gemm*.cu compile it.
 #pragma once
 
 #include "cuda/kernels/gemm_finish.cuh"
+#include "cuda/kernels/mxfp4.cuh"
 
 namespace warploom::cuda {
 
-template <typename T, Scaling kScaling, int kWarpgroups, int kCols, int kChunks>
+template <typename T, Scaling kScaling, int kWarpgroups, int kCols, int kChunks, Stack kStack>
 class Gemm {
  public:
   __device__ static void run(const GemmParams& params) {
-    __shared__ uint64_t barriers[2 * kGemmMaxStages + 1];
+    __shared__ uint64_t barriers[(kUnfolds ? 3 : 2) * kGemmMaxStages + 1];
     extern __shared__ __align__(1024) char ring[];
     Gemm(params, Barrier::first_of(barriers), warp_uniform(shared_address(ring))).run();
   }
 
  private:
-  __device__ static constexpr GemmTile shape() { return {kScaling, kWarpgroups, kCols, kChunks}; }
+  __device__ static constexpr GemmTile shape() { return {kScaling, kWarpgroups, kCols, kChunks, kStack}; }
+  static constexpr bool kExperts = kStack != Stack::kOne;
+  static constexpr bool kUnfolds = kStack == Stack::kMxExperts;
   static constexpr bool kByBlocks = kScaling == Scaling::kBlocks;
   static constexpr int kRows = 64 * kWarpgroups;
   static constexpr int kWeightChunkBytes = kCols * kGemmChunkBytes;
@@ -25,7 +28,9 @@ class Gemm {
 
   struct Tile {
     int row;
+    int end_row;
     int weight_row;
+    int stack_row;  // Among the weight rows of all experts.
     bool is_rehearsal;
   };
 
@@ -36,7 +41,7 @@ class Gemm {
         empty_(barriers[kGemmMaxStages]),
         ring_(ring),
         described_ring_(warp_uniform(describe(ring))),
-        rows_(*params.rows),
+        rows_(kExperts ? 1 : *params.rows),
         cluster_(params.x_sharers * params.weight_sharers),
         scales_(warp_uniform(x_at(params.stages))),
         steps_(ceil_div(round_up(params.chunks, kScaling == Scaling::kRows ? kGemmMaxChunks : 1),
@@ -46,24 +51,28 @@ class Gemm {
     const int warp = warp_index();
     const int lane = threadIdx.x % 32;
     if (warp == 4 * kWarpgroups && lane < p_.stages) {
-      full_[lane].init(1);
+      full_[lane].init(kUnfolds ? 1 + 128 : 1);
+      if (kUnfolds) landed(lane).init(1);
       empty_[lane].init(4 * kWarpgroups * cluster_);
       Barrier::publish();
     }
     if (warp == 0 && elect_one()) {
       x_exists().init(1);
-      prefetch_map(p_.weight);
+      if (!kUnfolds) prefetch_map(p_.weight);
       prefetch_map(p_.x);
       if (kByBlocks) prefetch_map(p_.x_scales);
     }
     __syncthreads();
     if (cluster_ > 1) sync_cluster();
 
-    if (warp >= 4 * kWarpgroups) {
+    if (warp >= shape().producer_warp()) {
       if constexpr (shape().trades_registers()) shrink_registers<40>();
-      if (warp == 4 * kWarpgroups && elect_one()) produce();
+      if (warp == shape().producer_warp() && elect_one()) produce();
+    } else if (kUnfolds && warp >= 4 * kWarpgroups) {
+      if constexpr (kUnfolds) unfold();
     } else {
-      if constexpr (shape().trades_registers()) grow_registers<kWarpgroups == 1 ? 216 : 232>();
+      constexpr int kRegisters = kUnfolds ? 168 : kWarpgroups == 1 ? 216 : 232;
+      if constexpr (shape().trades_registers()) grow_registers<kRegisters>();
       consume();
     }
   }
@@ -71,17 +80,39 @@ class Gemm {
   // The kernel ahead has finished.
   __device__ Barrier x_exists() const { return full_[2 * kGemmMaxStages]; }
 
+  // The stage's MXFP4 has arrived, and has yet to be unfolded.
+  __device__ Barrier landed(int stage) const { return x_exists()[1 + stage]; }
+
   // `blocks` is 1 or 2, which spares a division.
   __device__ static int rank_among(int blocks) { return blockIdx.x & (blocks - 1); }
   __device__ static int among(int count, int blocks) {
     return (count + blocks - 1) >> (blocks - 1);
   }
 
+  // How many clusters cover the rows. Spans are read past L1, which may hold an earlier layer's.
+  __device__ int clusters_down() const {
+    if constexpr (!kExperts) return among(ceil_div(rows_, kRows), p_.weight_sharers);
+    if (!p_.stack.spans_are_settled) wait_for_previous_kernel();
+    return load_past_l1(p_.rows);
+  }
+
+  __device__ Tile tile_at(int down, int across, bool is_rehearsal) const {
+    const int weight_row = (across * p_.x_sharers + rank_among(p_.x_sharers)) * kCols;
+    const int rank = rank_among(p_.weight_sharers);
+    if constexpr (kExperts) {
+      const auto [expert, first_row, end_row, unused] =
+          load_past_l1(reinterpret_cast<const int4*>(p_.stack.spans + down));
+      return {first_row + rank * kRows, end_row, weight_row,
+              expert * p_.stack.expert_rows + weight_row, is_rehearsal};
+    }
+    return {(down * p_.weight_sharers + rank) * kRows, rows_, weight_row, weight_row, is_rehearsal};
+  }
+
   // A cluster's blocks always have the same number of tiles; some may lie past the edge.
   template <typename Visit>
   __device__ void for_each_tile(bool rehearses, Visit visit) const {
     const int rank = rank_among(cluster_);
-    const int down = among(ceil_div(rows_, kRows), p_.weight_sharers);
+    const int down = clusters_down();
     const int across = among(ceil_div(p_.weight_rows, kCols), p_.x_sharers);
     const int band = among(kBandRows / kRows, p_.weight_sharers);
     for (int index = among(blockIdx.x - rank, cluster_); index < down * across;
@@ -89,9 +120,7 @@ class Gemm {
       const int top = index / (band * across) * band;
       const int height = min(band, down - top);
       const int within = index - top * across;
-      visit(Tile{
-          ((top + within % height) * p_.weight_sharers + rank_among(p_.weight_sharers)) * kRows,
-          (within / height * p_.x_sharers + rank_among(p_.x_sharers)) * kCols, rehearses});
+      visit(tile_at(top + within % height, within / height, rehearses));
     }
   }
 
@@ -106,6 +135,9 @@ class Gemm {
   }
   __device__ uint32_t run_scales_at(int stage) const {
     return scales_ + stage * shape().scale_bytes(x_rows());
+  }
+  __device__ uint32_t mx_at(int stage, int run, int chunk) const {
+    return run_scales_at(stage) + (run * kChunks + chunk) * sizeof(MxTile);
   }
   __device__ uint32_t x_scales_at(int stage) const { return run_scales_at(stage) + 128; }
 
@@ -126,11 +158,44 @@ class Gemm {
           offset((first_chunk * rows + first_row) * kGemmChunkBytes),
           policy(l2_policy(read_once)) {}
 
-    __device__ void load(uint32_t to, int row, int step, Barrier full) const {
-      copy_box(to + offset, map, {0, row + first_row, step * kChunks + first_chunk}, full, policy,
+    __device__ void load(uint32_t to, int row, int chunk, Barrier full) const {
+      copy_box(to + offset, map, {0, row + first_row, chunk + first_chunk}, full, policy,
                sharers);
     }
   };
+
+  // A tile that ends past the last expert repeats its last run.
+  __device__ void load_mx(Tile tile, int step, int stage, uint64_t policy) const {
+    landed(stage).arrive_expecting(shape().weight_bytes());
+#pragma unroll
+    for (int run = 0; run < kCols / kMxRunRows; ++run) {
+      const int64_t from = min(tile.stack_row / kMxRunRows + run, p_.stack.mx_runs - 1);
+      copy_bulk(mx_at(stage, run, 0),
+                p_.stack.mx + from * round_up(p_.chunks, kMxChunkMultiple) + step * kChunks,
+                kChunks * sizeof(MxTile), landed(stage), policy);
+    }
+  }
+
+  __device__ void unfold() const {
+    constexpr int kTiles = kCols / kMxRunRows * kChunks;
+    RingCursor ring;
+    for_each_tile(false, [&](Tile) {
+#pragma unroll 1
+      for (int step = 0; step < steps_; ++step, ring.advance(p_.stages)) {
+        landed(ring.stage).wait(ring.lap);
+        MxBlock<T> blocks[kTiles];
+#pragma unroll
+        for (int i = 0; i < kTiles; ++i) blocks[i] = MxBlock<T>(mx_at(ring.stage, 0, i));
+#pragma unroll
+        for (int i = 0; i < kTiles; ++i) {
+          blocks[i].unfold(weights_at(ring.stage) + i % kChunks * kWeightChunkBytes +
+                           i / kChunks * kMxRunRows * kGemmChunkBytes);
+        }
+        publish_shared();
+        full_[ring.stage].arrive();
+      }
+    });
+  }
 
   __device__ void produce() const {
     const Slice x(p_.x, x_rows(), p_.x_sharers, false);
@@ -139,15 +204,17 @@ class Gemm {
     const int bytes = shape().operand_bytes(x_rows()) + (kByBlocks ? 4 * kChunks * x_rows() : 0) +
                       (has_run_scales ? kChunks * shape().runs() * sizeof(RunScales) : 0);
     const auto load_weights = [&](Tile tile, int step, int stage) {
-      full_[stage].arrive_expecting(bytes);
-      weights.load(weights_at(stage), tile.weight_row, step, full_[stage]);
+      full_[stage].arrive_expecting(kUnfolds ? bytes - kChunks * kWeightChunkBytes : bytes);
+      if constexpr (kUnfolds) return load_mx(tile, step, stage, weights.policy);
+      weights.load(weights_at(stage), tile.stack_row, step * kChunks, full_[stage]);
       if (!has_run_scales) return;
-      const int first = tile.weight_row / kScaleRunRows * (sizeof(RunScales) / sizeof(float));
+      const int first = tile.stack_row / kScaleRunRows * kRunScalesFloats;
       copy_box(run_scales_at(stage), p_.run_scales, {first, 0, step * kChunks}, full_[stage],
                x.policy, 1);
     };
+    int first_x_chunk = 0;
     const auto load_x = [&](Tile tile, int step, int stage) {
-      x.load(x_at(stage), tile.row, step, full_[stage]);
+      x.load(x_at(stage), tile.row, first_x_chunk + step * kChunks, full_[stage]);
       if (!kByBlocks) return;
       copy_box(x_scales_at(stage), p_.x_scales, {tile.row, 0, step * kChunks}, full_[stage],
                x.policy, 1);
@@ -156,6 +223,9 @@ class Gemm {
     RingCursor ring;
     bool waited = false;
     for_each_tile(false, [&](Tile tile) {
+      if (kScaling == Scaling::kNone && !kExperts && p_.head_rows != 0) {
+        first_x_chunk = tile.weight_row / p_.head_rows * p_.head_chunks;
+      }
       int step = 0;
       if (!waited) {
         // Weights never change, so they fill the ring while the kernel ahead still runs.
@@ -207,8 +277,8 @@ class Gemm {
     }
     for_each_tile(kWarpgroups == 1 && p_.handover.rehearses && warp == 0, [&](Tile tile) {
       if (kScaling == Scaling::kRows && !tile.is_rehearsal) wait_for_previous_kernel();
-      const Finish<T, kScaling, kCols> finish(p_, tile.is_rehearsal ? 0 : rows_,
-                                              tile.row + 16 * warp, tile.weight_row, scales);
+      const Finish<T, kScaling, kCols, kExperts> finish(p_, tile.is_rehearsal ? 0 : tile.end_row,
+                                              tile.row + 16 * warp, tile.weight_row, tile.stack_row, scales);
       float sums[kCols / 2];
       if (tile.is_rehearsal) {
 #pragma unroll
@@ -365,17 +435,18 @@ class Gemm {
   Barrier empty_;
   uint32_t ring_;
   uint32_t described_ring_;  // The low word of its description.
-  int rows_;
+  int rows_;  // With experts, only not 0.
   int cluster_;
   uint32_t scales_;
   int steps_;
 };
 
-#define WL_GEMM(name, T, scaling, warpgroups, cols, chunks)                                        \
-  extern "C" __global__ __launch_bounds__((GemmTile{scaling, warpgroups, cols, chunks}.threads()), \
-                                          3 - warpgroups) void                                     \
-      gemm_##warpgroups##_##cols##_##chunks##_##name(const __grid_constant__ GemmParams params) {  \
-    Gemm<T, scaling, warpgroups, cols, chunks>::run(params);                                       \
+#define WL_GEMM(name, T, scaling, warpgroups, cols, chunks, stack) \
+  extern "C" __global__ __launch_bounds__( \
+      (GemmTile{scaling, warpgroups, cols, chunks, stack}.threads()), \
+      (GemmTile{scaling, warpgroups, cols, chunks, stack}.resident_blocks())) void \
+      gemm_##warpgroups##_##cols##_##chunks##_##name(const __grid_constant__ GemmParams params) { \
+    Gemm<T, scaling, warpgroups, cols, chunks, stack>::run(params); \
   }
 
 }  // namespace warploom::cuda

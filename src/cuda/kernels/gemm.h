@@ -7,6 +7,8 @@
 // Work:   a persistent grid takes tiles of 64 or 128 tokens by 16 to 256 weight rows. One thread
 //         copies operands through a ring of stages; each warpgroup multiplies 64 tokens. The
 //         blocks of a cluster take neighbouring tiles and load the operand they share once.
+//         With experts, W is a stack of weights and a tile's tokens are a Span. MXFP4 is unfolded to
+//         16 bits in shared memory, by one more warpgroup.
 // Order:  every output is one chain of wgmma steps of 32 bytes, from input 0 upwards. With
 //         Scaling::kBlocks each chunk is a chain of its own, which is scaled and added in fp32.
 //         Nothing splits K, so tile shape and batch cannot change a bit. Few rows fill the GPU with
@@ -24,6 +26,8 @@
 
 #include "base/math.h"
 #include "cuda/kernels/codes.h"
+#include "cuda/kernels/mxfp4.h"
+#include "cuda/kernels/spans.h"
 
 namespace warploom::cuda {
 
@@ -47,6 +51,10 @@ namespace warploom::cuda {
   X(1, 16, 4) X(1, 32, 4) X(1, 64, 2) X(1, 128, 1) X(1, 256, 1)                             \
   X(2, 64, 2) X(2, 96, 1) X(2, 128, 1) X(2, 160, 1) X(2, 192, 1) X(2, 256, 1)
 #endif
+#define WARPLOOM_EXPERT_TILES(X) X(1, 64, 2) X(1, 96, 1) X(1, 128, 1) X(2, 128, 1) X(2, 256, 1)
+#define WARPLOOM_EXPERT_TILES_MX(X) X(1, 64, 2) X(1, 192, 1) X(2, 192, 1)
+#define WARPLOOM_EXPERT_TILES_BY_ROWS(X) X(1, 96, 1) X(1, 256, 1) X(2, 256, 1)
+#define WARPLOOM_EXPERT_TILES_BY_BLOCKS(X) X(1, 64, 2) X(1, 128, 1) X(1, 256, 1) X(2, 256, 1)
 // clang-format on
 
 inline constexpr int kGemmChunkBytes = 128;  // One swizzled row, and one block of FP8.
@@ -61,18 +69,29 @@ inline constexpr int kCodesTileCols = 2 * kFloat8Block;
 struct alignas(16) RunScales {
   float of_group[2];
 };
+inline constexpr int kRunScalesFloats = sizeof(RunScales) / sizeof(float);
 
-// Shared memory holds the stages' operands, then the stages' scales, then each warp's copy of the
-// scales that finish a tile.
+// What W is.
+enum class Stack : uint8_t { kOne, kExperts, kMxExperts };
+
+// Shared memory holds the stages' operands, then the stages' scales or MXFP4, then each warp's copy
+// of the scales that finish a tile.
 struct GemmTile {
   Scaling scaling;
   int warpgroups;
   int cols;
   int chunks;
+  Stack stack = Stack::kOne;
 
-  // The widest tiles that sum by blocks take registers from a whole warpgroup of producers.
-  constexpr bool trades_registers() const { return scaling == Scaling::kBlocks && cols > 128; }
-  constexpr int threads() const { return 128 * warpgroups + (trades_registers() ? 128 : 32); }
+  constexpr bool unfolds() const { return stack == Stack::kMxExperts; }
+  // The tiles that need the most registers take them from a whole warpgroup of producers.
+  constexpr bool trades_registers() const {
+    return unfolds() ? warpgroups == 2 : scaling == Scaling::kBlocks && cols > 128;
+  }
+  // Those that multiply, then those that unfold, then the producer's.
+  constexpr int producer_warp() const { return 4 * warpgroups + (unfolds() ? 4 : 0); }
+  constexpr int threads() const { return 32 * producer_warp() + (trades_registers() ? 128 : 32); }
+  constexpr int resident_blocks() const { return unfolds() ? 1 : 3 - warpgroups; }
 
   // A tile reads RunScales only if its columns divide a run or are whole runs.
   constexpr int runs() const { return ceil_div(cols, kScaleRunRows); }
@@ -80,11 +99,16 @@ struct GemmTile {
     return cols % kScaleRunRows == 0 || kScaleRunRows % cols == 0;
   }
 
+  // Of a stage, as they are read from memory.
+  constexpr int weight_bytes() const {
+    return unfolds() ? scale_bytes(0) : chunks * cols * kGemmChunkBytes;
+  }
   constexpr int operand_bytes(int x_rows) const {
     return chunks * (x_rows + cols) * kGemmChunkBytes;
   }
   // Those of W in the first 128 bytes, then those of x.
   constexpr int scale_bytes(int x_rows) const {
+    if (unfolds()) return cols / kMxRunRows * chunks * static_cast<int>(sizeof(MxTile));
     return scaling == Scaling::kBlocks ? 128 + round_up(4 * chunks * x_rows, 128) : 0;
   }
   constexpr int stage_bytes(int x_rows) const {
@@ -104,6 +128,16 @@ struct Handover {
   int32_t pace_ns;
   // The code that finishes a tile runs once beforehand and stores nothing, which caches it.
   bool rehearses;
+};
+
+// The experts' weights, biases and scales follow each other.
+struct GemmStack {
+  const Span* spans;   // GemmParams::rows counts these. None has more rows than a cluster takes.
+  int32_t expert_rows;  // From one expert's weight rows to the next: a multiple of kScaleRunRows.
+  int32_t mx_runs;      // Of all experts.
+  const MxTile* mx;
+  bool spans_are_settled;  // If not, the kernel ahead may still be writing them.
+  bool clamps;             // As Activation::kClampedSwiglu.
 };
 
 struct GemmParams {
@@ -142,6 +176,12 @@ struct GemmParams {
   bool adds;  // To a 16-bit `out`.
   bool has_run_scales;
   bool stream_weights;  // Each is read once, so it should not displace anything in L2.
+
+  // If not 0, W is a 16-bit weight for each head, of so many rows. They are whole tiles, and head h
+  // reads x from chunk h * head_chunks.
+  int32_t head_rows;
+  int32_t head_chunks;
+  GemmStack stack;
 };
 
 }  // namespace warploom::cuda

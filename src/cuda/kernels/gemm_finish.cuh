@@ -1,30 +1,14 @@
 // What follows a product's sums: scales, bias, activation and the store.
 #pragma once
 
+#include "backend/activation.h"
 #include "cuda/kernels/codes.cuh"
 #include "cuda/kernels/gemm.h"
 #include "cuda/kernels/wgmma.cuh"
 
 namespace warploom::cuda {
 
-// Writes one of this thread's two result rows as 16-bit values: `pair(j)` gives its packed pair of
-// column group j, and groups from `cols` on are skipped. The four threads of a row trade pairs, so
-// that each writes 16 bytes. The whole warp must call it.
-template <int kGroups, typename T, typename Pair>
-__device__ void store_row(T* row, int cols, bool adds, Pair pair) {
-  const auto pair_or_zero = [&](int j) { return j < kGroups ? pair(j) : 0; };
-#pragma unroll
-  for (int j = 0; j < kGroups; j += 4) {
-    const uint4 bits =
-        transpose_quad({pair(j), pair_or_zero(j + 1), pair_or_zero(j + 2), pair_or_zero(j + 3)});
-    const int col = 8 * (j + threadIdx.x % 4);
-    const bool exists = col < min(cols, 8 * kGroups);
-    if (exists && adds) add_packed(row + col, bits);
-    if (exists && !adds) *reinterpret_cast<uint4*>(row + col) = bits;
-  }
-}
-
-// The same as one block of FP8 from `col` on, where `pair(j)` gives two floats.
+// As `store_row`, but one block of FP8 from `col` on, where `pair(j)` gives two floats.
 template <typename Pair>
 __device__ void store_row_codes(const DeviceCodes& codes, int row, int col, bool in_use,
                                 Pair pair) {
@@ -56,21 +40,22 @@ __device__ void store_row_codes(const DeviceCodes& codes, int row, int col, bool
 
 // For one warp's 16 rows of one tile. It is made before the sums, so that its scales arrive
 // meanwhile.
-template <typename T, Scaling kScaling, int kCols>
+template <typename T, Scaling kScaling, int kCols, bool kExperts>
 class Finish {
  public:
   using Sums = float[kCols / 2];
 
   // `scales` is this warp's own shared memory: the scales of kCols weight rows, then of its rows.
+  // `stack_row` is `weight_row` among the rows of all experts.
   __device__ Finish(const GemmParams& params, int rows, int first_row, int weight_row,
-                    uint32_t scales)
-      : p_(params), rows_(rows), first_row_(first_row), weight_row_(weight_row), scales_(scales) {
+                    int stack_row, uint32_t scales)
+      : p_(params), rows_(rows), first_row_(first_row), weight_row_(weight_row), stack_row_(stack_row), scales_(scales) {
     if (!has_work() || !has_column_scales()) return;
     __syncwarp();  // The previous tile's have been read.
 #pragma unroll
     for (int first = 0; first < kCols; first += 128) {
       const int col = first + threadIdx.x % 32 * 4;
-      if (col < kCols) start_copy_16(scales + 4 * col, p_.column_scales + weight_row + col);
+      if (col < kCols) start_copy_16(scales + 4 * col, p_.column_scales + stack_row + col);
     }
     if (const int row = threadIdx.x % 32 * 4; kScaling == Scaling::kRows && row < 16) {
       start_copy_16(scales + 4 * (kCols + row), p_.row_scales + first_row + row);
@@ -83,6 +68,7 @@ class Finish {
   __device__ void operator()(Sums& sums) const {
     if (has_column_scales()) scale(sums);
     if (p_.bias != nullptr) add_bias(sums);
+    if (kExperts && p_.stack.clamps) clamp(sums);
     if (p_.linear != 0) activate(sums);
     if (p_.gated) gate(sums);
 
@@ -135,9 +121,17 @@ class Finish {
 #pragma unroll
     for (int j = 0; j < kCols / 8; ++j) {
       if (weight_row_ + 8 * j >= p_.weight_rows) continue;
-      const float2 bias = *reinterpret_cast<const float2*>(p_.bias + weight_row_ + 8 * j + pair());
+      const float2 bias = *reinterpret_cast<const float2*>(p_.bias + stack_row_ + 8 * j + pair());
 #pragma unroll
       for (int i = 0; i < 4; ++i) sums[4 * j + i] += i % 2 == 0 ? bias.x : bias.y;
+    }
+  }
+
+  __device__ static void clamp(Sums& sums) {
+#pragma unroll
+    for (int i = 0; i < kCols / 2; ++i) {
+      sums[i] = fminf(sums[i], kSwigluLimit);
+      if (i / 4 % 2 == 1) sums[i] = fmaxf(sums[i], -kSwigluLimit) + 1;
     }
   }
 
@@ -147,7 +141,6 @@ class Finish {
       const float half = 0.5F * v;
       return fmaf(half, fast_tanh(half * fmaf(v * v, p_.cubic, p_.linear)), half);
     } else {
-      constexpr float kLog2E = 1.4426950408889634F;
       const float slope = fmaf(v * v, -kLog2E * p_.cubic, -kLog2E * p_.linear);
       return v * fast_inverse(1 + fast_exp2(v * slope));
     }
@@ -218,6 +211,7 @@ class Finish {
   int rows_;
   int first_row_;
   int weight_row_;
+  int stack_row_;
   uint32_t scales_;
 };
 

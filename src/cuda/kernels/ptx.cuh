@@ -240,6 +240,22 @@ __device__ inline void start_copy_16(uint32_t to, const void* from) {
 
 __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// Unlike __ldcg, it stays behind a wait for the kernel ahead.
+__device__ inline int load_past_l1(const int* from) {
+  int value;
+  asm volatile("ld.global.cg.s32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  return value;
+}
+
+__device__ inline int4 load_past_l1(const int4* from) {
+  int4 values;
+  asm volatile("ld.global.cg.v4.s32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(values.x), "=r"(values.y), "=r"(values.z), "=r"(values.w)
+               : "l"(from)
+               : "memory");
+  return values;
+}
+
 // Returns the count before, and wraps it from `last` to 0. It releases what the block wrote before
 // its last barrier, and acquires what the earlier arrivals did.
 __device__ inline unsigned count_arrival(unsigned* count, unsigned last) {

@@ -40,7 +40,7 @@ __device__ void normalize(const NormParams& p) {
   wait_for_previous_kernel();
   if (rows == 0) return;
 
-  const T* in = static_cast<const T*>(p.in) + int64_t{blockIdx.x} * p.stride;
+  const T* in = static_cast<const T*>(p.in) + int64_t{blockIdx.x} * p.in_stride;
   Vector values[kNormVectors] = {};
   for_each_vector([&](int i, int col) { values[i] = Vector::load(in + col); });
 
@@ -64,7 +64,7 @@ __device__ void normalize(const NormParams& p) {
     if (p.bias != nullptr) values[i] += Vector::load(p.bias + col);
   });
   if (p.codes.data == nullptr) {
-    T* out = static_cast<T*>(p.out) + int64_t{blockIdx.x} * p.stride;
+    T* out = static_cast<T*>(p.out) + int64_t{blockIdx.x} * p.out_stride;
     for_each_vector([&](int i, int col) { values[i].store(out + col); });
     return;
   }

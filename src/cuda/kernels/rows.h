@@ -51,7 +51,8 @@ struct NormParams {
   DeviceCodes codes;  // If there are any, they are written instead of `out`.
   const float* weight;
   const float* bias;  // Or null.
-  int32_t stride;     // Of both matrices.
+  int32_t in_stride;
+  int32_t out_stride;
   int32_t width;
   float epsilon;
   bool subtract_mean;

@@ -43,11 +43,37 @@ class Merge {
   float of_segment_;
 };
 
-// One row, a tile at a time, over four neighbouring lanes. Of every 8 keys j, lane t has the pair
+// What a row's weighted values are multiplied by in the end. `sink` is its head's, or null.
+__device__ inline float normalizer(Softmax total, const float* sink, float scale_log2) {
+  if (sink != nullptr) total.sum += fast_exp2(fmaf(-total.peak, scale_log2, *sink * kLog2E));
+  return fast_inverse(total.sum);
+}
+
+// Four columns of a head's output, from its results over `count` segments, each among those of
+// `heads` heads.
+template <int kDim>
+__device__ float4 merge_parts(const float* part, int heads, int col, int count, float scale_log2,
+                              const float* sink) {
+  Softmax total;
+  float4 sum{};
+#pragma unroll 8
+  for (int i = 0; i < count; ++i, part += heads * part_floats(kDim)) {
+    const float2 softmax = __ldcg(reinterpret_cast<const float2*>(part + kDim));
+    const float4 values = __ldcg(reinterpret_cast<const float4*>(part + col));
+    const Merge merge(total, {softmax.x, softmax.y}, scale_log2);
+    sum = {merge(sum.x, values.x), merge(sum.y, values.y), merge(sum.z, values.z),
+           merge(sum.w, values.w)};
+  }
+  const float inverse = normalizer(total, sink, scale_log2);
+  return {sum.x * inverse, sum.y * inverse, sum.z * inverse, sum.w * inverse};
+}
+
+// One row, a tile of kKeys at a time, over four neighbouring lanes. Of every 8 keys j, lane t has the pair
 // from 2t, and `score(2j)` and `score(2j + 1)` refer to them.
-class RowSoftmax {
+template <int kKeys>
+class TileSoftmax {
  public:
-  static constexpr int kScores = kKeyTile / 4;
+  static constexpr int kScores = kKeys / 4;
 
   // Hides the keys after `last`, or before `first`. Both count from the tile's start.
 
@@ -135,5 +161,7 @@ class RowSoftmax {
   Softmax segment_;  // Its sum is over this lane's keys only.
   Softmax total_;    // Of the segments that have been merged.
 };
+
+using RowSoftmax = TileSoftmax<kKeyTile>;
 
 }  // namespace warploom::cuda

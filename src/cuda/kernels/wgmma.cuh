@@ -117,10 +117,11 @@ __device__ void multiply(float (&d)[kCount], uint64_t a, uint64_t b, int add) {
 }
 
 // The same with A in four registers, laid out as 16 columns of a result, in pairs.
-template <typename T>
-__device__ void multiply(float (&d)[64], uint32_t* a, uint64_t b, int add) {
-  constexpr int kCount = 64;
+template <typename T, int kCount>
+__device__ void multiply(float (&d)[kCount], uint32_t* a, uint64_t b, int add) {
+  static_assert(kCount == 32 || kCount == 64);
   uint32_t &a0 = a[0], &a1 = a[1], &a2 = a[2], &a3 = a[3];
+  WL_WGMMA_IF(64, "{%0, %1, %2, %3}", "0")
   WL_WGMMA_IF(128, "{%0, %1, %2, %3}", "0")
 }
 
@@ -131,6 +132,39 @@ __device__ void multiply_transposed(float (&d)[kCount], uint32_t* a, uint64_t b,
   uint32_t &a0 = a[0], &a1 = a[1], &a2 = a[2], &a3 = a[3];
   WL_WGMMA_IF(64, "{%0, %1, %2, %3}", "1")
   WL_WGMMA_IF(128, "{%0, %1, %2, %3}", "1")
+}
+
+// The same with A in shared memory.
+template <typename T>
+__device__ void multiply_transposed(float (&d)[128], uint64_t a, uint64_t b, int add) {
+  constexpr int kCount = 128;
+  uint32_t a0 = a, a1 = a >> 32, a2 = 0, a3 = 0;
+  WL_WGMMA_IF(256, "left", "0, 1")
+}
+
+// Stores 16 columns of a warp's 16 result rows, as `multiply` would take them in registers. Lane l
+// gives the address of the 8 columns l / 16 of row l % 16.
+__device__ inline void store_matrices(uint32_t address, uint4 pairs) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(pairs.x), "r"(pairs.y), "r"(pairs.z), "r"(pairs.w)
+               : "memory");
+}
+
+// Writes one of this thread's two result rows as 16-bit values: `pair(j)` gives its packed pair of
+// column group j, and groups from `cols` on are skipped. The four threads of a row trade pairs, so
+// that each writes 16 bytes. The whole warp must call it.
+template <int kGroups, typename T, typename Pair>
+__device__ void store_row(T* row, int cols, bool adds, Pair pair) {
+  const auto pair_or_zero = [&](int j) { return j < kGroups ? pair(j) : 0; };
+#pragma unroll
+  for (int j = 0; j < kGroups; j += 4) {
+    const uint4 bits =
+        transpose_quad({pair(j), pair_or_zero(j + 1), pair_or_zero(j + 2), pair_or_zero(j + 3)});
+    const int col = 8 * (j + threadIdx.x % 4);
+    const bool exists = col < min(cols, 8 * kGroups);
+    if (exists && adds) add_packed(row + col, bits);
+    if (exists && !adds) *reinterpret_cast<uint4*>(row + col) = bits;
+  }
 }
 
 }  // namespace warploom::cuda

@@ -1,5 +1,6 @@
 #include "server/anthropic/call.h"
 
+#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "server/generation.h"
@@ -204,6 +205,9 @@ Chat read_chat(const Field& body) {
   read_tool_choice(body["tool_choice"], chat);
   read_format(body, chat);
   chat.thinking = read_thinking(body["thinking"]) != ThinkingBlock::kNone;
+  if (const Field effort = body["output_config"]["effort"]) {
+    chat.variables = to_text({{"reasoning_effort", effort.string()}});
+  }
   return chat;
 }
 

@@ -137,8 +137,7 @@ class Answer {
       return "length";
     }
     if (!reply.stop_token) return reply.stop_string ? "stop_sequence" : "eos_token";
-    const bool ends = std::ranges::count(model_.info().model.end_tokens, *reply.stop_token) > 0 ||
-                      std::ranges::count(tokenizer_.end_tokens(), *reply.stop_token) > 0;
+    const bool ends = std::ranges::count(model_.info().end_tokens, *reply.stop_token) > 0;
     return ends ? "eos_token" : "stop_sequence";
   }
 

@@ -5,6 +5,8 @@ import json
 import torch
 import transformers
 
+from .routing import make_decisive
+
 # Sizes that every back end runs. The vocabulary is a multiple of no tile.
 TINY = {"vocab_size": 1003, "num_hidden_layers": 2, "max_position_embeddings": 512}
 TINY_GPT2 = {"hidden_size": 128, "num_attention_heads": 2}
@@ -16,10 +18,22 @@ TINY_LLAMA = {
     "head_dim": 64,
 }
 OUTLIER_GAIN = 30
+# So that sinks take a share of the attention, and some activations reach their limit.
+GPT_OSS_GAINS = {"sinks": 15, "gate_up_proj": 3, "down_proj": 0.1}
 
 
 def heads(query, kv, size):
     return {"num_attention_heads": query, "num_key_value_heads": kv, "head_dim": size}
+
+
+def rope(kind, theta, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": theta, **settings}}
+
+
+def latent_heads(count, rank=512, rotary=64, plain=128, value=128):
+    """By default, of the one shape that the GPU runs."""
+    sizes = {"kv_lora_rank": rank, "qk_nope_head_dim": plain, "v_head_dim": value}
+    return heads(count, count, rotary) | sizes | {"qk_rope_head_dim": rotary}
 
 
 def write_tiny(
@@ -30,12 +44,14 @@ def write_tiny(
     sharded=False,
     old_config=False,
     outlier_channels=(),
+    decisive=False,
     device="cpu",
     **settings,
 ):
     """Writes a model without a tokenizer and returns `folder`. `settings` go into its config.
 
     `outlier_channels` of the residual stream are far larger than the rest, as in trained models.
+    `decisive` routers have no near ties: see routing.py.
     `device` is where the weights are drawn.
     """
     sizes = TINY | (TINY_GPT2 if family == "gpt2" else TINY_LLAMA)
@@ -47,6 +63,8 @@ def write_tiny(
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, stored))
     _randomize(model, list(outlier_channels))
+    if decisive:
+        make_decisive(model)
     model.save_pretrained(folder, **({"max_shard_size": "200KB"} if sharded else {}))
     if old_config:
         _respell_config(folder)
@@ -63,13 +81,17 @@ def edit_config(folder, *, without=(), **changes):
 def _randomize(model, outlier_channels):
     """Gives every parameter a visible effect: constant norms and zero biases hide mistakes."""
     generator = torch.Generator(model.device).manual_seed(0)
-    transposed = model.config.model_type == "gpt2"
-    for name, parameter in model.named_parameters():
+    family = model.config.model_type
+    biases = [pair for pair in model.named_buffers() if pair[0].endswith("correction_bias")]
+    for name, parameter in [*model.named_parameters(), *biases]:
         values = torch.randn(parameter.shape, generator=generator, device=model.device)
-        if parameter.dim() == 1:
+        if parameter.dim() == 1 or name.endswith("bias"):
             values = 0.2 * values + name.endswith("weight")
         else:
-            values *= 1.5 / parameter.shape[0 if transposed and ".h." in name else 1] ** 0.5
+            transposed = ".h." in name or (family == "gpt_oss" and ".experts." in name)
+            values *= 1.5 / parameter.shape[-2 if transposed else -1] ** 0.5
+        if family == "gpt_oss":
+            values *= GPT_OSS_GAINS.get(name.rpartition(".")[2], 1)
         if name.endswith("embed_tokens.weight"):
             values[:, outlier_channels] *= OUTLIER_GAIN
         elif name.endswith(("o_proj.weight", "down_proj.weight")):
@@ -88,4 +110,7 @@ def _respell_config(folder):
         changes["rope_scaling"] = None if rope["type"] == "default" else rope
         if config.get("head_dim") == config["hidden_size"] // config["num_attention_heads"]:
             without.append("head_dim")
+    if config["model_type"] == "qwen3_moe":
+        changes["num_experts"] = config["num_local_experts"]
+        without.append("num_local_experts")
     edit_config(folder, without=without, **changes)

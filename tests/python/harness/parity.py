@@ -4,12 +4,19 @@ We sample a continuation, and the reference scores the same tokens, so one near 
 two down different paths. Prompt and generated tokens take different kernels and are judged apart.
 """
 
+import functools
 import random
 
 import torch
 
+from .checkpoints import TINY
+from .reference import Reference
+from .server import Server
+
+FLOAT32_TOLERANCE = 1e-3
 MAX_RATIO = 1.5  # Of our mean error to that of transformers in the same dtype.
 NEW_TOKENS = 64
+PROMPT_LENGTHS = [3, 70, 330]  # The last is past every tiny window and original RoPE length.
 TINY_FLAGS = ["--max-num-seqs", 4, "--max-num-batched-tokens", 192, "--kv-cache-tokens", 2048]
 
 
@@ -45,6 +52,19 @@ class Run:
     def reference_logprobs(self, dtype, **settings):
         reference = self._reference(dtype, **settings)
         return torch.cat([reference.logprobs(tokens) for tokens in self._sequences])
+
+
+def run_tiny(warploom, folder, device, dtype, reference=None):
+    """The reference reads `folder` too, unless one is given as for Run."""
+    server = Server(warploom, folder, "--device", device, "--dtype", dtype, *TINY_FLAGS)
+    reference = reference or functools.partial(Reference, folder, device=device)
+    return Run(server, reference, TINY["vocab_size"], PROMPT_LENGTHS)
+
+
+def check_float32(run, report):
+    error = run.errors.max().item()
+    report(max_error=error)
+    assert error <= FLOAT32_TOLERANCE
 
 
 def check_half(run, dtype, report):

@@ -1,4 +1,4 @@
-"""FP8 checkpoints in their published formats, and 8-bit arithmetic simulated in transformers."""
+"""Quantized checkpoints in their published formats, and 8-bit arithmetic in transformers."""
 
 import json
 import re
@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import FP4_VALUES, convert_moe_packed_tensors
 
 from .checkpoints import edit_config
 from .reference import Reference
@@ -14,8 +15,8 @@ from .reference import Reference
 FP8 = torch.float8_e4m3fn
 LARGEST = {"fp8": 448, "int8": 127}
 BLOCK = 128
-LAYER_MATRICES = r"_proj$"
-AFTER_A_NORM = r"([qkv]_proj|gate_proj|up_proj|lm_head)$"
+LAYER_MATRICES = r"_proj(_with_mqa)?$"
+AFTER_A_NORM = r"([qkv]_proj|q_[ab]_proj|_with_mqa|gate_proj|up_proj|lm_head)$"
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,33 @@ def _choose_scales(weight, form, generator):
     return used, scales.to(form.dtype)
 
 
+def _write_like(source, folder, tensors):
+    folder.mkdir(exist_ok=True)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text((source / "config.json").read_text())
+
+
+def write_mxfp4(source, folder):
+    """Writes gpt-oss to `folder` in MXFP4, and to `source` what transformers makes of that."""
+    tensors = load_file(source / "model.safetensors")
+    meant = dict(tensors)
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        blocks = tensors.pop(name).float().mT.unflatten(-1, (-1, 32))
+        exponents = blocks.abs().amax(-1).clamp(min=2**-125).log2().floor() - 2
+        distances = (blocks / exponents.exp2()[..., None])[..., None] - torch.tensor(FP4_VALUES)
+        codes = distances.abs().argmin(-1)
+        pair = [codes[..., ::2] + 16 * codes[..., 1::2], exponents + 127]
+        pair = [part.byte().contiguous() for part in pair]
+        tensors[f"{name}_blocks"], tensors[f"{name}_scales"] = pair
+        meant[name] = convert_moe_packed_tensors(*pair)
+    _write_like(source, folder, tensors)
+    _write_like(source, source, meant)
+    kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    config = {"quant_method": "mxfp4", "modules_to_not_convert": kept}
+    edit_config(folder, quantization_config=config, without=["dtype", "torch_dtype"])
+    return folder
+
+
 def write_float8(source, folder, form, modules=LAYER_MATRICES):
     """Writes the model in `source` to `folder` in FP8, and returns the weights that it means."""
     tensors = load_file(source / "model.safetensors")
@@ -66,9 +94,7 @@ def write_float8(source, folder, form, modules=LAYER_MATRICES):
         for pattern, extra in form.unused.items():
             if re.search(pattern, module):
                 tensors[re.sub(pattern, extra, module)] = torch.tensor(1e-3)
-    folder.mkdir()
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    (folder / "config.json").write_text((source / "config.json").read_text())
+    _write_like(source, folder, tensors)
     if form.key:
         edit_config(folder, **{form.key: form.config})
     else:
@@ -110,6 +136,31 @@ class Scheme:
         return None if re.search(AFTER_A_NORM, module) and not self.by_blocks else BLOCK
 
 
+class _SeparateExperts(torch.nn.ModuleList):
+    """transformers' fused experts as the modules that a checkpoint names, which can take hooks."""
+
+    def __init__(self, fused):
+        super().__init__()
+        for gate_up, down in zip(fused.gate_up_proj, fused.down_proj, strict=True):
+            names, weights = ("gate_proj", "up_proj", "down_proj"), (*gate_up.chunk(2), down)
+            self.append(torch.nn.ModuleDict(zip(names, map(self._linear, weights), strict=True)))
+
+    @staticmethod
+    def _linear(weight):
+        linear = torch.nn.Linear(*weight.mT.shape, bias=False, device="meta")
+        linear.weight = torch.nn.Parameter(weight.clone())
+        return linear
+
+    def forward(self, inputs, chosen, weights):
+        total = torch.zeros_like(inputs)
+        for index, expert in enumerate(self):
+            rows, choices = torch.where(chosen == index)
+            gate, up = expert.gate_proj(inputs[rows]), expert.up_proj(inputs[rows])
+            outputs = expert.down_proj(torch.nn.functional.silu(gate) * up)
+            total.index_add_(0, rows, (outputs * weights[rows, choices, None]).to(total.dtype))
+        return total
+
+
 class QuantizedReference(Reference):
     """A quantized product is taken in FP32, and only its result is rounded to `dtype`."""
 
@@ -119,6 +170,9 @@ class QuantizedReference(Reference):
         self._scheme = scheme
         own_dtype = getattr(torch, dtype)
         originals = load_file(folder / "model.safetensors")
+        if self._model.config.model_type != "gpt_oss":  # Its experts are never in 8 bits here.
+            for block in [it for it in self._model.modules() if hasattr(it, "experts")]:
+                block.experts = _SeparateExperts(block.experts)
         for name, module in self._model.named_modules():
             if name in (scheme.stored or {}):
                 weight = scheme.stored[name]

@@ -1,0 +1,242 @@
+#include "cuda/latent_attention.h"
+
+#include <algorithm>
+#include <numbers>
+
+#include "base/error.h"
+#include "cuda/gemm.h"
+#include "cuda/gpu.h"
+#include "cuda/matrices.h"
+#include "cuda/tensor_map.h"
+
+namespace warploom::cuda {
+namespace {
+
+// The expanded form takes so many heads at a time, which bounds the memory for keys and values.
+constexpr int kPassHeads = 16;
+constexpr size_t kValueBytes = 2;
+constexpr int kChunkValues = kGemmChunkBytes / kValueBytes;
+
+// In bytes, in the order in which they lie.
+struct Scratch {
+  size_t absorbed;
+  size_t context;
+  size_t expanded;  // Twice.
+  size_t parts;
+  size_t running;
+
+  explicit Scratch(const BackendOptions& options) {
+    const size_t heads = options.query_heads;
+    const size_t tokens = context_tokens(options.limits);
+    absorbed = kValueBytes * options.limits.rows * heads * kLatentRank;
+    context = kValueBytes * tokens * kLatentWidth;
+    expanded = kValueBytes * tokens * std::min<size_t>(heads, kPassHeads) * kPlainDim;
+    parts = sizeof(float) * kMaxParts * heads * part_floats(kLatentRank);
+    running = sizeof(float) * Gpu::use().multiprocessors() * kLatentQueryTile * kLatentRank;
+  }
+
+  size_t total() const { return absorbed + context + 2 * expanded + parts + running; }
+};
+
+// Each head's key rows, or its value rows, one head after another.
+MatrixSource half_of(const MatrixSource& weight, int half) {
+  const auto read = [&weight, half](int first, int rows, DType dtype, void* out) {
+    for (int row = first, count = 0; row < first + rows; row += count) {
+      count = std::min(first + rows - row, kPlainDim - row % kPlainDim);
+      weight.read((row / kPlainDim * 2 + half) * kPlainDim + row % kPlainDim, count, dtype,
+                  static_cast<std::byte*>(out) + size_of(dtype) * kLatentRank * (row - first));
+    }
+  };
+  return {weight.rows / 2, kLatentRank, read};
+}
+
+// Only in 16 bits.
+MatrixSource heads_transposed(const MatrixSource& keys) {
+  const auto read = [&keys](int first, int rows, DType dtype, void* out) {
+    std::vector<uint16_t> head(size_t{kPlainDim} * kLatentRank);
+    auto* next = static_cast<uint16_t*>(out);
+    for (int row = first; row < first + rows; ++row) {
+      if (row == first || row % kLatentRank == 0) {
+        keys.read(row / kLatentRank * kPlainDim, kPlainDim, dtype, head.data());
+      }
+      for (int col = 0; col < kPlainDim; ++col) *next++ = head[col * kLatentRank + row % kLatentRank];
+    }
+  };
+  return {keys.rows / kPlainDim * kLatentRank, kPlainDim, read};
+}
+
+// The same weight, of which each head reads only its own columns of the input.
+PackedLinear by_heads(PackedLinear weight, int head_rows, int head_stride) {
+  weight.head_rows = head_rows;
+  weight.head_stride = head_stride;
+  return weight;
+}
+
+PackedLinear some_heads(PackedLinear weight, int first, int heads) {
+  weight.weight += kValueBytes * weight.stride * first * kPlainDim;
+  weight.outputs = weight.weight_rows = heads * kPlainDim;
+  return weight;
+}
+
+HeadRows head_rows(const Matrix& matrix, int first_col, int head_stride) {
+  return {matrix.columns(first_col, 0).data, matrix.stride, head_stride};
+}
+
+CUtensorMap map_of(const Matrix& matrix, int rows, Extent box) {
+  return map_of_operand(matrix.data, kValueBytes * matrix.stride,
+                        {rows, matrix.cols / kChunkValues}, box);
+}
+
+float scale_log2_of(const LatentAttention& layer) {
+  return layer.scale * std::numbers::log2e_v<float>;
+}
+
+const PackedExpansion& expansion_of(const LatentAttention& layer) {
+  return static_cast<const PackedExpansion&>(*layer.expansion);
+}
+
+}  // namespace
+
+PackedExpansion load_expansion(WeightLoader& loader, const MatrixSource& weight) {
+  const MatrixSource keys = half_of(weight, 0);
+  return {{},
+          loader.load({keys}),
+          loader.load({half_of(weight, 1)}),
+          loader.load({heads_transposed(keys)})};
+}
+
+void PagedLatents::check(const LatentShape& shape) {
+  const auto& [rank, rotary, plain, value] = shape;
+  if (rank != kLatentRank || rotary != kLatentRotary || plain != kPlainDim || value != kPlainDim) {
+    throw InputError(
+        "the GPU takes a kv_lora_rank, qk_rope_head_dim, qk_nope_head_dim and v_head_dim of {}, "
+        "{}, {} and {}, not {}, {}, {} and {}; pass --device cpu",
+        kLatentRank, kLatentRotary, kPlainDim, kPlainDim, rank, rotary, plain, value);
+  }
+}
+
+size_t PagedLatents::scratch_bytes(const BackendOptions& options) {
+  return Scratch(options).total();
+}
+
+int PagedLatents::layer_launches(const BackendOptions& options) {
+  return 7 + 3 * ceil_div(options.query_heads, kPassHeads);
+}
+
+PagedLatents::PagedLatents(Stream& stream, const BackendOptions& options, int pages)
+    : options_(options),
+      pages_(pages),
+      cache_(allocate_device(size_t{kLatentPageBytes} * pages * options.cache.layers)),
+      scratch_(allocate_device(scratch_bytes(options))) {
+  const Scratch scratch(options);
+  stream.clear(scratch_.get(), scratch.total());
+  std::byte* next = scratch_.get();
+  const auto take = [&](size_t bytes) { return std::exchange(next, next + bytes); };
+  const auto matrix = [&](size_t bytes, int rows) {
+    const auto cols = static_cast<int>(bytes / kValueBytes / rows);
+    return Matrix{take(bytes), options.dtype, rows, cols, cols};
+  };
+  const int tokens = context_tokens(options.limits);
+  absorbed_ = matrix(scratch.absorbed, options.limits.rows);
+  context_ = matrix(scratch.context, tokens);
+  keys_ = matrix(scratch.expanded, tokens);
+  values_ = matrix(scratch.expanded, tokens);
+  parts_ = reinterpret_cast<float*>(take(scratch.parts));
+  running_ = reinterpret_cast<float*>(take(scratch.running));
+}
+
+AttentionShape PagedLatents::shape() const {
+  return {options_.query_heads, 1, Gpu::use().multiprocessors(), kLatentPageBytes, context_.rows};
+}
+
+// The absorbed form's last product also writes the prompts' rows that lie among its own.
+void PagedLatents::launch(Stream& stream, const DeviceStep* step, GraphShape graph,
+                          const LatentCall& call) const {
+  const auto& [layer, queries, latents, angles, out] = call;
+  stream.launch(typed("store_latents"), {graph.rows, kStoreLatentsThreads},
+                StoreLatentsParams{step,
+                                   latents.data,
+                                   latents.stride,
+                                   options_.query_heads,
+                                   head_rows(queries, kPlainDim, kExpandedDim),
+                                   {layer.latent_norm.weight, layer.latent_norm.epsilon,
+                                    static_cast<const float*>(angles.data), angles.stride},
+                                   cache_of(layer)});
+  absorb(stream, step, graph.rows, call);
+  if (!graph.decodes_alone) expand(stream, step, graph.rows, call);
+  if (out.codes.data != nullptr) launch_quantize(stream, &step->row_count, graph.rows, out);
+}
+
+void PagedLatents::launch_decode(Stream& stream, const DeviceStep* step,
+                                 const LatentAttention& layer, const Matrix& queries) const {
+  const int blocks = Gpu::use().multiprocessors();
+  const Matrix cache{cache_of(layer), options_.dtype, 0, kLatentWidth, kLatentWidth};
+  const LatentDecodeParams params{
+      .cache = map_of(cache, pages_ * kPageTokens, {kPageTokens, kLatentWidth / kChunkValues}),
+      .step = step,
+      .latent_queries = head_rows(absorbed_, 0, kLatentRank),
+      .rotary_queries = head_rows(queries, kPlainDim, kExpandedDim),
+      .out = head_rows(absorbed_, 0, kLatentRank),
+      .parts = parts_,
+      .running = running_,
+      .heads = options_.query_heads,
+      .scale_log2 = scale_log2_of(layer),
+      .slack = kSlackLog2 / scale_log2_of(layer)};
+  stream.launch(typed("latent_decode"), {blocks, kLatentDecodeThreads, kLatentDecodeSharedBytes},
+                params);
+  stream.launch(typed("merge_latent_parts"), {8 * blocks, kMergeLatentThreads}, params);
+}
+
+std::byte* PagedLatents::cache_of(const LatentAttention& layer) const {
+  return cache_.get() + size_t{kLatentPageBytes} * pages_ * layer.layer;
+}
+
+std::string PagedLatents::typed(std::string_view kernel) const {
+  return fmt::format("{}_{}", kernel, name_of(options_.dtype));
+}
+
+void PagedLatents::absorb(Stream& stream, const DeviceStep* step, int rows,
+                          const LatentCall& call) const {
+  const PackedExpansion& weights = expansion_of(call.layer);
+  launch_gemm(stream, {by_heads(weights.transposed_keys, kLatentRank, kExpandedDim), call.queries,
+                       absorbed_, &step->generated_end, rows});
+  launch_decode(stream, step, call.layer, call.queries);
+  launch_gemm(stream, {by_heads(weights.values, kPlainDim, kLatentRank), absorbed_,
+                       call.out.columns(0, call.out.cols), &step->generated_end, rows});
+}
+
+void PagedLatents::expand(Stream& stream, const DeviceStep* step, int rows,
+                          const LatentCall& call) const {
+  const PackedExpansion& weights = expansion_of(call.layer);
+  const int blocks = Gpu::use().multiprocessors();
+  const int tokens = context_.rows;
+  stream.launch("gather_context", {2 * blocks, kGatherContextThreads},
+                GatherContextParams{step, cache_of(call.layer), context_.data});
+
+  for (int first = 0; first < options_.query_heads; first += kPassHeads) {
+    const int heads = std::min(kPassHeads, options_.query_heads - first);
+    const auto project = [&](const PackedLinear& weight, const Matrix& out) {
+      launch_gemm(stream,
+                  {some_heads(weight, first, heads), context_, out, &step->context_rows, tokens});
+    };
+    project(weights.keys, keys_);
+    project(weights.values, values_);
+
+    constexpr Extent kPage{kPageTokens, 1};
+    const Matrix queries = call.queries.columns(first * kExpandedDim, heads * kExpandedDim);
+    stream.launch(
+        typed("latent_prefill"), {blocks, kLatentPrefillThreads, kLatentPrefillSharedBytes},
+        LatentPrefillParams{
+            .queries = map_of(queries, rows, {kQueryTile, kExpandedDim / kChunkValues}),
+            .plain_keys = map_of(keys_, tokens, kPage),
+            .rotary_keys = map_of(context_.columns(kLatentRank, kLatentRotary), tokens, kPage),
+            .values = map_of(values_, tokens, kPage),
+            .step = step,
+            .out = head_rows(call.out, first * kPlainDim, kPlainDim),
+            .heads = heads,
+            .scale_log2 = scale_log2_of(call.layer),
+            .slack = kSlackLog2 / scale_log2_of(call.layer)});
+  }
+}
+
+}  // namespace warploom::cuda

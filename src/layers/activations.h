@@ -1,0 +1,31 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "backend/backend.h"
+#include "layers/model_spec.h"
+
+namespace warploom {
+
+// What flows through a layer; all layers share one set. A block reads a form of `normed`, and adds
+// to a residual.
+class Activations {
+ public:
+  Activations(const ModelSpec& model, Backend& backend);
+
+  // A block's inner matrix. Those of one name and width are one, allocated on first use.
+  Matrix inner(const std::string& name, Rows rows, int cols, Role role);
+
+  Matrix residual;
+  Matrix normed;
+  std::optional<Matrix> angles;  // With RoPE.
+
+ private:
+  Backend& backend_;
+  std::map<std::pair<std::string, int>, Matrix> inner_;
+};
+
+}  // namespace warploom

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "backend/backend.h"
+#include "checkpoint/checkpoint.h"
+#include "layers/model_spec.h"
+
+namespace warploom {
+
+// Moves weights from a checkpoint into a back end.
+class Packer {
+ public:
+  Packer(const Checkpoint& checkpoint, Backend& backend, Quantization quantization)
+      : checkpoint_(checkpoint), backend_(backend), quantization_(quantization) {}
+
+  // These are never quantized.
+  const Linear& embedding(const TensorSpec& tensor) const;
+  const Linear& router(const ProjectionSpec& projection) const;
+  const Expansion& expansion(const TensorSpec& tensor) const;
+  const float* floats(const std::optional<TensorSpec>& tensor) const;  // Null for none.
+  Norm norm(const std::optional<NormSpec>& spec) const;
+
+  // INT8 converts it and FP8 does not. If `tied`, it is also read as an embedding.
+  const Linear& head(const TensorSpec& tensor, bool tied) const;
+  // One Linear whose rows are those of `parts`, in order.
+  const Linear& stack(std::span<const ProjectionSpec> parts) const;
+  // A block's last Linear, which adds to the residual.
+  const Linear& ending(const ProjectionSpec& projection) const;
+  // An MLP's first Linear, with its gate and activation.
+  const Linear& up(const MlpSpec& mlp) const;
+  const Linear& experts_up(std::span<const MlpSpec> mlps) const;
+  const Linear& experts_down(std::span<const MlpSpec> mlps) const;
+
+  Matrix input_for(const Linear& reader, const Matrix& matrix, Writer writer) const {
+    return backend_.input_for(reader, matrix, writer);
+  }
+
+ private:
+  Quantization held_as(const MatrixSource& weight) const;
+  LinearSource source_of(std::span<const ProjectionSpec> parts) const;
+  LinearSource up_source(const MlpSpec& mlp) const;
+  const Linear& experts(std::span<LinearSource> sources) const;
+
+  const Checkpoint& checkpoint_;
+  Backend& backend_;
+  Quantization quantization_;
+};
+
+}  // namespace warploom
