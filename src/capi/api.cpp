@@ -16,7 +16,6 @@ using namespace warploom::capi;  // NOLINT(google-build-using-namespace)
 struct warploom_engine : Dispatcher {  // NOLINT(readability-identifier-naming)
   using Dispatcher::Dispatcher;
 
-  const std::vector<TokenId> end_tokens = model().info().end_tokens;
   const std::string dtype{name_of(model().info().dtype)};
   const std::string quantization{name_of(model().info().quantization)};
   const std::string cache_dtype{name_of(model().info().cache_dtype)};
@@ -141,8 +140,8 @@ warploom_error* warploom_engine_get_info(warploom_engine* engine, warploom_engin
                   .kv_cache_tokens = known.kv_cache_tokens,
                   .has_tokenizer = model.tokenizer() != nullptr,
                   .has_chat_template = model.can_chat(),
-                  .end_tokens = engine->end_tokens.data(),
-                  .end_token_count = engine->end_tokens.size(),
+                  .end_tokens = known.end_tokens.data(),
+                  .end_token_count = known.end_tokens.size(),
                   .quantization = engine->quantization.c_str(),
                   .kv_cache_dtype = engine->cache_dtype.c_str()},
                  info, non_null(info, "info")->struct_size, "info");

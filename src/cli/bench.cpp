@@ -263,7 +263,8 @@ void bench_throughput(const BenchArguments& arguments) {
   const auto [seconds, experts_touched] = workload.run(requests, output, output).all;
   const EngineStats after = engine.stats();
   print(arguments, info,
-        fmt::format("output of {} requests, {} in, {} out", requests, input, output), experts_touched,
+        fmt::format("output of {} requests, {} in, {} out", requests, input, output),
+        experts_touched,
         {{"tokens_s", static_cast<double>(requests) * output / seconds},
          {"total_tokens_s", static_cast<double>(requests) * (input + output) / seconds},
          {"step_ms", seconds * 1e3 / static_cast<double>(after.steps - before.steps)},

@@ -39,7 +39,7 @@ TextEngine::TextEngine(const EngineOptions& options) {
   with_end_tokens.correct_end_tokens = [&](std::vector<TokenId>& tokens) {
     text.get();
     if (tokenizer_) std::ranges::copy(tokenizer_->end_tokens(), std::back_inserter(tokens));
-    dialect_->correct(tokens);
+    dialect_->correct_end_tokens(tokens);
   };
   try {
     engine_.emplace(with_end_tokens);

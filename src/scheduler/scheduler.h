@@ -125,7 +125,7 @@ class Scheduler {
 
   // Kept between calls for their capacity.
   Step step_;
-  PlannedStep planned_;  // Of step_, while it is planned.
+  PlannedStep planned_;   // Of step_, while it is planned.
   int prompt_pages_ = 0;  // Of step_, towards prompt_context_tokens.
   PageForecast forecast_;
   std::vector<RequestId> started_;

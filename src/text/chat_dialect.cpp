@@ -179,8 +179,8 @@ ChatDialect::~ChatDialect() = default;
 
 bool ChatDialect::has_template() const { return state_->chat_template.exists(); }
 
-void ChatDialect::correct(std::vector<TokenId>& end_tokens) const {
-  if (const auto& harmony = state_->harmony) harmony->correct(end_tokens);
+void ChatDialect::correct_end_tokens(std::vector<TokenId>& end_tokens) const {
+  if (const auto& harmony = state_->harmony) harmony->correct_end_tokens(end_tokens);
 }
 
 std::string ChatDialect::render(const Chat& chat) const {

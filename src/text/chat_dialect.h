@@ -27,7 +27,7 @@ class ChatDialect {
   bool has_template() const;
 
   // Makes the checkpoint's end tokens those that its format needs.
-  void correct(std::vector<TokenId>& end_tokens) const;
+  void correct_end_tokens(std::vector<TokenId>& end_tokens) const;
 
   // The prompt's text. Throws FieldError.
   std::string render(const Chat& chat) const;

@@ -69,13 +69,16 @@ class LarkWriter {
   Grammar harmony(const Chat& chat, const ReplySyntax& syntax, const std::string& text) {
     using enum HarmonyMarker;
     const auto [tokens, place] = syntax.harmony.value();
-    const auto mark = [&tokens = tokens](HarmonyMarker marker) { return lark_token(tokens[marker]); };
+    const auto mark = [&tokens = tokens](HarmonyMarker marker) {
+      return lark_token(tokens[marker]);
+    };
     const auto channel = [&](std::string_view name) {
       return mark(kChannel) + " " + lark_literal(name);
     };
     const std::string role = mark(kStart) + " " + lark_literal(kHarmonyRole);
     const std::string next = mark(kEnd) + " " + role;
-    const std::string body = rule(fmt::format(R"((" json" | " "? {} "json")? {})", mark(kConstrain), mark(kMessage)));
+    const std::string body =
+        rule(fmt::format(R"((" json" | " "? {} "json")? {})", mark(kConstrain), mark(kMessage)));
 
     std::vector<std::string> answers;
     for (const Tool& tool : chat.tools) {
@@ -96,7 +99,8 @@ class LarkWriter {
       start = thought + " " + answer;
     } else if (place == HarmonyPlace::kInText) {
       start = text;
-      if (!answers.empty()) start += fmt::format("{}{} {}", text.empty() ? "" : " | ", next, answer);
+      if (!answers.empty())
+        start += fmt::format("{}{} {}", text.empty() ? "" : " | ", next, answer);
     } else {
       start = fmt::format("{} ({} {} {})? {}", place == HarmonyPlace::kAfterRole ? "" : role,
                           channel(kAnalysisChannel), mark(kMessage), thought, answer);
@@ -197,7 +201,8 @@ std::shared_ptr<const TokenConstraint> chat_constraint(const Chat& chat, const R
   std::vector<std::string> answers;
   try {
     std::string text;
-    if (!must_call) text = lark.rule(chat.format ? lark_grammar(*chat.format) : std::string(kAnyText));
+    if (!must_call)
+      text = lark.rule(chat.format ? lark_grammar(*chat.format) : std::string(kAnyText));
     if (syntax.harmony) return compiler.compile(lark.harmony(chat, syntax, text), field);
     if (!text.empty()) answers.push_back(text);
     if (syntax.calls != nullptr) answers.push_back(lark.calls(chat, syntax));

@@ -19,7 +19,7 @@ struct TemplateNeeds {
   bool has_system_role = true;
   bool has_developer_role = false;
   bool reasoning_in_content = false;  // As a `thinking` part of it.
-  bool harmony = false;  // See harmony_prompt.h.
+  bool harmony = false;               // See harmony_prompt.h.
 };
 
 // Throws FieldError.

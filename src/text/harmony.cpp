@@ -10,8 +10,9 @@ namespace {
 using enum HarmonyMarker;
 
 // By HarmonyMarker.
-constexpr std::array<std::string_view, 7> kSpellings{
-    "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"};
+constexpr std::array<std::string_view, 7> kSpellings{"<|start|>",   "<|channel|>", "<|constrain|>",
+                                                     "<|message|>", "<|end|>",     "<|call|>",
+                                                     "<|return|>"};
 
 constexpr std::string_view spelling(HarmonyMarker marker) {
   return kSpellings[static_cast<size_t>(marker)];
@@ -35,7 +36,7 @@ std::optional<HarmonyMarker> HarmonyTokens::marker_of(TokenId token) const {
   return static_cast<HarmonyMarker>(found - tokens_.begin());
 }
 
-void HarmonyTokens::correct(std::vector<TokenId>& end_tokens) const {
+void HarmonyTokens::correct_end_tokens(std::vector<TokenId>& end_tokens) const {
   std::erase(end_tokens, (*this)[kEnd]);
   end_tokens.insert(end_tokens.end(), {(*this)[kReturn], (*this)[kCall]});
 }

@@ -34,7 +34,7 @@ class HarmonyTokens {
   std::optional<HarmonyMarker> marker_of(TokenId token) const;
 
   // Adds those that end a reply, and removes the one that ends only a message.
-  void correct(std::vector<TokenId>& end_tokens) const;
+  void correct_end_tokens(std::vector<TokenId>& end_tokens) const;
 
  private:
   std::array<TokenId, static_cast<size_t>(HarmonyMarker::kReturn) + 1> tokens_{};

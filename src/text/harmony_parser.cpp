@@ -68,7 +68,8 @@ std::vector<ReplyPart> HarmonyParser::add(HarmonyMarker marker) {
   } else if (marker != kConstrain) {
     // Models sometimes leave out the end of one message, or the start of the next.
     end_message();
-    if (!ended()) phase_ = marker == kStart || marker == kChannel ? Phase::kHeader : Phase::kUnmarked;
+    if (!ended())
+      phase_ = marker == kStart || marker == kChannel ? Phase::kHeader : Phase::kUnmarked;
   }
   return std::exchange(parts_, {});
 }
@@ -84,6 +85,7 @@ void HarmonyParser::read(std::string_view text) {
     case Phase::kHeader: {
       header_ += text;
       const std::string_view start = without_leading_space(header_).substr(0, kRecipientKey.size());
+      if (start == kRecipientKey) phase_ = Phase::kHeader;
       const bool is_header = in_header() || kRecipientKey.starts_with(start);
       if (!is_header || header_.size() > kMaxHeaderBytes) spill_header(Kind::kText);
       break;
@@ -126,7 +128,6 @@ void HarmonyParser::end_header() {
   name.remove_prefix(kRecipientKey.size());
   const bool is_function = name.starts_with(kFunctionsPrefix);
   if (is_function) name.remove_prefix(kFunctionsPrefix.size());
-  phase_ = Phase::kHeader;
   if (syntax_.calls != nullptr && is_tool_name(name) &&
       (is_function || syntax_.tools->contains(name))) {
     tool_ = name;

@@ -23,13 +23,15 @@ class HarmonyParser {
   std::vector<ReplyPart> finish();
 
   bool in_header() const { return phase_ == Phase::kHeader; }
-  bool in_reasoning() const { return phase_ == Phase::kBody && kind_ == ReplyPart::Kind::kReasoning; }
+  bool in_reasoning() const {
+    return phase_ == Phase::kBody && kind_ == ReplyPart::Kind::kReasoning;
+  }
   bool ended() const { return phase_ == Phase::kEnded; }
   bool called_tools() const { return calls_ > 0 && phase_ != Phase::kArguments; }
 
  private:
   enum class Phase {
-    kUnmarked,  // No marker has begun a header, though a recipient may.
+    kUnmarked,  // Text, unless a marker or a recipient begins a header.
     kHeader,
     kBeforeArguments,
     kArguments,

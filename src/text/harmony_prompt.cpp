@@ -4,10 +4,16 @@
 #include <string>
 #include <utility>
 
+#include "base/error.h"
+
 namespace warploom {
 namespace {
 
 using Json = nlohmann::ordered_json;
+
+std::string json_of(const Json& value) {
+  return value.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
 
 void add_paragraph(Json& text, const Json& more) {
   auto& joined = text.get_ref<std::string&>();
@@ -33,7 +39,8 @@ Json fitted_messages(Json messages) {
     }
     fitted.push_back(std::move(message));
   }
-  if (fitted[0]["content"] == "" && fitted.size() > 1) fitted.erase(0);
+  const bool has_instructions = !fitted[0]["content"].get_ref<const std::string&>().empty();
+  if (!has_instructions && fitted.size() > 1) fitted.erase(0);
   return fitted;
 }
 
@@ -45,7 +52,7 @@ void fit_function(Json& function) {
   for (Json& property : function[properties]) {
     const bool is_choice = property.contains("enum") || property.contains("oneOf");
     if (is_choice && property.contains("default") && !property["default"].is_string()) {
-      property["default"] = property["default"].dump(-1, ' ', false, Json::error_handler_t::replace);
+      property["default"] = json_of(property["default"]);
     }
   }
 }
@@ -54,6 +61,10 @@ void fit_function(Json& function) {
 void fit_effort(Json& effort) {
   if (effort == "none" || effort == "minimal") effort = "low";
   if (effort == "xhigh" || effort == "max") effort = "high";
+  if (effort != "low" && effort != "medium" && effort != "high") {
+    throw FieldError("reasoning_effort", "the reasoning effort is {:.64}; use low, medium or high",
+                     json_of(effort));
+  }
 }
 
 }  // namespace

@@ -36,11 +36,11 @@ ReplyReader::ReplyReader(const Tokenizer& tokenizer, const ReplySyntax& syntax,
 
 std::vector<ReplyPart> ReplyReader::add(TokenId token) {
   if (const auto marker = marker_of(token)) return add_marker(token, *marker);
-  const auto* harmony = std::get_if<HarmonyParser>(&parser_);
-  const bool in_header = harmony != nullptr && harmony->in_header();
-  const std::string text = text_.add(token, /*may_stop=*/!in_header);
+  const bool was_in_header = in_header();
+  std::vector<ReplyPart> parts = parse(text_.add(token, /*may_stop=*/!was_in_header));
   last_characters_ = text_.last_characters();
-  return parse(text);
+  if (in_header() && !was_in_header) add_all(parts, parse(text_.finish()));
+  return parts;
 }
 
 std::vector<ReplyPart> ReplyReader::add_without_text(TokenId token) {
@@ -66,6 +66,10 @@ bool ReplyReader::ended() const {
 
 bool ReplyReader::called_tools() const {
   return std::visit([](const auto& parser) { return parser.called_tools(); }, parser_);
+}
+
+bool ReplyReader::in_header() const {
+  return harmony_ && std::get<HarmonyParser>(parser_).in_header();
 }
 
 std::optional<HarmonyMarker> ReplyReader::marker_of(TokenId token) const {

@@ -31,6 +31,7 @@ class ReplyReader {
   bool called_tools() const;
 
  private:
+  bool in_header() const;  // Stop strings do not apply there.
   std::optional<HarmonyMarker> marker_of(TokenId token) const;
   std::vector<ReplyPart> add_marker(TokenId token, HarmonyMarker marker);
   std::vector<ReplyPart> parse(const std::string& text);

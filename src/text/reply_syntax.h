@@ -24,7 +24,7 @@ struct ReplySyntax {
   const ToolFormat* calls = nullptr;
   std::shared_ptr<const ToolTypes> tools;  // With `calls`.
   bool parallel_calls = true;
-  bool calls_after_text = true;  // If not, a marker within the text is text.
+  bool calls_after_text = true;          // If not, a marker within the text is text.
   std::optional<HarmonySyntax> harmony;  // Then `reasoning` is null.
 };
 

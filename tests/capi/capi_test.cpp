@@ -21,10 +21,10 @@ using namespace std::chrono_literals;
 constexpr int32_t kEnd = 2;
 
 struct TinyModel {
-  TinyModel() {
+  explicit TinyModel(const std::string& chat_template = "qwen") {
     fs::create_directory(folder);
     fs::copy(TEXT_DATA "/markers/tokenizer.json", folder);
-    fs::copy(TEXT_DATA "/chat/qwen.jinja", folder / "chat_template.jinja");
+    fs::copy(TEXT_DATA "/chat/" + chat_template + ".jinja", folder / "chat_template.jinja");
     std::ofstream(folder / "config.json") << R"({
         "model_type": "mistral", "architectures": ["MistralForCausalLM"], "hidden_act": "silu",
         "num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 128, "vocab_size": 320,
@@ -43,12 +43,12 @@ const fs::path& tiny_model() {
   return model.folder;
 }
 
-Executor open(Options options = {}) {
+Executor open(Options options = {}, const fs::path& model = tiny_model()) {
   options.device = "cpu";
   options.threads = 1;
   options.kv_cache_tokens = 32768;
   options.random_weights = true;
-  return Executor(tiny_model(), std::move(options));
+  return Executor(model, std::move(options));
 }
 
 Request greedy(int32_t max_tokens = 8) {
@@ -153,6 +153,42 @@ TEST(Library, ChatsWithToolsAndFormats) {
   EXPECT_STREQ(call->tool_calls[0].name, "ping");
   EXPECT_EQ(fault_of([&] { executor.submit({ChatJson{messages + R"(, "seed": 1})"}}); }),
             invalid("chat_json"));
+}
+
+TEST(Library, ReadsTheChannelsOfHarmony) {
+  const TinyModel model("harmony");
+  Executor executor = open({}, model.folder);
+  const Tokens script = executor.tokenize(
+      "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary<|message|>"
+      "Wait.<|end|><|start|>assistant<|channel|>commentary to=functions.ping<|message|>{}<|call|>",
+      /*add_special_tokens=*/false);
+  Request request{.prompt = ChatJson{R"({"messages": [{"role": "user", "content": "hi"}],
+      "tools": [{"type": "function", "function": {"name": "ping"}}]})"},
+                  .max_tokens = 200};
+  request.mask = [&](const int32_t*, size_t count, uint32_t* mask, size_t words) {
+    only(script.at(count))(nullptr, 0, mask, words);
+  };
+  for (const bool stream : {false, true}) {
+    request.stream = stream;
+    const RequestId id = executor.submit(request);
+    std::string reasoning;
+    std::string text;
+    std::string call;
+    FinishReason finish = FinishReason::kNone;
+    while (finish == FinishReason::kNone) {
+      const Event event = executor.wait(id).value();
+      reasoning += event.reasoning();
+      text += event.text();
+      for (size_t i = 0; i < event->tool_call_count; ++i) {
+        call.append(event->tool_calls[i].name).append(event->tool_calls[i].arguments);
+      }
+      finish = event.finish_reason();
+    }
+    EXPECT_EQ(reasoning, "Hm.");
+    EXPECT_EQ(text, "Wait.");
+    EXPECT_EQ(call, "ping{}");
+    EXPECT_EQ(finish, FinishReason::kToolCalls);
+  }
 }
 
 TEST(Library, AMaskChoosesTokensAndFailsAlone) {

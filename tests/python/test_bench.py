@@ -9,14 +9,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from harness.server import Server
+from harness.tiny import write_config
 
 pytestmark = pytest.mark.sanitize
 
 
 @pytest.fixture
 def bench(warploom, tiny):
-    def run(arguments):
-        command = [warploom, "bench", *arguments.split(), tiny, "--random-weights", "--device=cpu"]
+    def run(arguments, model=tiny):
+        command = [warploom, "bench", *arguments.split(), model, "--random-weights", "--device=cpu"]
         return subprocess.run(command, capture_output=True, text=True, timeout=60)
 
     return run
@@ -33,6 +34,27 @@ def test_step_counts_the_tokens_of_its_phase(bench, tiny, phase, step_tokens):
     assert got["tokens_s"] * got["step_ms"] / 1000 == pytest.approx(step_tokens)
     assert (got["phase"], got["batch"], got["length"]) == (phase, 3, 20)
     assert (got["model"], got["dtype"]) == (str(tiny), "bfloat16")
+    assert "experts_touched" not in got
+
+
+def test_experts_are_counted_for_each_layer_and_step(bench, warploom, tmp_path):
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "num_hidden_layers": 3}
+    model = write_config(tmp_path, model_type="mixtral", num_key_value_heads=1, **experts)
+
+    def touched(arguments):
+        return figures(bench(f"{arguments} --json", model))["experts_touched"]
+
+    assert touched("step --phase decode --batch 1 --length 200") == 2  # The prompt does not count.
+    assert 2 < touched("throughput --input 20 --output 5 --requests 8") <= 4
+    assert (
+        ", 2.0 experts a layer" in bench("step --phase prefill --batch 1 --length 1", model).stdout
+    )
+
+    with Server(warploom, model, "--random-weights", "--device", "cpu") as server:
+        server.complete(prompt=[5], max_tokens=7, ignore_eos=True)
+        metrics = server.metrics()
+    assert metrics["warploom:expert_routings_total"] == 7 * 3
+    assert metrics["warploom:experts_touched_total"] == 7 * 3 * 2
 
 
 def test_a_large_batch_raises_the_default_number_of_sequences(bench):

@@ -41,7 +41,10 @@ ScoredToken score(uint64_t logits, TokenId token, int top_logprobs) {
 }  // namespace
 
 FakeDevice::FakeDevice(StepLimits limits, int pages, int prompt_context_tokens)
-    : limits_(limits), prompt_context_tokens_(prompt_context_tokens), cells_(pages * kPageTokens), slots_(limits.slots) {}
+    : limits_(limits),
+      prompt_context_tokens_(prompt_context_tokens),
+      cells_(pages * kPageTokens),
+      slots_(limits.slots) {}
 
 void FakeDevice::check(const Step& step) const {
   ASSERT_FALSE(step.sequences.empty());
@@ -82,8 +85,9 @@ std::vector<uint64_t> FakeDevice::forward(const Step& step) {
       const TokenId token = step.tokens[sequence.first_row + i];
       Cell& stored = cell(step, sequence, sequence.first_position + i);
       EXPECT_NE(std::exchange(stored.written_in_step, steps_), steps_) << "two rows share a cell";
-      stored.first_layer = value_of(token == kTokenFromSlot ? slots_.at(sequence.slot).token : token,
-                                    prompt_context_tokens_ != 0 && i >= sequence.prompt_rows);
+      stored.first_layer =
+          value_of(token == kTokenFromSlot ? slots_.at(sequence.slot).token : token,
+                   prompt_context_tokens_ != 0 && i >= sequence.prompt_rows);
     }
   }
   const auto attend = [&](uint64_t Cell::* layer, const auto& write) {

@@ -57,16 +57,16 @@ class Simulation {
   SchedulerOptions random_options() {
     const int slots = between(1, only_fixed_lengths_ ? 8 : 12);  // Too few for a thin batch.
     const int context = between(100, 400);
-    return {.limits = {.slots = slots,
-                       .rows = one_in(4) ? between(1, 8) : between(9, 600),
-                       .outputs = slots + (one_in(3) ? 0 : between(1, 100)),
-                       .sequence_tokens = context},
-            .pages = pages_for(context) + between(0, one_in(4) ? 60 : 12),
-            .idle_budget = one_in(3) ? between(0, 4) : kUnlimitedPages,
-            .prefix_caching = !one_in(5),
-            .prompt_context_tokens =
-                one_in(2) ? 0 : pages_for(context) * kPageTokens + between(0, 200),
-            .vocabulary = kFakeVocabulary};
+    return {
+        .limits = {.slots = slots,
+                   .rows = one_in(4) ? between(1, 8) : between(9, 600),
+                   .outputs = slots + (one_in(3) ? 0 : between(1, 100)),
+                   .sequence_tokens = context},
+        .pages = pages_for(context) + between(0, one_in(4) ? 60 : 12),
+        .idle_budget = one_in(3) ? between(0, 4) : kUnlimitedPages,
+        .prefix_caching = !one_in(5),
+        .prompt_context_tokens = one_in(2) ? 0 : pages_for(context) * kPageTokens + between(0, 200),
+        .vocabulary = kFakeVocabulary};
   }
 
   Reply reply_alone(const Request& request, int context_tokens) const {

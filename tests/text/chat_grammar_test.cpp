@@ -4,6 +4,7 @@
 
 #include "text/chat_dialect.h"
 #include "text/json_text.h"
+#include "text/matched_reply.h"
 #include "text/parsed_reply.h"
 #include "text/reply_text.h"
 
@@ -26,32 +27,8 @@ class Forced : public testing::TestWithParam<std::tuple<std::string, std::string
     constraint = chat_constraint(chat, syntax, tokenizer, compiler);
   }
 
-  // With -1 for the reply's end.
-  std::vector<TokenId> allowed(TokenMatcher& matcher) const {
-    std::vector<MaskWord> mask(mask_words(tokenizer.size()), ~MaskWord{0});
-    std::vector<TokenId> tokens;
-    if (matcher.narrow(mask)) tokens.push_back(-1);
-    for (TokenId token = 0; token < tokenizer.size(); ++token) {
-      if (allows(mask.data(), token) && token != tokenizer.end_tokens().at(0)) {
-        tokens.push_back(token);
-      }
-    }
-    return tokens;
-  }
-
-  // Null unless the constraint allows `text`.
-  std::unique_ptr<TokenMatcher> after(const std::string& text) const {
-    auto matcher = constraint->start();
-    for (const TokenId token : tokenizer.encode(text, SpecialTokens::kWithout)) {
-      if (std::ranges::count(allowed(*matcher), token) == 0) return nullptr;
-      matcher->accept(token);
-    }
-    return matcher;
-  }
-
   bool accepts(const std::string& text) const {
-    const auto matcher = after(text);
-    return matcher && allowed(*matcher).at(0) == -1;
+    return is_whole_reply(*constraint, tokenizer, text);
   }
 
   std::string thought() const {
@@ -63,14 +40,14 @@ class Forced : public testing::TestWithParam<std::tuple<std::string, std::string
 
   // What a model that knows nothing would write after its reasoning.
   ParsedReply random_reply() {
-    const auto matcher = after(thought());
+    const auto matcher = matcher_after(*constraint, tokenizer, thought());
     if (!matcher) throw Error("the reasoning is refused");
     ReplyText text(tokenizer, {}, {}, {.markers = syntax.calls->markers});
     std::vector<std::string> chunks{thought()};
     for (;;) {
-      const std::vector<TokenId> tokens = allowed(*matcher);
+      const std::vector<TokenId> tokens = allowed_tokens(*matcher, tokenizer);
       const TokenId token = tokens.at(random() % std::max<size_t>(tokens.size(), 1));
-      if (token < 0) return {syntax, chunks};
+      if (token == kReplyEnd) return {syntax, chunks};
       matcher->accept(token);
       chunks.push_back(text.add(token));
     }

@@ -40,6 +40,7 @@ struct ParsedReply {
   std::vector<ReplyPart> parts;  // Joined.
   bool called_tools = false;
 
+  ParsedReply() = default;
   ParsedReply(const ReplySyntax& syntax, const std::vector<std::string>& chunks) {
     ReplyParser parser(syntax);
     for (const std::string& chunk : chunks) add(parser.add(chunk));
@@ -48,10 +49,7 @@ struct ParsedReply {
   }
 
   void add(const std::vector<ReplyPart>& more) {
-    for (const ReplyPart& part : more) {
-      if (parts.empty() || parts.back().kind != part.kind) parts.push_back({part.kind});
-      parts.back().text += part.text;
-    }
+    for (const ReplyPart& part : more) add_part(parts, part.kind, part.text);
   }
 
   std::string summary() const {

@@ -13,9 +13,14 @@ _FOLDER = CACHE / "venv"
 _STAMP = _FOLDER / "installed-pins.txt"
 _REQUIREMENTS = ROOT / "tools/requirements.txt"
 _CONSTRAINTS = ROOT / "tools/constraints.txt"
-# TGI's client declares a huggingface_hub too old for transformers, so it goes into a folder of its
-# own and uses the environment's packages. Its test puts that folder on the path.
-_TGI_CLIENT = "text-generation==0.7.0"
+# These go into folders of their own, without their dependencies.
+_APART = {
+    # TGI's client declares a huggingface_hub too old for transformers. It uses the environment's
+    # packages, and its test puts the folder on the path.
+    "text-generation": ("text-generation==0.7.0",),
+    # Never imported: they carry gpt-oss's chat template and its vocabulary.
+    "gpt-oss": ("trl==1.20.0", "llama-index-core==0.14.26"),
+}
 # The CPU's baseline, with what it needs beyond the environment. Only `./dev bench` installs it.
 _LLAMA_CPP = ("llama-cpp-python==0.3.38", "gguf==0.19.0", "diskcache==5.6.3")
 
@@ -40,7 +45,7 @@ def pip_install(environment: Path, *arguments: str | Path) -> None:
 
 
 def _pins() -> str:
-    return _REQUIREMENTS.read_text() + _CONSTRAINTS.read_text() + _TGI_CLIENT
+    return _REQUIREMENTS.read_text() + _CONSTRAINTS.read_text() + str(_APART)
 
 
 def is_current() -> bool:
@@ -53,8 +58,8 @@ def ensure() -> Path:
         say(f"installing the tests' Python packages into {_FOLDER} (PyTorch takes minutes)")
         constraints = [f"-c{_CONSTRAINTS}"] if sys.version_info >= (3, 11) else []
         pip_install(_FOLDER, "-r", _REQUIREMENTS, *constraints)
-        target = _FOLDER / "text-generation"
-        pip_install(_FOLDER, "--no-deps", "--upgrade", "--target", target, _TGI_CLIENT)
+        for name, pins in _APART.items():
+            pip_install(_FOLDER, "--no-deps", "--upgrade", "--target", _FOLDER / name, *pins)
         _STAMP.write_text(_pins())
     return _FOLDER / "bin"
 

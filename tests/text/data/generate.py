@@ -13,6 +13,8 @@ HERE = Path(__file__).parent
 WORDS = ["Hello", "world", "stop", "st", "op", "é", "ab"]
 MARKERS = [
     *["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"],
+    *["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"],
+    *["<|end|>", "<|call|>", "<|return|>"],
     *["[THINK]", "[/THINK]", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"],
     *(
         f"<｜tool▁{name}｜>"
@@ -129,6 +131,8 @@ tools = [
     {"type": "function", "function": {"name": "now", "parameters": {}}},
 ]
 for path in (HERE / "chat").glob("*.jinja"):
+    if path.stem == "harmony":  # test_server_harmony.py compares the published template.
+        continue
     rendered = [
         oracle.apply_chat_template(
             conversation(path.stem),
