@@ -43,7 +43,8 @@ class CpuBackend final : public Backend {
   }
 
   size_t free_bytes() const override {
-    const size_t taken = weights_.bytes() + matrices_.bytes() + sampler_.bytes() + attention_.cache_bytes();
+    const size_t taken =
+        weights_.bytes() + matrices_.bytes() + sampler_.bytes() + attention_.cache_bytes();
     return memory_bytes_ - std::min(memory_bytes_, taken);
   }
 

@@ -10,16 +10,16 @@ namespace warploom::cpu {
 
 inline constexpr int kInt8Group = 4;
 inline constexpr int kInt8Offset = 128;  // Added to INT8 weights: VNNI wants one side unsigned.
-inline constexpr int kMxGroup = 8;  // The codes that fill a lane.
+inline constexpr int kMxGroup = 8;       // The codes that fill a lane.
 
 // A panel holds the weights of two vectors of outputs, as [depth / group][2 * lanes][group], so a
 // thread reads one sequential stream. When gated, one vector is the gate and the other its up
 // projection. The bytes that pad the last panel and the depth are zero.
 struct PackedLinear : Linear {
   const std::byte* weights = nullptr;
-  const float* scales = nullptr;  // [panels][scale_blocks][2 * lanes], or null.
+  const float* scales = nullptr;       // [panels][scale_blocks][2 * lanes], or null.
   const uint8_t* exponents = nullptr;  // MXFP4: [panels][depth / kMxBlock][2 * lanes]
-  const float* bias = nullptr;    // [panels][2 * lanes], or null.
+  const float* bias = nullptr;         // [panels][2 * lanes], or null.
   int panels = 0;
   int depth = 0;  // `inputs`, padded.
   int group = 0;

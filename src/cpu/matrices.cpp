@@ -45,8 +45,7 @@ Matrix Matrices::with_codes(const Matrix& matrix, Quantization quantization, Sca
 void Matrices::write(const Matrix& matrix, std::span<const float> values) const {
   const auto cols = static_cast<size_t>(matrix.cols);
   for (int row = 0; row * cols < values.size(); ++row) {
-    convert(&values[row * cols], DType::kFloat32,
-            rows_from(matrix, row).data, matrix.dtype, cols);
+    convert(&values[row * cols], DType::kFloat32, rows_from(matrix, row).data, matrix.dtype, cols);
     if (matrix.codes.data != nullptr) kernels_.quantize_row(matrix, row);
   }
 }
@@ -64,7 +63,8 @@ std::vector<float> Matrices::read(const Matrix& matrix, int rows) const {
     if (int8) {
       std::copy_n(static_cast<const int8_t*>(data) + row * stride, cols, to);
     } else {
-      convert(static_cast<std::byte*>(data) + size_of(dtype) * row * stride, dtype, to, DType::kFloat32, cols);
+      convert(static_cast<std::byte*>(data) + size_of(dtype) * row * stride, dtype, to,
+              DType::kFloat32, cols);
     }
     if (codes.data == nullptr) continue;
     const auto* blocks = reinterpret_cast<InputBlock*>(codes.scales) + row * stride / kInt8Block;

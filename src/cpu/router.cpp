@@ -75,8 +75,9 @@ std::span<int> eligible(const ExpertGroups& rule, std::span<const float> keys,
 Router::Router(ExpertsShape shape, const Kernels& kernels, ThreadPool& pool)
     : shape_(shape), kernels_(kernels), pool_(pool) {
   if (shape.experts > kMaxExperts || shape.top_k > std::min(shape.experts, kMaxTopK)) {
-    throw InputError("the model chooses {} of {} experts; use one that chooses up to {} of up to {}",
-                     shape.top_k, shape.experts, kMaxTopK, kMaxExperts);
+    throw InputError(
+        "the model chooses {} of {} experts; use one that chooses up to {} of up to {}",
+        shape.top_k, shape.experts, kMaxTopK, kMaxExperts);
   }
 }
 
@@ -87,7 +88,8 @@ void Router::choose(const Routing& routing, const float* logits, Choice* choices
 
   std::array<float, kMaxExperts> keys;
   for (size_t i = 0; i < experts; ++i) {
-    keys[i] = as_key(scores[i] + (routing.selection_bias != nullptr ? routing.selection_bias[i] : 0));
+    keys[i] =
+        as_key(scores[i] + (routing.selection_bias != nullptr ? routing.selection_bias[i] : 0));
   }
   std::array<int, kMaxExperts> best;
   sort_best(eligible(routing.groups, {keys.data(), experts}, best), shape_.top_k, keys.data());

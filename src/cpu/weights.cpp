@@ -62,9 +62,11 @@ bool keeps_codes(const LinearSource& source) {
 }
 
 MatrixSource source_of(const float* values, int rows, int cols) {
-  return {rows, cols, [values, width = static_cast<size_t>(cols)](int first, int count, DType dtype, void* out) {
-            convert(values + first * width, DType::kFloat32, out, dtype, count * width);
-          }};
+  return {
+      rows, cols,
+      [values, width = static_cast<size_t>(cols)](int first, int count, DType dtype, void* out) {
+        convert(values + first * width, DType::kFloat32, out, dtype, count * width);
+      }};
 }
 
 }  // namespace
@@ -131,7 +133,8 @@ const PackedLinear& Weights::pack(const LinearSource& source, ThreadPool& pool) 
   if (packed.scale_blocks > 0) {
     scales = reinterpret_cast<float*>(take(sizeof(float) * columns * packed.scale_blocks));
   }
-  const int mx_blocks = packed.quantization == Quantization::kMxFloat4 ? packed.depth / kMxBlock : 0;
+  const int mx_blocks =
+      packed.quantization == Quantization::kMxFloat4 ? packed.depth / kMxBlock : 0;
   auto* exponents = reinterpret_cast<uint8_t*>(take(columns * mx_blocks));
   std::byte* weights = take(columns * packed.depth * packed.value_bits / 8);
   packed.exponents = exponents;

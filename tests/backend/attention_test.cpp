@@ -23,6 +23,7 @@ struct Shape {
   bool float8_cache = false;
   // Scores start far below zero, and rise and fall by far more than they vary.
   bool climbs = false;
+  bool sinks = false;
 
   int qkv_cols() const { return (query_heads + 2 * kv_heads) * head_dim; }
   int out_cols() const { return query_heads * head_dim; }
@@ -34,6 +35,7 @@ struct Inputs {
   std::vector<float> frequencies;
   std::vector<float> query_norm;
   std::vector<float> key_norm;
+  std::vector<float> sinks;
 };
 
 std::vector<double> head_of(const Shape& shape, const Inputs& inputs, int position, int head) {
@@ -87,7 +89,7 @@ std::vector<double> reference(const Shape& shape, const Inputs& inputs, const Ca
   for (int head = 0; head < shape.query_heads; ++head) {
     const int kv_head = head / (shape.query_heads / shape.kv_heads);
     const std::vector<double> query = prepared(shape, inputs, position, head);
-    double total = 0;
+    double total = shape.sinks ? std::exp(double{inputs.sinks[head]}) : 0;
     for (int key = first; key <= position; ++key) {
       double score = 0;
       for (int i = 0; i < shape.head_dim; ++i) {
@@ -125,6 +127,7 @@ class Runner {
       layer_.query_norm = {Norm::Kind::kRms, kEpsilon, backend_->pack_floats(inputs.query_norm)};
       layer_.key_norm = {Norm::Kind::kRms, kEpsilon, backend_->pack_floats(inputs.key_norm)};
     }
+    if (shape.sinks) layer_.sinks = backend_->pack_floats(inputs.sinks);
     out_ = backend_->input_for(pack_reader(*backend_, out_.cols, reader), out_, Writer::kAttention);
     backend_->start(kSequences * pages_each_, [this] {
       if (shape_.rotary) backend_->rotary_angles(rotary_, angles_);
@@ -229,6 +232,11 @@ class AttentionTest : public BackendTest {
     for (int i = 0; i < shape.head_dim; i += 2) {
       inputs.frequencies.push_back(static_cast<float>(std::pow(1e4, -1.0 * i / shape.head_dim)));
     }
+    // Some weigh as much as ten keys, some as thousands, and two are beyond the range of exp.
+    constexpr std::array kSinks{2.5F, 7.25F, -100.0F, 100.0F, 5.0F, 0.0F, 8.5F};
+    for (int head = 0; head < shape.query_heads; ++head) {
+      inputs.sinks.push_back(kSinks[head % kSinks.size()]);
+    }
     for (int position = 0; shape.climbs && position < shape.length; ++position) {
       constexpr std::array kSlopes{8.0F, -8.0F, 1.0F, 0.0F};
       const int height = position / 40 * 4 % 48 - 24;
@@ -261,12 +269,12 @@ class AttentionTest : public BackendTest {
     auto runner = make_runner(shape, inputs);
     std::vector<float> whole = runner->attend({{shape.length}})[0];
     const Cached cached(shape, inputs);
+    ErrorBound errors(bound(shape));
     for (int position = shape.length - 1; position >= 0; position -= shape.length / 12 + 1) {
-      EXPECT_LT(relative_error(rows_of(whole, shape.out_cols(), position),
-                               reference(shape, inputs, cached, position)),
-                bound(shape))
-          << "position " << position;
+      errors.add("position " + std::to_string(position), rows_of(whole, shape.out_cols(), position),
+                 reference(shape, inputs, cached, position));
     }
+    EXPECT_TRUE(errors.holds());
     if (reader != Quantization::kNone) {
       runner = make_runner(shape, inputs, reader);
       const std::vector<float> plain = std::exchange(whole, runner->attend({{shape.length}})[0]);
@@ -277,11 +285,11 @@ class AttentionTest : public BackendTest {
     const int stride = shape.length / 4;
     for (const auto& output :
          runner->attend({{stride, 1, 1, 3}, {1, 63, 1, 1, stride}, {7, 1, 1, stride + 57, 64}})) {
-      EXPECT_TRUE(same_bits(output, whole));
+      EXPECT_TRUE(same_bits(output, whole, shape.out_cols()));
     }
     // One sequence alone, with single rows on both sides of a page's end.
-    EXPECT_TRUE(
-        same_bits(runner->attend({{1, 1, 60, 1, 1, 1, 1, 62 + stride / 64 * 64}})[0], whole));
+    EXPECT_TRUE(same_bits(runner->attend({{1, 1, 60, 1, 1, 1, 1, 62 + stride / 64 * 64}})[0], whole,
+                          shape.out_cols()));
   }
 
   // Past several of the GPU's segments, where the CPU's plain kernels would take too long.
@@ -344,6 +352,59 @@ TEST_P(AttentionTest, QuantizesForItsReader) {
     check({2, 1, 128, GetParam().cuda ? 2500 : 70}, reader);
     check({3, 3, 64, 70}, reader);
   }
+}
+
+TEST_P(AttentionTest, AddsASinkForEachHead) {
+  check({.query_heads = 16, .kv_heads = 2, .head_dim = 64, .length = 150, .sinks = true});
+  check({.query_heads = 10, .kv_heads = 1, .head_dim = 128, .length = 70, .sinks = true});
+}
+
+TEST_P(AttentionTest, KeepsTheSinkAsItsWindowSlides) {
+  check({.query_heads = 8,
+         .kv_heads = 1,
+         .head_dim = 64,
+         .length = 300,
+         .window = 128,
+         .sinks = true});
+  check({.query_heads = 2,
+         .kv_heads = 2,
+         .head_dim = 64,
+         .length = long_length(),
+         .window = 37,
+         .sinks = true});
+}
+
+TEST_P(AttentionTest, CountsTheSinkOnceInALongContext) {
+  check({.query_heads = 8, .kv_heads = 1, .head_dim = 64, .length = long_length(), .sinks = true});
+  check({.query_heads = 2, .kv_heads = 1, .head_dim = 128, .length = long_length(), .sinks = true});
+}
+
+TEST_P(AttentionTest, WeighsTheSinkAgainstScoresThatClimb) {
+  check({.query_heads = 8,
+         .kv_heads = 1,
+         .head_dim = 64,
+         .length = long_length(),
+         .rotary = false,
+         .climbs = true,
+         .sinks = true});
+}
+
+TEST_P(AttentionTest, AddsASinkToAnFp8Cache) {
+  check({.query_heads = 4,
+         .kv_heads = 2,
+         .head_dim = 64,
+         .length = long_length() / 2,
+         .float8_cache = true,
+         .sinks = true});
+}
+
+TEST_P(AttentionTest, AddsASinkBeforeItQuantizes) {
+  check({.query_heads = 2,
+         .kv_heads = 1,
+         .head_dim = 128,
+         .length = long_length() / 2,
+         .sinks = true},
+        Quantization::kFloat8);
 }
 
 TEST_P(AttentionTest, ReadsAPageThatAnotherRowOfTheStepEnds) {

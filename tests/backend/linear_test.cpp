@@ -1,113 +1,27 @@
 #include <algorithm>
 #include <cmath>
-#include <numbers>
 
 #include "backend/codes.h"
+#include "backend/products.h"
 #include "backend/rig.h"
 
 namespace warploom {
 namespace {
 
-struct Shape {
-  int outputs;  // Before gating.
-  int inputs;
-  bool bias = false;
-  Activation activation = Activation::kNone;
-  bool gated = false;
-  Role role = Role::kHidden;
-  bool adds = false;
-};
-
-struct Form {
-  Quantization quantization = Quantization::kNone;
-  Scaling stored = Scaling::kNone;
-  Writer writer = Writer::kNorm;
-  Quantization next = Quantization::kNone;  // Of a weight that reads the result.
-};
-
-double activate(Activation activation, double x) {
-  if (activation == Activation::kSilu) return x / (1 + std::exp(-x));
-  if (activation == Activation::kNone) return x;
-  return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
-}
-
-std::vector<double> reference(const Shape& shape, const std::vector<float>& weight,
-                              const std::vector<float>& bias, std::span<const float> x) {
-  std::vector<double> y(shape.outputs);
-  for (int n = 0; n < shape.outputs; ++n) {
-    const std::span<const float> row = rows_of(weight, shape.inputs, n);
-    for (int k = 0; k < shape.inputs; ++k) y[n] += double{row[k]} * x[k];
-    if (shape.bias) y[n] += bias[n];
-  }
-  const int width = shape.gated ? shape.outputs / 2 : shape.outputs;
-  for (int n = 0; n < width; ++n) {
-    y[n] = activate(shape.activation, y[n]) * (shape.gated ? y[n + width] : 1);
-  }
-  y.resize(width);
-  return y;
-}
-
-// A weight as a checkpoint has it, and the values that the back end should multiply by.
-class TestWeight {
- public:
-  TestWeight(const Shape& shape, const Form& form, std::vector<float> values)
-      : shape_(shape), stored_(form.stored), values_(std::move(values)) {
-    if (stored_ == Scaling::kNone) {
-      held_ = quantized(values_, shape.inputs, shape.inputs, form.quantization);
-      return;
-    }
-    for (int i = 0; i < std::ssize(values_); ++i) {
-      const float own_scale = scale(i / shape.inputs, i % shape.inputs / kFloat8Block);
-      codes_.push_back(to_float(from_float<Float8>(values_[i] / own_scale)));
-      held_.push_back(codes_.back() * own_scale);
-    }
-  }
-
-  const std::vector<float>& held() const { return held_; }
-
-  MatrixSource source() const {
-    if (stored_ == Scaling::kNone) return source_of(values_, shape_.outputs, shape_.inputs);
-    MatrixSource source = source_of(codes_, shape_.outputs, shape_.inputs);
-    source.read = [codes = source.read, values = source_of(held_, source.rows, source.cols).read](
-                      int first_row, int rows, DType dtype, void* out) {
-      (dtype == DType::kFloat8 ? codes : values)(first_row, rows, dtype, out);
-    };
-    source.scaling = stored_;
-    source.scale = [this](int row, int block) { return scale(row, block); };
-    return source;
-  }
-
- private:
-  float scale(int row, int block) const {
-    const int which = stored_ == Scaling::kRows ? row : row / kScaleRunRows * 1000 + block;
-    return (1 + static_cast<float>(mix_bits(which) % 1000) / 100) /
-           (100 * std::sqrt(static_cast<float>(shape_.inputs)));
-  }
-
-  Shape shape_;
-  Scaling stored_;
-  std::vector<float> values_;
-  std::vector<float> codes_;
-  std::vector<float> held_;
-};
-
 class LinearTest : public BackendTest {
  protected:
   // Holds the largest batch against float64, and every other against the largest.
-  static void check(const Shape& shape, const std::vector<int>& batches, const Form& form = {}) {
+  static void check(const LinearShape& shape, const std::vector<int>& batches,
+                    const Form& form = {}) {
     SCOPED_TRACE(testing::Message()
                  << shape.outputs << " x " << shape.inputs << ", " << name_of(form.quantization)
                  << ", stored " << static_cast<int>(form.stored) << ", writer "
                  << static_cast<int>(form.writer));
     const int most = std::ranges::max(batches);
     const auto backend = make_backend({1, most, 1, most});
-    const TestWeight weight(shape, form,
-                            noise(static_cast<size_t>(shape.outputs) * shape.inputs, 1,
-                                  1 / std::sqrt(static_cast<float>(shape.inputs))));
-    const std::vector<float> bias = noise(shape.bias ? shape.outputs : 0, 2);
+    const TestLinear weight(shape, form, 1);
     const std::vector<float> x = noise(static_cast<size_t>(most) * shape.inputs, 3);
-    const Linear& linear = backend->pack(
-        {weight.source(), bias, shape.activation, shape.gated, form.quantization, shape.adds});
+    const Linear& linear = backend->pack(weight.source());
     const Matrix in = backend->input_for(
         linear, backend->allocate(Rows::kTokens, linear.inputs, Role::kLinearInput), form.writer);
     ASSERT_EQ(in.codes.scaling, input_scaling(linear, form.writer));
@@ -140,7 +54,7 @@ class LinearTest : public BackendTest {
     for (int row = most - 1; row >= 0; row -= most / 12 + 1) {
       const std::vector<float> held_x = quantized(rows_of(x, in.cols, row), in.cols,
                                                   run_of(in.codes, in.cols), form.quantization);
-      std::vector<double> expected = reference(shape, weight.held(), bias, held_x);
+      std::vector<double> expected = weight.times({held_x.begin(), held_x.end()});
       for (int i = 0; shape.adds && i < cols; ++i) expected[i] += rows_of(before, cols, row)[i];
       EXPECT_LT(relative_error(rows_of(plain, cols, row), expected),
                 rounding() + (shape.gated ? 2 : 1) * truncation(in))
@@ -152,12 +66,6 @@ class LinearTest : public BackendTest {
     for (const int rows : batches) {
       EXPECT_TRUE(same_bits(run(rows), rows_of(all, cols, most - rows, rows))) << rows << " rows";
     }
-  }
-
-  // Hopper's FP8 products cut their sum to 14 bits at every 32 inputs, until a scale ends the run.
-  static double truncation(const Matrix& in) {
-    if (!GetParam().cuda || in.codes.scaling == Scaling::kNone) return 0;
-    return 0x1p-14 * ceil_div(run_of(in.codes, in.cols), 32);
   }
 
   static std::vector<int> batches() { return {1, 2, 5, 8, 13, 16, 31, 64, 65, 150}; }
@@ -185,7 +93,7 @@ TEST_P(LinearTest, AddsABiasAndActivates) {
 }
 
 TEST_P(LinearTest, AddsToTheResidual) {
-  const Shape shape{.outputs = 328, .inputs = 200, .bias = true, .adds = true};
+  const LinearShape shape{.outputs = 328, .inputs = 200, .bias = true, .adds = true};
   check(shape, batches());
   for (const Form& form : forms()) check(shape, few_batches(), form);
 }

@@ -80,6 +80,33 @@ TEST_P(NormTest, GathersTheOutputRows) {
   for (const int width : {200, 16384}) check(Norm::Kind::kRms, width, Rows::kOutputs);
 }
 
+TEST_P(NormTest, ReadsSomeColumnsOfAWiderMatrix) {
+  constexpr int kFirst = 576;
+  constexpr int kWidth = 200;
+  constexpr int kCols = kFirst + kWidth + 72;
+  const auto backend = make_backend({1, kRows, 1, kRows});
+  const std::vector<float> weight = noise(kWidth, 1);
+  const std::vector<float> values = noise(size_t{kRows} * kCols, 3);
+  const Norm norm{Norm::Kind::kRms, kEpsilon, backend->pack_floats(weight)};
+  const Matrix wide = backend->allocate(Rows::kTokens, kCols, Role::kHidden);
+  const Matrix out = backend->allocate(Rows::kTokens, kWidth, Role::kLinearInput);
+  backend->start(
+      1, [&] { backend->normalize(Rows::kTokens, norm, wide.columns(kFirst, kWidth), out); });
+  backend->write(wide, values);
+  poison(*backend, out);
+  backend->submit(plain_step(kRows));
+  backend->wait();
+
+  const std::vector<float> normed = backend->read(out, kRows);
+  ErrorBound bound(rounding());
+  for (int row = 0; row < kRows; ++row) {
+    const auto in = rows_of(values, kCols, row).subspan(kFirst, kWidth);
+    bound.add("row " + std::to_string(row), rows_of(normed, kWidth, row),
+              normalize({in.begin(), in.end()}, norm.kind, weight, {}));
+  }
+  EXPECT_TRUE(bound.holds());
+}
+
 TEST_P(NormTest, QuantizesForItsReader) {
   for (const Quantization quantization : quantizations()) {
     // Under another writer's name, it is asked for blocks, as block-scaled weights would.

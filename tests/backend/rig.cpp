@@ -1,5 +1,8 @@
 #include "backend/rig.h"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <bit>
 #include <cmath>
 #include <cstdlib>
@@ -16,15 +19,47 @@ std::string name_of(const Target& target) {
          std::string(name_of(target.dtype));
 }
 
+std::string first_and_last(std::span<const std::string> places) {
+  constexpr size_t kFirst = 6;
+  if (places.size() <= kFirst) return fmt::to_string(fmt::join(places, "; "));
+  return fmt::format("{}; ...; {}", fmt::join(places.first(kFirst), "; "), places.back());
+}
+
+// Of `size` elements in rows of `cols`, or in one row. Describes the first that fails in each row.
+template <typename Holds, typename Describe>
+testing::AssertionResult holds_everywhere(size_t size, size_t cols, Holds holds,
+                                          Describe describe) {
+  if (cols == 0) cols = size;
+  size_t failures = 0;
+  std::vector<std::string> rows;
+  for (size_t i = 0, next_row = 0; i < size; ++i) {
+    if (holds(i)) continue;
+    ++failures;
+    if (i / cols < next_row) continue;
+    rows.push_back(fmt::format("row {}, column {}: {}", i / cols, i % cols, describe(i)));
+    next_row = i / cols + 1;
+  }
+  if (failures == 0) return testing::AssertionSuccess();
+  return testing::AssertionFailure()
+         << fmt::format("{} elements fail, in {} of {} rows: {}", failures, rows.size(),
+                        size / cols, first_and_last(rows));
+}
+
 }  // namespace
 
-std::vector<Target> all_targets() {
-  std::vector<Target> targets{{true, "", DType::kBFloat16}, {true, "", DType::kFloat16}};
+std::vector<Target> cpu_targets() {
+  std::vector<Target> targets;
   for (const std::string& instruction_set : cpu_instruction_sets()) {
     for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) {
       targets.push_back({false, instruction_set, dtype});
     }
   }
+  return targets;
+}
+
+std::vector<Target> all_targets() {
+  std::vector<Target> targets = cpu_targets();
+  targets.insert(targets.begin(), {{true, "", DType::kBFloat16}, {true, "", DType::kFloat16}});
   return targets;
 }
 
@@ -40,13 +75,16 @@ void BackendTest::SetUp() {
 std::unique_ptr<Backend> BackendTest::make_backend(StepLimits limits, CacheSpec cache,
                                                    int vocabulary, int query_heads,
                                                    bool float8_cache) {
-  const BackendOptions options{.dtype = GetParam().dtype,
-                               .float8_cache = float8_cache,
-                               .limits = limits,
-                               .cache = cache,
-                               .query_heads = query_heads,
-                               .vocabulary = vocabulary,
-                               .threads = 2};
+  return make_backend({.float8_cache = float8_cache,
+                       .limits = limits,
+                       .cache = cache,
+                       .query_heads = query_heads,
+                       .vocabulary = vocabulary});
+}
+
+std::unique_ptr<Backend> BackendTest::make_backend(BackendOptions options) {
+  options.dtype = GetParam().dtype;
+  options.threads = 2;
   if (GetParam().cuda) return make_cuda_backend(options);
   setenv("WARPLOOM_CPU_ISA", GetParam().instruction_set.c_str(), 1);
   return make_cpu_backend(options);
@@ -115,15 +153,49 @@ double relative_error(std::span<const float> actual, std::span<const double> exp
   return std::sqrt(error / size);
 }
 
-testing::AssertionResult same_bits(std::span<const float> a, std::span<const float> b) {
-  if (a.size() != b.size()) return testing::AssertionFailure() << "the sizes differ";
-  for (size_t i = 0; i < a.size(); ++i) {
-    if (std::bit_cast<uint32_t>(a[i]) != std::bit_cast<uint32_t>(b[i]) || std::isnan(a[i])) {
-      return testing::AssertionFailure()
-             << "element " << i << " of " << a.size() << ": " << a[i] << " against " << b[i];
-    }
+void ErrorBound::add(const std::string& place, std::span<const float> actual,
+                     std::span<const double> expected) {
+  const auto size_of_error = [](double error) {
+    return std::isnan(error) ? std::numeric_limits<double>::infinity() : std::abs(error);
+  };
+  const double error = size_of_error(relative_error(actual, expected));
+  ++count_;
+  if (error >= bound_) exceeding_.push_back(place);
+  if (error <= worst_) return;
+  const auto off = [&](size_t i) { return size_of_error(actual[i] - expected[i]); };
+  size_t col = 0;
+  for (size_t i = 1; i < expected.size(); ++i) {
+    if (off(i) > off(col)) col = i;
   }
-  return testing::AssertionSuccess();
+  worst_ = error;
+  worst_place_ = fmt::format("{}, where column {} of {} is {} for {:.8}", place, col,
+                             expected.size(), actual[col], expected[col]);
+}
+
+testing::AssertionResult ErrorBound::holds() const {
+  if (count_ == 0) return testing::AssertionFailure() << "nothing was compared";
+  testing::Test::RecordProperty("share_of_bound", fmt::format("{:.3f}", worst_ / bound_));
+  if (exceeding_.empty()) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << fmt::format(
+             "{} of {} exceed a relative error of {:.3}. The worst has {:.3}: {}. They are: {}",
+             exceeding_.size(), count_, bound_, worst_, worst_place_, first_and_last(exceeding_));
+}
+
+testing::AssertionResult same_bits(std::span<const float> a, std::span<const float> b,
+                                   size_t cols) {
+  if (a.size() != b.size()) return testing::AssertionFailure() << "the sizes differ";
+  return holds_everywhere(
+      a.size(), cols,
+      [&](size_t i) {
+        return std::bit_cast<uint32_t>(a[i]) == std::bit_cast<uint32_t>(b[i]) && !std::isnan(a[i]);
+      },
+      [&](size_t i) { return fmt::format("{} against {}", a[i], b[i]); });
+}
+
+testing::AssertionResult all_finite(std::span<const float> values, size_t cols) {
+  return holds_everywhere(
+      values.size(), cols, [&](size_t i) { return std::isfinite(values[i]); },
+      [&](size_t i) { return fmt::to_string(values[i]); });
 }
 
 }  // namespace warploom

@@ -171,8 +171,9 @@ void attend(const AttentionCall& call, const QueryBlock& own, const QueryBlock& 
                                    .upcoming = block.values + key * dim});
     }
     for (int i = 0; i < count; ++i) {
-      softmax[i].add_page<kHasScales<Cached>>(block.scales, scores[i], {visible[i].begin - first, visible[i].end - first},
-                          weights[i], sums(i), width);
+      softmax[i].add_page<kHasScales<Cached>>(block.scales, scores[i],
+                                              {visible[i].begin - first, visible[i].end - first},
+                                              weights[i], sums(i), width);
     }
     const T* values = operand(block.values + begin * dim, (end - begin) * dim);
     for (ptrdiff_t column = 0; column < dim; column += kPanelWidth) {
