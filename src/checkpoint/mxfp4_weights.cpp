@@ -19,7 +19,8 @@ void check_bytes(const std::string& name, const StoredTensor& stored,
   const uint64_t bytes = std::reduce(shape.begin(), shape.end(), uint64_t{1}, std::multiplies());
   if (stored.dtype_name == "U8" && stored.shape == shape && stored.bytes.size() == bytes) return;
   throw InputError(
-      "{}: {} is {} [{}] in {} bytes, but config.json calls for U8 [{}]; check that config.json and "
+      "{}: {} is {} [{}] in {} bytes, but config.json calls for U8 [{}]; check that config.json "
+      "and "
       "the weights come from the same model",
       stored.path.string(), name, excerpt(stored.dtype_name), fmt::join(stored.shape, ", "),
       stored.bytes.size(), fmt::join(shape, ", "));

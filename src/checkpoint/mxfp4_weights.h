@@ -1,5 +1,5 @@
-// Weights stored in MXFP4, as gpt-oss's experts are. Two tensors of bytes take the place of one that
-// is stacked and transposed, and are not transposed themselves:
+// Weights stored in MXFP4, as gpt-oss's experts are. Two tensors of bytes take the place of one
+// that is stacked and transposed, and are not transposed themselves:
 //
 //   NAME_blocks  [slices, outputs, inputs / kMxBlock, kMxBlock / 2]  the codes
 //   NAME_scales  [slices, outputs, inputs / kMxBlock]                the exponents

@@ -146,8 +146,8 @@ void check_weights_fit(const ModelInfo& model, DType dtype, Quantization asked, 
   throw InputError(
       "the model does not fit: its weights take {} in {}, and {} of {} memory is free; {}{} or "
       "choose a smaller model",
-      size_text(bytes), precision, size_text(free_bytes),
-      device == Device::kCuda ? "GPU" : "host", shrink, how_to_get_memory(device));
+      size_text(bytes), precision, size_text(free_bytes), device == Device::kCuda ? "GPU" : "host",
+      shrink, how_to_get_memory(device));
 }
 
 CachePlan plan_cache(const EngineOptions& options, const BackendOptions& backend, Device device,

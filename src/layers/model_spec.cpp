@@ -79,7 +79,8 @@ NormSpec WeightPath::rms_norm(int width, float epsilon) const {
 }
 
 NormSpec WeightPath::layer_norm(int width, float epsilon) const {
-  return {Norm::Kind::kLayer, epsilon, rms_norm(width, epsilon).weight, (*this / "bias").floats(width)};
+  return {Norm::Kind::kLayer, epsilon, rms_norm(width, epsilon).weight,
+          (*this / "bias").floats(width)};
 }
 
 }  // namespace warploom

@@ -84,6 +84,11 @@ void require_string(const HfConfig& config, const char* key, const char* support
                                  supported));
 }
 
+// On when absent, but off when null.
+bool read_switch(const HfConfig& config, const char* key) {
+  return config.get_bool(key, !config.is_null(key));
+}
+
 ModelSpec deepseek(const HfConfig& config, const Version& version) {
   ModelSpec model = llama_frame(config, version.layout);
   ModelShape& shape = model.shape;
@@ -157,12 +162,14 @@ ModelSpec deepseek_v2(const HfConfig& config) {
 ModelSpec deepseek_v3(const HfConfig& config) {
   require_string(config, "scoring_func", "sigmoid");
   require_string(config, "topk_method", "noaux_tc");
-  config.require("rope_interleave", true);
+  if (!read_switch(config, "rope_interleave")) {
+    config.refuse("rope_interleave", "only true is supported, so choose another model");
+  }
   const ExpertsShape experts =
       read_experts_shape(config, "n_routed_experts", "num_local_experts", 256, 8);
   const Routing routing{
       .scoring = Routing::Scoring::kSigmoid,
-      .renormalize = !config.is_null("norm_topk_prob") && config.get_bool("norm_topk_prob", true),
+      .renormalize = read_switch(config, "norm_topk_prob"),
       .scale =
           static_cast<float>(config.get_number("routed_scaling_factor", kRoutedScaleRange, 2.5)),
       .groups = read_groups(config, experts, {.groups = 8, .kept_groups = 4, .by_two_best = true})};

@@ -69,11 +69,11 @@ ModelSpec gpt2(const HfConfig& config) {
     model.layers.push_back({
         .attention_norm = (layer / "ln_1").layer_norm(hidden, epsilon),
         .attention = AttentionSpec{.qkv = {conv1d(layer / "attn.c_attn", 3 * hidden, hidden)},
-                      .output = conv1d(layer / "attn.c_proj", hidden, hidden)},
+                                   .output = conv1d(layer / "attn.c_proj", hidden, hidden)},
         .mlp_norm = (layer / "ln_2").layer_norm(hidden, epsilon),
         .mlp = MlpSpec{.up = conv1d(layer / "mlp.c_fc", shape.mlp_width, hidden),
-                .down = conv1d(layer / "mlp.c_proj", hidden, shape.mlp_width),
-                .activation = activation},
+                       .down = conv1d(layer / "mlp.c_proj", hidden, shape.mlp_width),
+                       .activation = activation},
     });
   }
   return model;

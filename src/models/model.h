@@ -22,7 +22,7 @@ struct ModelInfo {
   size_t parameters = 0;                  // Tied weights count once.
   size_t layer_parameters = 0;            // Of those, in the layers' matrices.
   size_t float8_parameters = 0;           // And of those, stored in FP8
-  size_t mxfp4_parameters = 0;  // or in MXFP4.
+  size_t mxfp4_parameters = 0;            // or in MXFP4.
   std::vector<TokenId> end_tokens;        // From config.json and generation_config.json.
   SamplingParams default_sampling;        // From generation_config.json.
 };

@@ -95,12 +95,13 @@ Scaling read_method(const HfConfig& config, const char* fallback) {
   if (method == "fbgemm_fp8") return Scaling::kRows;
   refuse_scheme(config, "quant_method",
                 "only fp8, compressed-tensors, modelopt, fbgemm_fp8 and in gpt_oss mxfp4 are "
-"supported");
+                "supported");
 }
 
 }  // namespace
 
-PromisedQuantization read_quantization(const HfConfig& config, const std::filesystem::path& folder) {
+PromisedQuantization read_quantization(const HfConfig& config,
+                                       const std::filesystem::path& folder) {
   if (const std::optional<HfConfig> section = config.section("quantization_config")) {
     const bool mxfp4 = section->get_string("quant_method", "") == "mxfp4";
     if (mxfp4 && config.get_string("model_type", "") == "gpt_oss") return {.mxfp4 = true};

@@ -14,8 +14,8 @@ struct PromisedQuantization {
 };
 
 // Throws InputError for any other quantization. Which modules are quantized is for their tensors to
-// say, so the lists of targets and exclusions are not read; nor are the schemes of inputs and cache,
-// which we choose.
+// say, so the lists of targets and exclusions are not read; nor are the schemes of inputs and
+// cache, which we choose.
 PromisedQuantization read_quantization(const HfConfig& config, const std::filesystem::path& folder);
 
 }  // namespace warploom

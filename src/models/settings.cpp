@@ -153,7 +153,8 @@ double read_score_gain(const HfConfig& config) {
   return growth * growth;
 }
 
-void apply_sliding_window(const HfConfig& config, const WindowDefaults& defaults, ModelSpec& model) {
+void apply_sliding_window(const HfConfig& config, const WindowDefaults& defaults,
+                          ModelSpec& model) {
   const std::vector<bool> slides = read_layer_types(config, model.shape.layers, defaults);
   if (config.is_null("sliding_window")) return;
   const int window = config.get_int("sliding_window", {1, kCountRange.max}, defaults.size);

@@ -130,6 +130,7 @@ TEST_F(ExpertsConfig, RefusesByNameWhatWeCannotCompute) {
       {"deepseek_v3", R"("topk_method": "greedy")", R"(topk_method is "greedy")"},
       {"deepseek_v3", R"("scoring_func": "softmax")", "scoring_func is"},
       {"deepseek_v3", R"("rope_interleave": false)", "rope_interleave is false"},
+      {"deepseek_v3", R"("rope_interleave": null)", "rope_interleave is null"},
       {"deepseek_v3", R"("n_group": 64)", "n_group is 64; set it to a whole number from 1 to 32"},
       {"deepseek_v3", R"("n_group": 7)", "n_group is 7; it must divide the 256 experts"},
       {"deepseek_v3", R"("n_routed_experts": 8)", "groups of 2 or more"},

@@ -89,8 +89,8 @@ TEST_F(StackedWeights, RefusesBadMxfp4ByName) {
   RawTensor cut = codes();
   cut.bytes.pop_back();
   EXPECT_TRUE(refused(accounting({cut, exponents()}), {"w_blocks is", "in 13439 bytes"}));
-  EXPECT_TRUE(refused(accounting({codes(), raw({"w_scales", {3, 2 * kRows, 2}})}),
-                      {"w_scales is F32"}));
+  EXPECT_TRUE(
+      refused(accounting({codes(), raw({"w_scales", {3, 2 * kRows, 2}})}), {"w_scales is F32"}));
 }
 
 TEST_F(StackedWeights, RefusesAnExponentThatOverflows) {

@@ -1,6 +1,8 @@
 """Loading, seen from outside: failures reach the user, and weights are held once."""
 
+import json
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -9,6 +11,7 @@ from harness.checkpoints import edit_config, write_tiny
 from harness.server import Server
 
 MB = 10**6
+BENCH_MODELS = Path(__file__).resolve().parents[2] / "bench/models"
 
 
 def second_shard(folder):
@@ -56,6 +59,28 @@ def test_random_weights_need_only_the_config_and_are_seeded(warploom, tmp_path):
     assert runs[0] == runs[1]
     assert len(set(runs[0])) == 8
     assert all(-9 < logprob < -5 for logprob in runs[0])  # Near log(1 / 1003), which is -6.9.
+
+
+@pytest.mark.parametrize(
+    ("model", "experts", "top_k"),
+    [("qwen3-30b-a3b", 128, 8), ("gpt-oss-20b", 32, 4), ("deepseek-v2-lite", 64, 6)],
+)
+def test_random_weights_spread_tokens_over_experts(
+    warploom, tmp_path, model, experts, top_k, report
+):
+    """At the model's depth, one prompt's tokens touch nearly as many as independent draws would."""
+    shutil.copy(BENCH_MODELS / model / "config.json", tmp_path)
+    widths = {"hidden_size": 256, "intermediate_size": 32, "moe_intermediate_size": 32}
+    edit_config(tmp_path, vocab_size=4096, num_attention_heads=8, **widths)
+    tokens = 16
+    flags = ["--random-weights", "--device=cpu", "--json", "--phase=prefill", "--batch=1"]
+    command = [warploom, "bench", "step", tmp_path, *flags, f"--length={tokens}"]
+    result = subprocess.run(command, capture_output=True, timeout=300, check=True)
+    share = json.loads(result.stdout)["experts_touched"] / (
+        experts * (1 - (1 - top_k / experts) ** tokens)
+    )
+    report(share=share)
+    assert share >= 0.9
 
 
 @pytest.mark.parametrize(

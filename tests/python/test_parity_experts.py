@@ -3,13 +3,13 @@
 import copy
 import functools
 import random
+import re
 
 import pytest
 import torch
-import transformers
 from harness.checkpoints import TINY, edit_config, heads, latent_heads, rope, write_tiny
-from harness.parity import check_float32, check_half, run_tiny
-from harness.quantized import write_mxfp4
+from harness.parity import Run, check_float32, check_half, run_tiny
+from harness.quantized import DEEPSEEK, Format, write_float8, write_mxfp4
 from harness.reference import Reference
 from harness.routing import expert_loads
 from harness.server import Server
@@ -105,7 +105,12 @@ CPU_CASES = {
         "sliding_window": 50,
         "max_window_layers": 48,
     },
-    "deepseek_v2-odd-biases": ODD_DEEPSEEK | {"q_lora_rank": None, "mlp_bias": True},
+    "deepseek_v2-odd-biases": {
+        **ODD_DEEPSEEK,
+        **latent_heads(3, rank=38, rotary=10, plain=22, value=13),  # Its RoPE needs even offsets.
+        "q_lora_rank": None,
+        "mlp_bias": True,
+    },
     "deepseek_v3-odd-nothing-shared": {
         **ODD_DEEPSEEK,
         **groups(1, 1),
@@ -150,18 +155,29 @@ def test_float32(warploom, tmp_path, case, report):
 
 @pytest.mark.parametrize(("case", "dtype"), HALF_CASES)
 def test_half_precision(warploom, tmp_path, device, case, dtype, report):
-    folders = write_case(tmp_path, case, decisive=True)
-    check_half(run_case(warploom, folders, device, dtype), dtype, report)
+    """In the first layer with experts, one starves and another takes every token."""
+    served, source = write_case(tmp_path, case, decisive=True)
+    loads = expert_loads(source, list(range(TINY["vocab_size"])))
+    assert (min(loads[0]), max(loads[0])) == (0, TINY["vocab_size"])
+    assert sum(load > 0 for load in loads[-1]) > len(loads[-1]) / 2
+    check_half(run_case(warploom, (served, source), device, dtype), dtype, report)
 
 
-def test_one_expert_starves_and_another_takes_every_token(warploom, tmp_path, report):
-    """As in every case of half precision."""
-    folder, _ = write_case(tmp_path, "qwen3_moe-dense-between-old", decisive=True)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
-    first, last = expert_loads(model, list(range(300)))
-    assert (min(first), max(first)) == (0, 300)
-    assert 0 < min(last) <= max(last) < 300
-    check_float32(run_tiny(warploom, folder, "cpu", "float32"), report)
+# The heads of DeepSeek-V2-Lite, and one group of gpt-oss's.
+LONG_CASES = {
+    "deepseek_v2-yarn-groups-old": latent_heads(16) | {"hidden_size": 176},
+    "gpt_oss-mxfp4-old": {},
+}
+
+
+@pytest.mark.parametrize("case", LONG_CASES)
+def test_a_prompt_of_several_segments_and_steps(warploom, tmp_path, device, case, report):
+    changes = LONG_CASES[case] | {"max_position_embeddings": 4096, "decisive": True}
+    served, source = write_case(tmp_path, case, **changes)
+    flags = ["--max-num-seqs", 4, "--max-num-batched-tokens", 1000, "--kv-cache-tokens", 4096]
+    server = Server(warploom, served, "--device", device, "--dtype", "bfloat16", *flags)
+    reference = functools.partial(Reference, source, device=device)
+    check_half(Run(server, reference, TINY["vocab_size"], [2200, 200]), "bfloat16", report)
 
 
 # Keys that published configs may lack, or that only their own code reads.
@@ -229,9 +245,29 @@ def complete(server, prompts):
     return [(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in choices]
 
 
-@pytest.mark.parametrize("case", ["deepseek_v3-yarn-low-rank-queries", "gpt_oss-mxfp4-old"])
-def test_the_same_bits_however_a_request_is_served(warploom, tmp_path, device, case):
-    folder, _ = write_case(tmp_path, case)
+def counter(server, name):
+    """Without prometheus_client, which the GPU's machine need not have."""
+    return float(re.search(rf"^vllm:{name}\S* (\S+)$", server.get("/metrics").text, re.M)[1])
+
+
+SAME_BITS_CASES = {
+    "qwen3_moe": ("qwen3_moe-dense-between-old", None),
+    "mixtral": ("mixtral-window-sharded", None),
+    "deepseek_v2": ("deepseek_v2-yarn-groups-old", None),
+    "deepseek_v3-fp8": ("deepseek_v3-yarn-low-rank-queries", Format(DEEPSEEK, "block")),
+    "gpt_oss-mxfp4": ("gpt_oss-mxfp4-old", None),
+}
+
+
+@pytest.mark.parametrize("name", SAME_BITS_CASES)
+def test_the_same_bits_however_a_request_is_served(warploom, tmp_path, device, name):
+    case, float8 = SAME_BITS_CASES[name]
+    # At this width, gate and up keep their blocks.
+    folder, source = write_case(
+        tmp_path, case, **({"moe_intermediate_size": 192} if float8 else {})
+    )
+    if float8:
+        write_float8(source, folder := tmp_path / "fp8", float8)
     serve = functools.partial(Server, warploom, folder, "--device", device, "--max-num-seqs", 4)
     draw = random.Random(0)
     prompts = [draw.choices(range(TINY["vocab_size"]), k=length) for length in (150, 5, 60, 120)]
@@ -245,7 +281,7 @@ def test_the_same_bits_however_a_request_is_served(warploom, tmp_path, device, c
     with serve("--max-num-batched-tokens", 24, "--kv-cache-tokens", 512) as server:
         for _ in range(2):  # In chunks, and then after a hit.
             assert complete(server, prompts[:1]) == alone[:1]
-        assert server.metrics()["vllm:prefix_cache_hits_total"] == 128
+        assert counter(server, "prefix_cache_hits_total") == 128
         assert complete(server, [next_turn]) == next_turn_alone
         assert complete(server, prompts) == alone
-        assert server.metrics()["vllm:num_preemptions_total"] > 0
+        assert counter(server, "num_preemptions_total") > 0

@@ -7,6 +7,7 @@ After it, it must still be far closer than a reference that does not round.
 
 import functools
 import re
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -14,6 +15,7 @@ import torch
 from harness.checkpoints import TINY, heads, latent_heads, write_tiny
 from harness.parity import TINY_FLAGS, Run, check_half
 from harness.quantized import (
+    DEEPSEEK,
     LAYER_MATRICES,
     Format,
     QuantizedReference,
@@ -29,12 +31,6 @@ MAX_RATIO_TO_UNROUNDED = 0.5  # Of mean errors.
 PROMPT_LENGTHS = [3, 5, 9, 70, 200]
 
 INPUT_SCALES = {"_proj$": "_proj.input_scale"}
-DEEPSEEK = {
-    "quant_method": "fp8",
-    "fmt": "e4m3",
-    "activation_scheme": "dynamic",
-    "weight_block_size": [128, 128],
-}
 
 
 def compressed_tensors(weights, inputs, **settings):
@@ -164,16 +160,18 @@ def original(tmp_path_factory):
 
 @pytest.fixture
 def run(warploom, original, tmp_path):
-    """`weights` is one of FORMATS or a value of --quantization.
+    """`weights` is one of FORMATS or a value of --quantization. `family` may end in -mxfp4.
 
     `stored` are the modules that the file has in FP8, and `modules` those that run in 8 bits.
     """
 
     def start(device, dtype, family, weights, *, cache="auto", modules=LAYER_MATRICES, stored=None):
+        family, _, mxfp4 = family.partition("-")
         folder = source = original(family)
         flags = ["--device", device, "--dtype", dtype, "--kv-cache-dtype", cache, *TINY_FLAGS]
         settings = {"modules": modules, "float8_cache": cache == "fp8"}
-        if family == "gpt_oss":
+        if mxfp4:
+            source = shutil.copytree(source, tmp_path / "source")
             folder = write_mxfp4(source, tmp_path / "mxfp4")
         if form := FORMATS.get(weights):
             folder = tmp_path / "fp8"
@@ -188,7 +186,7 @@ def run(warploom, original, tmp_path):
             return QuantizedReference(source, dtype, device, replace(scheme, **changes))
 
         result = Run(server, reference, TINY["vocab_size"], PROMPT_LENGTHS)
-        experts = ", mxfp4 experts" if family == "gpt_oss" else ""
+        experts = ", mxfp4 experts" if mxfp4 else ""
         assert re.search(f"{scheme.kind} weights{experts}(, {cache} cache)?\\) on ", server.log)
         return result
 
@@ -226,9 +224,14 @@ SETTINGS = {
         {"stored": LAYER_MATRICES, "modules": "(?<!gate)(?<!up)_proj$"},
     ),
     "experts-blocks-latent": ("deepseek_v3", "deepseek", BUT_THE_EXPANSION),
-    "experts-converted-fp8-latent": ("deepseek_v3", "fp8", {"modules": BUT_THE_EXPANSION["modules"]}),
+    "experts-converted-fp8-latent": (
+        "deepseek_v3",
+        "fp8",
+        {"modules": BUT_THE_EXPANSION["modules"]},
+    ),
     "experts-converted-int8": ("qwen3_moe", "int8", {"modules": WITH_HEAD}),
-    "experts-mxfp4-beside-int8": ("gpt_oss", "int8", {"modules": WITH_HEAD}),
+    "experts-mxfp4-beside-int8": ("gpt_oss-mxfp4", "int8", {"modules": r"([qkvo]_proj|lm_head)$"}),
+    "experts-clamped-converted-fp8": ("gpt_oss", "fp8", {}),
     "one-expert-ignored": (
         "qwen3_moe",
         "compressed-tensor",
@@ -251,7 +254,13 @@ HALF_CASES = {
     "converted-128-cache": ("bfloat16", "qwen3", "fp8", {"cache": "fp8"}),
     "experts-blocks-latent": ("bfloat16", "deepseek_v3", "deepseek", BUT_THE_EXPANSION),
     "experts-converted": ("bfloat16", "qwen3_moe", "fp8", {}),
-    "experts-mxfp4-beside-fp8-cache": ("bfloat16", "gpt_oss", "fp8", {"cache": "fp8"}),
+    "experts-mxfp4-beside-fp8-cache": (
+        "bfloat16",
+        "gpt_oss-mxfp4",
+        "fp8",
+        {"cache": "fp8", "modules": "[qkvo]_proj$"},
+    ),
+    "experts-clamped-converted": ("bfloat16", "gpt_oss", "fp8", {}),
 }
 
 

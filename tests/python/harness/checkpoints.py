@@ -89,7 +89,7 @@ def _randomize(model, outlier_channels):
             values = 0.2 * values + name.endswith("weight")
         else:
             transposed = ".h." in name or (family == "gpt_oss" and ".experts." in name)
-            values *= 1.5 / parameter.shape[-2 if transposed else -1] ** 0.5
+            values *= 1.5 / max(parameter.shape[-2 if transposed else -1], 1) ** 0.5
         if family == "gpt_oss":
             values *= GPT_OSS_GAINS.get(name.rpartition(".")[2], 1)
         if name.endswith("embed_tokens.weight"):

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass, field
+from itertools import starmap
 
 import torch
 import transformers
@@ -17,6 +18,12 @@ LARGEST = {"fp8": 448, "int8": 127}
 BLOCK = 128
 LAYER_MATRICES = r"_proj(_with_mqa)?$"
 AFTER_A_NORM = r"([qkv]_proj|q_[ab]_proj|_with_mqa|gate_proj|up_proj|lm_head)$"
+DEEPSEEK = {
+    "quant_method": "fp8",
+    "fmt": "e4m3",
+    "activation_scheme": "dynamic",
+    "weight_block_size": [128, 128],
+}
 
 
 @dataclass(frozen=True)
@@ -70,7 +77,12 @@ def write_mxfp4(source, folder):
         meant[name] = convert_moe_packed_tensors(*pair)
     _write_like(source, folder, tensors)
     _write_like(source, source, meant)
-    kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    kept = [
+        "model.layers.*.self_attn",
+        "model.layers.*.mlp.router",
+        "model.embed_tokens",
+        "lm_head",
+    ]
     config = {"quant_method": "mxfp4", "modules_to_not_convert": kept}
     edit_config(folder, quantization_config=config, without=["dtype", "torch_dtype"])
     return folder
@@ -141,22 +153,33 @@ class _SeparateExperts(torch.nn.ModuleList):
 
     def __init__(self, fused):
         super().__init__()
-        for gate_up, down in zip(fused.gate_up_proj, fused.down_proj, strict=True):
-            names, weights = ("gate_proj", "up_proj", "down_proj"), (*gate_up.chunk(2), down)
-            self.append(torch.nn.ModuleDict(zip(names, map(self._linear, weights), strict=True)))
+        self._activate = fused._apply_gate
+        self._interleaved = hasattr(fused, "down_proj_bias")  # As in gpt-oss.
+        for index, gate_up in enumerate(fused.gate_up_proj):
+            down = fused.down_proj[index]
+            if self._interleaved:
+                bias = fused.gate_up_proj_bias[index]
+                parts = [(gate_up.T[i::2], bias[i::2]) for i in (0, 1)]
+                parts.append((down.T, fused.down_proj_bias[index]))
+            else:
+                parts = [(weight, None) for weight in (*gate_up.chunk(2), down)]
+            names, linears = ("gate_proj", "up_proj", "down_proj"), starmap(self._linear, parts)
+            self.append(torch.nn.ModuleDict(zip(names, linears, strict=True)))
 
     @staticmethod
-    def _linear(weight):
+    def _linear(weight, bias):
         linear = torch.nn.Linear(*weight.mT.shape, bias=False, device="meta")
         linear.weight = torch.nn.Parameter(weight.clone())
+        linear.bias = None if bias is None else torch.nn.Parameter(bias.clone())
         return linear
 
     def forward(self, inputs, chosen, weights):
         total = torch.zeros_like(inputs)
         for index, expert in enumerate(self):
             rows, choices = torch.where(chosen == index)
-            gate, up = expert.gate_proj(inputs[rows]), expert.up_proj(inputs[rows])
-            outputs = expert.down_proj(torch.nn.functional.silu(gate) * up)
+            pair = expert.gate_proj(inputs[rows]), expert.up_proj(inputs[rows])
+            gate_up = torch.stack(pair, -1 if self._interleaved else -2).flatten(-2)
+            outputs = expert.down_proj(self._activate(gate_up))
             total.index_add_(0, rows, (outputs * weights[rows, choices, None]).to(total.dtype))
         return total
 
@@ -170,14 +193,13 @@ class QuantizedReference(Reference):
         self._scheme = scheme
         own_dtype = getattr(torch, dtype)
         originals = load_file(folder / "model.safetensors")
-        if self._model.config.model_type != "gpt_oss":  # Its experts are never in 8 bits here.
-            for block in [it for it in self._model.modules() if hasattr(it, "experts")]:
-                block.experts = _SeparateExperts(block.experts)
+        for block in [it for it in self._model.modules() if hasattr(it, "experts")]:
+            block.experts = _SeparateExperts(block.experts)
         for name, module in self._model.named_modules():
             if name in (scheme.stored or {}):
                 weight = scheme.stored[name]
             elif re.search(scheme.modules, name):
-                weight = rounded(originals[f"{name}.weight"], scheme.kind)
+                weight = rounded(originals.get(f"{name}.weight", module.weight), scheme.kind)
             else:
                 continue
             if re.search(scheme.modules, name):

@@ -14,7 +14,9 @@ transformers.logging.disable_progress_bar()
 class Reference:
     def __init__(self, folder, dtype="float32", device="cpu"):
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, experts_implementation="eager"  # The others need aligned widths.
+            folder,
+            dtype=dtype,
+            experts_implementation="eager",  # The others need aligned widths.
         )
         self._model = model.to(device).eval()
 

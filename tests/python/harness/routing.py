@@ -9,12 +9,13 @@ all that the routers read. Only codes that every router decides clearly are give
 import copy
 
 import torch
+import transformers
 
 CHANNELS = 16
 CANDIDATES = 100_000
 TRIALS = 40
 JITTER = 0.03  # Several times what BF16 does to a logit.
-RMS_RANGE = (1, 4)  # Of the residual, which divides the logits.
+RMS_RANGE = (0.5, 6)  # Of the residual, which divides the logits.
 ROUTER_DEVIATION = 0.5
 
 
@@ -60,8 +61,11 @@ def make_decisive(model):
 
 
 @torch.no_grad()
-def expert_loads(model, tokens):
+def expert_loads(folder, tokens):
     """For each router, how many of `tokens` each expert takes."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype="float32", experts_implementation="eager"
+    )
     loads = []
 
     def count(router, _, outputs):
