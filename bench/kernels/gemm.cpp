@@ -16,14 +16,13 @@ GemmBench::GemmBench(const Projection& projection, Scaling scaling, int max_rows
                             .activation = gated ? Activation::kSilu : Activation::kNone,
                             .gated = gated,
                             .quantization = float8 ? Quantization::kFloat8 : Quantization::kNone};
-  WeightLoader loader(kDType, 16);
+  WeightLoader loader(kDType, 16, memory_);
   while (weights_.size() < 2 || static_cast<double>(weights_.size()) * weight_bytes() < 2e8) {
     weights_.push_back(loader.load(source));
   }
 
   const int outputs = weights_[0].outputs;
-  memory_.push_back(loader.load({noise_matrix("x", max_rows, inputs)}).weight);
-  in_ = {memory_.back().get(), kDType, max_rows, inputs, inputs};
+  in_ = {loader.load({noise_matrix("x", max_rows, inputs)}).weight, kDType, max_rows, inputs, inputs};
   memory_.push_back(allocate_device(size_of(kDType) * max_rows * outputs));
   out_ = {memory_.back().get(), kDType, max_rows, outputs, outputs};
   if (!float8) return;

@@ -3,6 +3,7 @@
 #include <string_view>
 
 #include "cuda/gemm.h"
+#include "cuda/weights.h"
 
 namespace warploom::cuda {
 

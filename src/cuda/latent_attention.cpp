@@ -170,9 +170,11 @@ void PagedLatents::launch(Stream& stream, const DeviceStep* step, GraphShape gra
 void PagedLatents::launch_decode(Stream& stream, const DeviceStep* step,
                                  const LatentAttention& layer, const Matrix& queries) const {
   const int blocks = Gpu::use().multiprocessors();
-  const Matrix cache{cache_of(layer), options_.dtype, 0, kLatentWidth, kLatentWidth};
+  const int tokens = pages_ * kPageTokens;
+  const Matrix cache{cache_of(layer), options_.dtype, tokens, kLatentWidth, kLatentWidth};
   const LatentDecodeParams params{
-      .cache = map_of(cache, pages_ * kPageTokens, {kPageTokens, kLatentWidth / kChunkValues}),
+      .latents = map_of(cache, tokens, {kPageTokens, kLatentRank / 2 / kChunkValues}),
+      .rotary_keys = map_of(cache.columns(kLatentRank, kLatentRotary), tokens, {kPageTokens, 1}),
       .step = step,
       .latent_queries = head_rows(absorbed_, 0, kLatentRank),
       .rotary_queries = head_rows(queries, kPlainDim, kExpandedDim),
@@ -180,6 +182,7 @@ void PagedLatents::launch_decode(Stream& stream, const DeviceStep* step,
       .parts = parts_,
       .running = running_,
       .heads = options_.query_heads,
+      .per_head = ceil_div(kPerHeadUnit, static_cast<unsigned>(options_.query_heads)),
       .scale_log2 = scale_log2_of(layer),
       .slack = kSlackLog2 / scale_log2_of(layer)};
   stream.launch(typed("latent_decode"), {blocks, kLatentDecodeThreads, kLatentDecodeSharedBytes},

@@ -21,12 +21,14 @@ __device__ int sum_before(int value) {
 class Layout {
  public:
   __device__ explicit Layout(const DispatchParams& params)
-      : p_(params), own_(ceil_div(params.shape.experts, 32)) {
-#pragma unroll
-    for (int i = 0; i < kMostOwn; ++i) counts_[i] = exists(i) ? p_.counts[expert(i)] : 0;
+      : p_(params),
+        first_(threadIdx.x * ceil_div(params.shape.experts, 32)),
+        end_(min(first_ + ceil_div(params.shape.experts, 32), params.shape.experts)) {
     int rows = 0;
-#pragma unroll
-    for (const int count : counts_) rows += round_up(count, kSpanAlignment);
+#pragma unroll 4
+    for (int expert = first_; expert < end_; ++expert) {
+      rows += round_up(p_.counts[expert], kSpanAlignment);
+    }
     first_row_ = sum_before(rows);
     end_row_ = first_row_ + rows;
   }
@@ -35,10 +37,11 @@ class Layout {
   template <typename Visit>
   __device__ void for_each_expert(Visit visit) const {
     int row = first_row_;
-#pragma unroll
-    for (int i = 0; i < kMostOwn; ++i) {
-      if (counts_[i] > 0) visit(expert(i), row, counts_[i]);
-      row += round_up(counts_[i], kSpanAlignment);
+#pragma unroll 1
+    for (int expert = first_; expert < end_; ++expert) {
+      const int count = p_.counts[expert];
+      if (count > 0) visit(expert, row, count);
+      row += round_up(count, kSpanAlignment);
     }
   }
 
@@ -60,18 +63,13 @@ class Layout {
   }
 
  private:
-  static constexpr int kMostOwn = kMaxExperts / 32;
-
   __device__ static void add(int64_t& total, int count) {
     atomicAdd(reinterpret_cast<unsigned long long*>(&total), count);
   }
 
-  __device__ int expert(int i) const { return threadIdx.x * own_ + i; }
-  __device__ bool exists(int i) const { return i < own_ && expert(i) < p_.shape.experts; }
-
   const DispatchParams& p_;
-  int own_;
-  int counts_[kMostOwn];
+  int first_;  // Of this lane's experts.
+  int end_;
   int first_row_;
   int end_row_;
 };
@@ -112,10 +110,11 @@ __device__ void dispatch(const DispatchParams& p) {
     for (const uint4 eight : bits) largest = fmaxf(largest, Vector::unpacked<T>(eight).largest());
     largest = reduce_block(largest, Max{});
   }
-  for (int choice = 0; choice < p.shape.top_k; ++choice) {
-    const int place = places[choice];
 #pragma unroll
-    for (int i = 0; i < kNormVectors; ++i) {
+  for (int i = 0; i < kNormVectors; ++i) {
+#pragma unroll 1
+    for (int choice = 0; choice < p.shape.top_k; ++choice) {
+      const int place = places[choice];
       if (p.codes.data != nullptr) {
         store_codes(p.codes, place, col_of(i), p.width, Vector::unpacked<T>(bits[i]), largest);
       } else if (col_of(i) < p.width) {

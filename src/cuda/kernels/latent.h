@@ -61,15 +61,18 @@ struct GatherContextParams {
 // An item's query rows are its tokens times its heads.
 inline constexpr int kLatentQueryTile = 64;
 inline constexpr int kLatentDecodeThreads = 512;
-inline constexpr int kLatentStages = 3;
 inline constexpr int kLatentPageBytes = 2 * kPageTokens * kLatentWidth;
-inline constexpr int kLatentDecodeSharedBytes = kLatentStages * kLatentPageBytes + 8 * 1024;
+inline constexpr int kLatentDecodeSharedBytes = 216 * 1024;
 
 // In tiles of kKeyTile. Ending a segment takes time for each head, while reading a page does not.
 constexpr int latent_segment_tiles(int heads) { return heads < kLatentQueryTile ? 8 : 16; }
 
+inline constexpr unsigned kPerHeadUnit = 1 << 16;
+
 struct LatentDecodeParams {
-  CUtensorMap cache;  // [chunk, token, byte]; a box is a page.
+  // Of the cache, as [chunk, token, byte]. A box is half of a page's latents, or its rotary keys.
+  CUtensorMap latents;
+  CUtensorMap rotary_keys;
   const DeviceStep* step;
   HeadRows latent_queries;
   HeadRows rotary_queries;
@@ -77,6 +80,7 @@ struct LatentDecodeParams {
   float* parts;    // [part, heads, part_floats(kLatentRank)]
   float* running;  // [blocks, kLatentQueryTile * kLatentRank]: the segments that have been merged.
   int32_t heads;
+  uint32_t per_head;  // ceil(kPerHeadUnit / heads), as a division takes too many registers.
   float scale_log2;  // As in AttentionParams.
   float slack;
 };

@@ -1,9 +1,9 @@
 // The absorbed form of latent.h.
 //
-// Work: a persistent grid takes 64 query rows at a time. One thread copies whole pages through a
-//       ring, each with a note that says what to do with it. The first warpgroup keeps the queries
-//       in registers, scores a page, and leaves the weights where its rotary keys were. Two more
-//       each weigh half of the latents' columns while the next page is scored.
+// Work: a persistent grid takes 64 query rows at a time. Three threads pass whole pages through a
+//       ring, each with a note that says what to do with it. The first warpgroup keeps most of the
+//       queries in registers, scores a page, and leaves the weights where its rotary keys were. Two
+//       more each weigh one side of the latents' columns while the next page is scored.
 #include "cuda/kernels/attention_work.cuh"
 #include "cuda/kernels/latent.cuh"
 #include "cuda/kernels/wgmma.cuh"
@@ -13,7 +13,13 @@ namespace {
 
 constexpr int kScorers = 128;
 constexpr int kWeighers = 256;
-constexpr int kOwnCols = kLatentRank / 2;  // Of a weigher.
+constexpr int kOwnCols = kLatentRank / 2;  // Of a weigher: a side.
+constexpr int kSideBytes = kOwnCols / 64 * kLatentBlockBytes;
+// Three pages are under way, but there is room for only five sides. So a page's second side comes
+// a turn after the rest of it.
+constexpr int kStages = 3;
+constexpr int kSides = 2 * kStages - 1;
+constexpr int kHeldCols = 384;  // Of the queries, in registers.
 
 struct alignas(16) PageNote {
   enum Flag {
@@ -43,38 +49,47 @@ struct alignas(16) RowNote {
 };
 
 // A note outlasts its stage by a turn, so that a stage can be refilled while a segment is ended.
-constexpr int kNotes = kLatentStages + 1;
+constexpr int kNotes = kStages + 1;
 
 struct Shared {
-  char stages[kLatentStages][kLatentPageBytes];
+  char sides[kSides][kSideBytes];
+  char rotary_keys[kStages][kLatentBlockBytes];
+  char queries[(kLatentWidth - kHeldCols) / 64][kLatentBlockBytes];
   RowNote rows[kNotes][kLatentQueryTile];
   PageNote pages[kNotes];
-  uint64_t barriers[3 * kLatentStages];
+  uint64_t barriers[4 * kStages];
 };
 static_assert(sizeof(Shared) <= kLatentDecodeSharedBytes);
 
-// Each of the three parties counts the pages for itself.
+// Each party counts the pages for itself.
 class Ring {
  public:
   __device__ explicit Ring(uint32_t shared) : shared_(shared) {}
 
   __device__ void advance() { ++count_; }
-  __device__ int lap() const { return count_ / kLatentStages % 2; }
+  __device__ int lap() const { return count_ / kStages % 2; }
 
-  __device__ Barrier full() const { return barrier(0); }
-  __device__ Barrier weighed() const { return barrier(1); }
-  __device__ Barrier empty() const { return barrier(2); }
+  // The note and the rotary keys come with side 0.
+  __device__ Barrier full(int side) const { return barrier(side); }
+  __device__ Barrier weighed() const { return barrier(2); }
+  __device__ Barrier empty() const { return barrier(3); }
+  __device__ void wait_for_room() const { empty().wait(lap() ^ 1); }
 
-  __device__ uint32_t latents() const { return shared_ + stage() * kLatentPageBytes; }
-  __device__ uint32_t weights() const { return latents() + kLatentRank / 64 * kLatentBlockBytes; }
+  __device__ uint32_t latents(int side) const {
+    return shared_ + (2 * count_ + side) % kSides * kSideBytes;
+  }
+  __device__ uint32_t weights() const {
+    return shared_ + offsetof(Shared, rotary_keys) + stage() * kLatentBlockBytes;
+  }
+  __device__ uint32_t queries() const { return shared_ + offsetof(Shared, queries); }
   __device__ PageNote& note() const { return shared().pages[count_ % kNotes]; }
   __device__ RowNote& row_note(int row) const { return shared().rows[count_ % kNotes][row]; }
 
  private:
   __device__ Shared& shared() const { return in_shared<Shared>(shared_); }
-  __device__ unsigned stage() const { return count_ % kLatentStages; }
+  __device__ unsigned stage() const { return count_ % kStages; }
   __device__ Barrier barrier(int kind) const {
-    return Barrier::at(shared().barriers + kind * kLatentStages + stage());
+    return Barrier::at(shared().barriers + kind * kStages + stage());
   }
 
   uint32_t shared_;
@@ -86,37 +101,65 @@ __device__ WorkList work_list(const LatentDecodeParams& p) {
           latent_segment_tiles(p.heads)};
 }
 
-__device__ void produce(const LatentDecodeParams& p, Ring ring) {
+// The pages of a work, counted within its sequence.
+struct Pages {
+  int first;
+  int last;
+
+  __device__ explicit Pages(const Work& work)
+      : first(2 * work.first_tile),
+        last(min(2 * work.end_tile - 1, work.last_position() / kPageTokens)) {}
+};
+
+__device__ void write_notes(const LatentDecodeParams& p, Ring ring) {
   const int segment_pages = 2 * latent_segment_tiles(p.heads);  // A power of two.
-  wait_for_previous_kernel();
+#pragma unroll 1
   for (int round = 0; work_list(p).has(round); ++round) {
     const Work work = work_list(p)[round];
-    const int first = 2 * work.first_tile;
-    const int last = min(2 * work.end_tile - 1, work.last_position() / kPageTokens);
+    const auto [first, last] = Pages(work);
     const int final_flags = PageNote::kEndsWork | PageNote::kEndsSegment |
                             (work_list(p).has(round + 1) ? 0 : PageNote::kIsLast);
     const int part =
         work.item.segment == kAllSegments ? kWhole : work.item.first_part + work.item.segment;
 #pragma unroll 1
     for (int page = first; page <= last; ++page, ring.advance()) {
-      const PageId id = __ldg(p.step->pages + work.item.first_page + page);
       int flags = page == last ? final_flags : 0;
       if (page == first) flags |= PageNote::kStartsWork;
       if ((page & (segment_pages - 1)) == 0) flags |= PageNote::kStartsSegment;
       if ((~page & (segment_pages - 1)) == 0) flags |= PageNote::kEndsSegment;
       if (page - first >= segment_pages) flags |= PageNote::kFollowsSegment;
-      ring.empty().wait(ring.lap() ^ 1);
+      ring.wait_for_room();
       ring.note() = {flags, work.item.rows,      work.item.first_position - page * kPageTokens,
                      part,  work.item.first_row, work.way * kLatentQueryTile};
-      ring.full().arrive_expecting(kLatentPageBytes);
-      copy_box(ring.latents(), p.cache, {0, id * kPageTokens, 0}, ring.full(),
-               l2_policy(p.heads < kLatentQueryTile), 1);
+      ring.full(0).arrive();
+    }
+  }
+}
+
+template <int kSide>
+__device__ void copy_pages(const LatentDecodeParams& p, Ring ring) {
+  wait_for_previous_kernel();
+#pragma unroll 1
+  for (int round = 0; work_list(p).has(round); ++round) {
+    const Work work = work_list(p)[round];
+    const auto [first, last] = Pages(work);
+#pragma unroll 1
+    for (int page = work.item.first_page + first; page <= work.item.first_page + last; ++page) {
+      const int token = __ldg(p.step->pages + page) * kPageTokens;
+      const Ring own = ring;
+      ring.advance();
+      (kSide == 0 ? own : ring).wait_for_room();
+      const uint64_t policy = l2_policy(p.heads < kLatentQueryTile);
+      const Barrier full = own.full(kSide);
+      full.arrive_expecting(kSideBytes + (kSide == 0 ? kLatentBlockBytes : 0));
+      copy_box(own.latents(kSide), p.latents, {0, token, kSide * kOwnCols / 64}, full, policy, 1);
+      if (kSide == 0) copy_box(own.weights(), p.rotary_keys, {0, token, 0}, full, policy, 1);
     }
   }
 }
 
 // Each thread of a warpgroup has two of the query rows, called its halves.
-__device__ int row_of(int half) {
+__device__ unsigned row_of(int half) {
   return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + 8 * half;
 }
 
@@ -127,9 +170,8 @@ struct Place {
   bool in_use;
 
   __device__ Place(const LatentDecodeParams& p, const PageNote& note, int half) {
-    const unsigned group = min(p.heads, kLatentQueryTile);
-    token = row_of(half) / group;
-    head = note.first_head + row_of(half) % group;
+    token = row_of(half) * p.per_head / kPerHeadUnit;
+    head = note.first_head + row_of(half) - token * p.heads;
     in_use = token < note.tokens && head < p.heads;
   }
 };
@@ -141,7 +183,7 @@ class Scorer {
 
   __device__ void run() {
     wait_for_previous_kernel();
-    ring_.full().wait(ring_.lap());
+    ring_.full(0).wait(ring_.lap());
     while (true) {
       load_queries();
       softmax_[0] = softmax_[1] = {};
@@ -156,7 +198,7 @@ class Scorer {
         ring_.weighed().arrive();
         if (flags & PageNote::kIsLast) return;
         ring_.advance();
-        ring_.full().wait(ring_.lap());
+        ring_.full(0).wait(ring_.lap());
       } while (!(flags & PageNote::kEndsWork));
     }
   }
@@ -170,30 +212,53 @@ class Scorer {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Place place(p_, note, half);
-      const auto pairs_of = [&](const HeadRows& rows) {
-        return reinterpret_cast<const uint32_t*>(
-                   head_at<T>(rows, note.first_row + place.token, place.head)) +
-               threadIdx.x % 4;
-      };
-      const uint32_t* latent = pairs_of(p_.latent_queries);
-      const uint32_t* rotary = pairs_of(p_.rotary_queries);
+      const int row = note.first_row + place.token;
+      const T* latent = head_at<T>(p_.latent_queries, row, place.head);
+      const T* rotary = head_at<T>(p_.rotary_queries, row, place.head);
+#pragma unroll 1
+      for (int col = kHeldCols + threadIdx.x % 4 * 8; col < kLatentWidth; col += 32) {
+        const uint32_t to = ring_.queries() + (col - kHeldCols) / 64 * kLatentBlockBytes +
+                            row_of(half) * 128 + (col / 8 ^ row_of(half)) % 8 * 16;
+        if (place.in_use) {
+          start_copy_16(to, col < kLatentRank ? latent + col : rotary + (col - kLatentRank));
+        } else {
+          in_shared<uint4>(to) = {};
+        }
+      }
+      const auto* pairs = reinterpret_cast<const uint32_t*>(latent) + threadIdx.x % 4;
 #pragma unroll
-      for (int j = 0; j < kLatentWidth / 8; ++j) {
-        const uint32_t* from = j < kLatentRank / 8 ? latent + 4 * j : rotary + 4 * j - kLatentRank / 2;
-        queries_[2 * j + half] = place.in_use ? *from : 0;
+      for (int j = 0; j < kHeldCols / 8; ++j) queries_[2 * j + half] = place.in_use ? pairs[4 * j] : 0;
+    }
+    wait_for_copies();
+    publish_shared();
+    sync_warpgroup();
+  }
+
+  // With the keys' columns [kFirst, kEnd), which lie from `address`.
+  template <int kFirst, int kEnd>
+  __device__ void start_scores(uint32_t address) {
+    const uint64_t queries = describe(ring_.queries());
+    const uint64_t keys = describe(address);
+    const auto offset = [](int col) { return col / 64 * kLatentBlockBytes + col % 64 * 2; };
+#pragma unroll
+    for (int col = kFirst; col < kEnd; col += 16) {
+      const uint64_t key = offset_by(keys, offset(col - kFirst));
+      if (col < kHeldCols) {
+        multiply<T>(scores_, queries_ + col / 4, key, col > 0);
+      } else {
+        multiply<T>(scores_, offset_by(queries, offset(col - kHeldCols)), key, 1);
       }
     }
   }
 
   __device__ void score() {
-    const uint64_t keys = describe(ring_.latents());
     pin(queries_);
     begin_products();
-#pragma unroll
-    for (int k = 0; k < kLatentWidth / 16; ++k) {
-      multiply<T>(scores_, queries_ + 4 * k,
-                  offset_by(keys, k / 4 * kLatentBlockBytes + k % 4 * 32), k > 0);
-    }
+    start_scores<0, kOwnCols>(ring_.latents(0));
+    start_scores<kLatentRank, kLatentWidth>(ring_.weights());
+    ring_.full(1).wait(ring_.lap());
+    begin_products();
+    start_scores<kOwnCols, kLatentRank>(ring_.latents(1));
     commit_products();
     wait_for_products<0>();
     pin(scores_);
@@ -261,8 +326,8 @@ class Scorer {
 
   __device__ void clear_tail() const {
     const PageNote& note = ring_.note();
-    const uint32_t own =
-        ring_.latents() + threadIdx.x % 64 / 8 * kLatentBlockBytes + threadIdx.x % 8 * 16;
+    const uint32_t own = ring_.latents(threadIdx.x / 32 % 2) +
+                         threadIdx.x % 32 / 8 * kLatentBlockBytes + threadIdx.x % 8 * 16;
 #pragma unroll 1
     for (int key = note.own_key + note.tokens + threadIdx.x / 64; key < kPageTokens; key += 2) {
       in_shared<uint4>(own + 128 * key) = {};
@@ -272,7 +337,7 @@ class Scorer {
 
   const LatentDecodeParams& p_;
   Ring ring_;
-  uint32_t queries_[kLatentWidth / 4];
+  uint32_t queries_[kHeldCols / 4];
   float scores_[kPageTokens / 2];
   PageSoftmax softmax_[2];
 };
@@ -284,7 +349,6 @@ class Weigher {
 
   __device__ void run() {
     for (int flags = 0; !(flags & PageNote::kIsLast); ring_.advance()) {
-      ring_.full().wait(ring_.lap());
       ring_.weighed().wait(ring_.lap());
       flags = warp_uniform(ring_.note().flags);
       const bool adds = !(flags & PageNote::kStartsSegment);
@@ -297,7 +361,6 @@ class Weigher {
   }
 
  private:
-  __device__ static int first_col() { return (warp_index() / 4 - 1) * kOwnCols; }
   __device__ const RowNote& row_note(int half) const { return ring_.row_note(row_of(half)); }
 
   __device__ void scale(const float (&factors)[2]) {
@@ -307,14 +370,19 @@ class Weigher {
 
   __device__ void add_page(bool adds) {
     const uint64_t weights = describe(ring_.weights());
-    const uint64_t latents =
-        describe(ring_.latents() + first_col() / 64 * kLatentBlockBytes, kLatentBlockBytes);
+    const uint64_t latents = describe(ring_.latents(warp_index() / 4 - 1), kLatentBlockBytes);
     pin(values_);
     begin_products();
 #pragma unroll
     for (int k = 0; k < kPageTokens / 16; ++k) {
-      multiply_transposed<T>(values_, offset_by(weights, 32 * k), offset_by(latents, k * 16 * 128),
-                             adds || k > 0);
+      // ptxas takes no instruction with more registers than the launch gives a thread.
+#pragma unroll
+      for (int col = 0; col < kOwnCols; col += 128) {
+        multiply_transposed<T>(reinterpret_cast<float(&)[64]>(values_[col / 2]),
+                               offset_by(weights, 32 * k),
+                               offset_by(latents, col / 64 * kLatentBlockBytes + k * 16 * 128),
+                               adds || k > 0);
+      }
     }
     commit_products();
     wait_for_products<0>();
@@ -402,26 +470,30 @@ __device__ void latent_decode(const LatentDecodeParams& p) {
   }
   if (threadIdx.x == 0) {
     Ring stage = ring;
-    for (int i = 0; i < kLatentStages; ++i, stage.advance()) {
-      stage.full().init(1);
+    for (int i = 0; i < kStages; ++i, stage.advance()) {
+      stage.full(0).init(2);
+      stage.full(1).init(1);
       stage.weighed().init(kScorers);
       stage.empty().init(kWeighers);
     }
     Barrier::publish();
-    prefetch_map(p.cache);
+    prefetch_map(p.latents);
+    prefetch_map(p.rotary_keys);
   }
   __syncthreads();
 
   const int warp = warp_index();
   if (warp < 4) {
-    grow_registers<200>();
+    grow_registers<160>();
     Scorer<T>(p, ring).run();
   } else if (warp < 12) {
-    grow_registers<144>();
+    grow_registers<160>();
     Weigher<T>(p, ring).run();
   } else {
-    shrink_registers<24>();
-    if (warp == 12 && elect_one()) produce(p, ring);
+    shrink_registers<32>();
+    if (warp == 12 && elect_one()) copy_pages<0>(p, ring);
+    if (warp == 13 && elect_one()) copy_pages<1>(p, ring);
+    if (warp == 14 && elect_one()) write_notes(p, ring);
   }
 }
 

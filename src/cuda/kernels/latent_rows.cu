@@ -95,7 +95,7 @@ extern "C" __global__ __launch_bounds__(kGatherContextThreads) void gather_conte
       const __grid_constant__ StoreLatentsParams params) {                                  \
     store_latents<T>(params);                                                               \
   }                                                                                         \
-  extern "C" __global__ __launch_bounds__(kMergeLatentThreads) void merge_latent_parts_##T( \
+  extern "C" __global__ __launch_bounds__(kMergeLatentThreads, 4) void merge_latent_parts_##T( \
       const __grid_constant__ LatentDecodeParams params) {                                  \
     merge_latent_parts<T>(params);                                                          \
   }

@@ -136,10 +136,10 @@ __device__ void multiply_transposed(float (&d)[kCount], uint32_t* a, uint64_t b,
 
 // The same with A in shared memory.
 template <typename T>
-__device__ void multiply_transposed(float (&d)[128], uint64_t a, uint64_t b, int add) {
-  constexpr int kCount = 128;
+__device__ void multiply_transposed(float (&d)[64], uint64_t a, uint64_t b, int add) {
+  constexpr int kCount = 64;
   uint32_t a0 = a, a1 = a >> 32, a2 = 0, a3 = 0;
-  WL_WGMMA_IF(256, "left", "0, 1")
+  WL_WGMMA_IF(128, "left", "0, 1")
 }
 
 // Stores 16 columns of a warp's 16 result rows, as `multiply` would take them in registers. Lane l
