@@ -20,6 +20,8 @@ std::vector<float> noise(int rows, int cols) {
   return values;
 }
 
+}  // namespace
+
 void add_sequence(Step& step, int length, int rows, int first_page) {
   step.sequences.push_back({static_cast<int>(step.sequences.size()),
                             static_cast<int>(step.tokens.size()), rows, length - rows,
@@ -27,8 +29,6 @@ void add_sequence(Step& step, int length, int rows, int first_page) {
   for (int i = 0; i < ceil_div(length, kPageTokens); ++i) step.pages.push_back(first_page + i);
   step.tokens.resize(step.tokens.size() + rows);
 }
-
-}  // namespace
 
 AttentionTime time_attention(const AttentionCase& test) {
   Step timed;

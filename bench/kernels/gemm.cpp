@@ -1,6 +1,7 @@
 #include "gemm.h"
 
 #include "checkpoint/noise.h"
+#include "cuda/experts.h"
 #include "cuda/matrices.h"
 #include "timing.h"
 
@@ -8,19 +9,25 @@ namespace warploom::cuda {
 
 GemmBench::GemmBench(const Projection& projection, Scaling scaling, int max_rows) {
   constexpr DType kDType = DType::kBFloat16;
-  const auto& [name, weight_rows, inputs, writer, gated] = projection;
+  const auto& [name, weight_rows, inputs, writer, gated, experts, mxfp4] = projection;
   const bool float8 = scaling != Scaling::kNone;
-  const LinearSource source{.weight = float8
+  LinearSource source{.weight = float8
                                           ? float8_noise_matrix(name, weight_rows, inputs, scaling)
                                           : noise_matrix(name, weight_rows, inputs),
                             .activation = gated ? Activation::kSilu : Activation::kNone,
                             .gated = gated,
                             .quantization = float8 ? Quantization::kFloat8 : Quantization::kNone};
+  if (mxfp4) {
+    source.weight = mx_noise_matrix(name, weight_rows, inputs);
+    source.quantization = Quantization::kMxFloat4;
+  }
   WeightLoader loader(kDType, 16, memory_);
   while (weights_.size() < 2 || static_cast<double>(weights_.size()) * weight_bytes() < 2e8) {
-    weights_.push_back(loader.load(source));
+    weights_.push_back(experts > 0 ? loader.load_experts(std::vector(experts, source)) : loader.load(source));
   }
 
+  spans_ = allocate_device(sizeof(Span) * max_rows);
+  max_rows = routed_rows({experts, 1}, max_rows);
   const int outputs = weights_[0].outputs;
   in_ = {loader.load({noise_matrix("x", max_rows, inputs)}).weight, kDType, max_rows, inputs, inputs};
   memory_.push_back(allocate_device(size_of(kDType) * max_rows * outputs));
@@ -40,14 +47,43 @@ void GemmBench::add_codes(Matrix& matrix, Scaling scaling) {
 
 double GemmBench::weight_bytes() const {
   const PackedLinear& weight = weights_[0];
-  return static_cast<double>(size_of(weight.dtype) * weight.weight_rows * weight.inputs);
+  const double bytes = weight.quantization == Quantization::kMxFloat4
+                           ? 0.5 + 1.0 / kMxBlock
+                           : static_cast<double>(size_of(weight.dtype));
+  return bytes * std::max(weight.experts, 1) * weight.weight_rows * weight.inputs;
+}
+
+Product GemmBench::product(const PackedLinear& weight, int rows) const {
+  const auto* counts = reinterpret_cast<const SpanCounts*>(counts_.get());
+  if (weight.experts == 0) return {weight, in_, out_, &counts->end_row, rows};
+  Spans spans = plan_spans(weight.experts, rows, weight.quantization == Quantization::kMxFloat4);
+  spans.list = reinterpret_cast<const Span*>(spans_.get());
+  spans.counts = counts;
+  spans.are_settled = true;
+  return {weight, in_, out_, &counts->end_row, routed_rows({weight.experts, 1}, rows), spans};
+}
+
+void GemmBench::upload_rows(int rows) {
+  const int experts = weights_[0].experts;
+  const int span_rows = product(weights_[0], rows).spans.rows;
+  std::vector<Span> spans;
+  for (int expert = 0; expert < experts; ++expert) {
+    const int first = expert * round_up(rows / experts, kSpanAlignment);
+    const int end = first + rows / experts;
+    for (int row = first; row < end; row += span_rows) {
+      spans.push_back({expert, row, std::min(row + span_rows, end)});
+    }
+  }
+  const SpanCounts counts{static_cast<int>(spans.size()), experts > 0 ? spans.back().end_row : rows};
+  stream_.upload(counts_.get(), &counts, sizeof(counts));
+  if (experts > 0) stream_.upload(spans_.get(), spans.data(), sizeof(Span) * spans.size());
 }
 
 double GemmBench::seconds(int rows, const GemmPlan& plan) {
   // About a millisecond and a half of them, which hides the start of the graph.
   const double fastest = std::max(weight_bytes() / 3e12, operations(rows) / 1.5e15);
   const int launches = std::max(2, static_cast<int>(1.5e-3 / fastest));
-  stream_.upload(rows_.get(), &rows, sizeof(rows));
+  upload_rows(rows);
   const Graph graph = stream_.capture([&] {
     for (int i = 0; i < launches; ++i) {
       launch_gemm(stream_, product(weights_[i % weights_.size()], rows), plan);

@@ -13,6 +13,8 @@ struct Projection {
   int inputs;
   Writer writer;  // Of its input.
   bool gated = false;
+  int experts = 0;  // If any, they have equal shares of the rows.
+  bool mxfp4 = false;
 };
 
 // One product, on copies of its weight that together exceed the L2 cache.
@@ -27,15 +29,15 @@ class GemmBench {
   double seconds(int rows, const GemmPlan& plan);
 
  private:
-  Product product(const PackedLinear& weight, int rows) const {
-    return {weight, in_, out_, reinterpret_cast<const int32_t*>(rows_.get()), rows};
-  }
+  Product product(const PackedLinear& weight, int rows) const;
+  void upload_rows(int rows);
   void add_codes(Matrix& matrix, Scaling scaling);
 
   Stream stream_;
   std::vector<PackedLinear> weights_;
   std::vector<DeviceMemory> memory_;
-  DeviceMemory rows_ = allocate_device(sizeof(int32_t));
+  DeviceMemory counts_ = allocate_device(sizeof(SpanCounts));
+  DeviceMemory spans_;
   Matrix in_;
   Matrix out_;
 };

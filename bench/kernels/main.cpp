@@ -1,4 +1,4 @@
-// Times the GPU's products and attention on the shapes of Llama-3.1-8B. Each figure is the median
+// Times the GPU's products and attention, by default on the shapes of Llama-3.1-8B. Each figure is the median
 // of graph replays over random inputs that together exceed the L2 cache.
 #include <fmt/format.h>
 
@@ -11,6 +11,7 @@
 #include "attention.h"
 #include "cuda/gpu.h"
 #include "gemm.h"
+#include "latent.h"
 
 namespace warploom::cuda {
 namespace {
@@ -18,6 +19,8 @@ namespace {
 constexpr std::string_view kUsage = R"(usage: kernel_bench COMMAND
   gemm bf16|fp8|fp8-blocks ROWS...        the plan that the engine picks
   gemm-plans bf16|fp8|fp8-blocks ROWS...  every plan, to fit the cost model of gemm_plan.cpp
+  experts | experts-plans                 the like for grouped products
+  latent                                  latent attention's decode
   attention                               decode and prefill, with both kinds of cache
   figures                                 those of docs/performance.md, as JSON Lines
 )";
@@ -31,30 +34,62 @@ bool is_hopeless(const GemmPlan& plan, const GemmShape& shape) {
          (tiles > 3 * multiprocessors && small);
 }
 
+void print_product(const Projection& projection, Scaling scaling, const std::vector<int>& row_counts,
+                   bool every_plan) {
+  GemmBench bench(projection, scaling, std::ranges::max(row_counts));
+  for (const int rows : row_counts) {
+    const auto print = [&](const GemmPlan& plan, std::string_view note) {
+      const double seconds = bench.seconds(rows, plan);
+      fmt::print(
+          "{:8} {:5} rows  tile {} {:3} {}  sharers {} {}  stages {:2}  {:8.2f} us {:5.0f} GB/s "
+          "{:4.0f} TFLOP/s{}\n",
+          projection.name, rows, plan.tile.warpgroups, plan.tile.cols, plan.tile.chunks,
+          plan.x_sharers, plan.weight_sharers, plan.stages, seconds * 1e6,
+          bench.weight_bytes() / seconds / 1e9, bench.operations(rows) / seconds / 1e12, note);
+    };
+    if (projection.name == "head" && rows > 512) continue;
+    const GemmShape shape = bench.shape(rows);
+    print(plan_gemm(shape, Gpu::use().multiprocessors()), every_plan ? "  picked" : "");
+    for (const GemmPlan& plan : gemm_plans(shape)) {
+      if (every_plan && (projection.experts > 0 || !is_hopeless(plan, shape))) print(plan, "");
+    }
+  }
+}
+
 void print_products(Scaling scaling, const std::vector<int>& row_counts, bool every_plan) {
   for (const Projection& projection : {Projection{"qkv", 6144, 4096, Writer::kNorm},
                                        {"out", 4096, 4096, Writer::kAttention},
                                        {"gate_up", 28672, 4096, Writer::kNorm, true},
                                        {"down", 4096, 14336, Writer::kLinear},
                                        {"head", 128256, 4096, Writer::kNorm}}) {
-    GemmBench bench(projection, scaling, std::ranges::max(row_counts));
-    for (const int rows : row_counts) {
-      const auto print = [&](const GemmPlan& plan, std::string_view note) {
-        const double seconds = bench.seconds(rows, plan);
-        fmt::print(
-            "{:8} {:5} rows  tile {} {:3} {}  sharers {} {}  stages {:2}  {:8.2f} us {:5.0f} GB/s "
-            "{:4.0f} TFLOP/s{}\n",
-            projection.name, rows, plan.tile.warpgroups, plan.tile.cols, plan.tile.chunks,
-            plan.x_sharers, plan.weight_sharers, plan.stages, seconds * 1e6,
-            bench.weight_bytes() / seconds / 1e9, bench.operations(rows) / seconds / 1e12, note);
-      };
-      if (projection.name == "head" && rows > 512) continue;
-      const GemmShape shape = bench.shape(rows);
-      print(plan_gemm(shape, Gpu::use().multiprocessors()), every_plan ? "  picked" : "");
-      for (const GemmPlan& plan : gemm_plans(shape)) {
-        if (every_plan && !is_hopeless(plan, shape)) print(plan, "");
-      }
-    }
+    print_product(projection, scaling, row_counts, every_plan);
+  }
+}
+
+// DeepGEMM's two shapes, then the layers of Qwen3-30B-A3B and gpt-oss-20b: with all experts, and
+// with those of one token.
+void print_experts(bool every_plan) {
+  const auto print = [&](const Projection& projection, Scaling scaling, std::vector<int> rows) {
+    for (int& each : rows) each *= projection.experts;
+    print_product(projection, scaling, rows, every_plan);
+  };
+  print({"fp8", 4096, 7168, Writer::kDispatch, false, 4}, Scaling::kBlocks, {8192});
+  print({"fp8", 4096, 7168, Writer::kDispatch, false, 16}, Scaling::kBlocks, {32});
+  for (const auto& [experts, rows] : {std::pair{128, std::vector{8, 64, 512}}, {8, {1}}}) {
+    print({"qwen_up", 1536, 2048, Writer::kDispatch, true, experts}, Scaling::kNone, rows);
+    print({"qwen_dn", 2048, 768, Writer::kLinear, false, experts}, Scaling::kNone, rows);
+  }
+  for (const auto& [experts, rows] : {std::pair{32, std::vector{8, 128, 1024}}, {4, {1}}}) {
+    print({"oss_up", 5760, 2880, Writer::kDispatch, true, experts, true}, Scaling::kNone, rows);
+    print({"oss_dn", 2880, 2880, Writer::kLinear, false, experts, true}, Scaling::kNone, rows);
+  }
+}
+
+void print_latent() {
+  for (const auto& [heads, tokens] : {std::pair{16, 1}, {16, 2}, {128, 1}, {128, 2}}) {
+    const AttentionTime time = time_latent_decode(heads, tokens);
+    fmt::print("{:3} heads {} tokens  {:8.2f} us {:5.0f} GB/s {:4.0f} TFLOP/s\n", heads, tokens,
+               time.seconds * 1e6, time.gigabytes_s, time.teraflop_s);
   }
 }
 
@@ -101,6 +136,10 @@ void print_figures() {
 bool run(const std::vector<std::string>& words) {
   if (words.size() == 1 && words[0] == "attention") {
     print_attention();
+  } else if (words.size() == 1 && (words[0] == "experts" || words[0] == "experts-plans")) {
+    print_experts(words[0] == "experts-plans");
+  } else if (words.size() == 1 && words[0] == "latent") {
+    print_latent();
   } else if (words.size() == 1 && words[0] == "figures") {
     print_figures();
   } else if (words.size() > 2 && (words[0] == "gemm" || words[0] == "gemm-plans")) {

@@ -158,7 +158,7 @@ class CudaBackend final : public Backend {
     const ProfilerRange range("warploom: submit step");
     Gpu::use();
     const auto rows = static_cast<int>(step.tokens.size());
-    plan_.replace(step, latents_ ? latents_->shape() : attention_->shape());
+    plan_.replace(step, latents_ ? PagedLatents::shape(options_.query_heads, options_.limits) : attention_->shape());
     const auto graph = graphs_.lower_bound({plan_.decodes_alone(), rows});
     if (graph == graphs_.end() || graph->first.decodes_alone != plan_.decodes_alone()) {
       throw Error("a step of {} rows is too large", rows);

@@ -22,8 +22,7 @@ struct Scratch {
   size_t absorbed;
   size_t context;
   size_t expanded;  // Twice.
-  size_t parts;
-  size_t running;
+  size_t decode;
 
   explicit Scratch(const BackendOptions& options) {
     const size_t heads = options.query_heads;
@@ -31,11 +30,10 @@ struct Scratch {
     absorbed = kValueBytes * options.limits.rows * heads * kLatentRank;
     context = kValueBytes * tokens * kLatentWidth;
     expanded = kValueBytes * tokens * std::min<size_t>(heads, kPassHeads) * kPlainDim;
-    parts = sizeof(float) * kMaxParts * heads * part_floats(kLatentRank);
-    running = sizeof(float) * Gpu::use().multiprocessors() * kLatentQueryTile * kLatentRank;
+    decode = LatentDecode::scratch_bytes(options.query_heads);
   }
 
-  size_t total() const { return absorbed + context + 2 * expanded + parts + running; }
+  size_t total() const { return absorbed + context + 2 * expanded + decode; }
 };
 
 // Each head's key rows, or its value rows, one head after another.
@@ -87,8 +85,10 @@ CUtensorMap map_of(const Matrix& matrix, int rows, Extent box) {
                         {rows, matrix.cols / kChunkValues}, box);
 }
 
-float scale_log2_of(const LatentAttention& layer) {
-  return layer.scale * std::numbers::log2e_v<float>;
+float log2_scale(float scale) { return scale * std::numbers::log2e_v<float>; }
+
+size_t running_floats() {
+  return size_t{kLatentQueryTile} * kLatentRank * Gpu::use().multiprocessors();
 }
 
 const PackedExpansion& expansion_of(const LatentAttention& layer) {
@@ -103,6 +103,32 @@ PackedExpansion load_expansion(WeightLoader& loader, const MatrixSource& weight)
           loader.load({keys}),
           loader.load({half_of(weight, 1)}),
           loader.load({heads_transposed(keys)})};
+}
+
+size_t LatentDecode::scratch_bytes(int heads) {
+  return sizeof(float) * (running_floats() + size_t{kMaxParts} * heads * part_floats(kLatentRank));
+}
+
+void LatentDecode::launch(Stream& stream, const DeviceStep* step) const {
+  const int blocks = Gpu::use().multiprocessors();
+  auto* floats = reinterpret_cast<float*>(scratch);
+  const LatentDecodeParams params{
+      .latents = map_of(cache, cache.rows, {kPageTokens, kLatentRank / 2 / kChunkValues}),
+      .rotary_keys = map_of(cache.columns(kLatentRank, kLatentRotary), cache.rows, {kPageTokens, 1}),
+      .step = step,
+      .latent_queries = latent_queries,
+      .rotary_queries = rotary_queries,
+      .out = out,
+      .parts = floats + running_floats(),
+      .running = floats,
+      .heads = heads,
+      .per_head = ceil_div(kPerHeadUnit, static_cast<unsigned>(heads)),
+      .scale_log2 = log2_scale(scale),
+      .slack = kSlackLog2 / log2_scale(scale)};
+  stream.launch(fmt::format("latent_decode_{}", name_of(cache.dtype)),
+                {blocks, kLatentDecodeThreads, kLatentDecodeSharedBytes}, params);
+  stream.launch(fmt::format("merge_latent_parts_{}", name_of(cache.dtype)),
+                {6 * blocks, kMergeLatentThreads}, params);
 }
 
 void PagedLatents::check(const LatentShape& shape) {
@@ -141,12 +167,11 @@ PagedLatents::PagedLatents(Stream& stream, const BackendOptions& options, int pa
   context_ = matrix(scratch.context, tokens);
   keys_ = matrix(scratch.expanded, tokens);
   values_ = matrix(scratch.expanded, tokens);
-  parts_ = reinterpret_cast<float*>(take(scratch.parts));
-  running_ = reinterpret_cast<float*>(take(scratch.running));
+  decode_scratch_ = take(scratch.decode);
 }
 
-AttentionShape PagedLatents::shape() const {
-  return {options_.query_heads, 1, Gpu::use().multiprocessors(), kLatentPageBytes, context_.rows};
+AttentionShape PagedLatents::shape(int heads, const StepLimits& limits) {
+  return {heads, 1, Gpu::use().multiprocessors(), kLatentPageBytes, context_tokens(limits)};
 }
 
 // The absorbed form's last product also writes the prompts' rows that lie among its own.
@@ -167,29 +192,6 @@ void PagedLatents::launch(Stream& stream, const DeviceStep* step, GraphShape gra
   if (out.codes.data != nullptr) launch_quantize(stream, &step->row_count, graph.rows, out);
 }
 
-void PagedLatents::launch_decode(Stream& stream, const DeviceStep* step,
-                                 const LatentAttention& layer, const Matrix& queries) const {
-  const int blocks = Gpu::use().multiprocessors();
-  const int tokens = pages_ * kPageTokens;
-  const Matrix cache{cache_of(layer), options_.dtype, tokens, kLatentWidth, kLatentWidth};
-  const LatentDecodeParams params{
-      .latents = map_of(cache, tokens, {kPageTokens, kLatentRank / 2 / kChunkValues}),
-      .rotary_keys = map_of(cache.columns(kLatentRank, kLatentRotary), tokens, {kPageTokens, 1}),
-      .step = step,
-      .latent_queries = head_rows(absorbed_, 0, kLatentRank),
-      .rotary_queries = head_rows(queries, kPlainDim, kExpandedDim),
-      .out = head_rows(absorbed_, 0, kLatentRank),
-      .parts = parts_,
-      .running = running_,
-      .heads = options_.query_heads,
-      .per_head = ceil_div(kPerHeadUnit, static_cast<unsigned>(options_.query_heads)),
-      .scale_log2 = scale_log2_of(layer),
-      .slack = kSlackLog2 / scale_log2_of(layer)};
-  stream.launch(typed("latent_decode"), {blocks, kLatentDecodeThreads, kLatentDecodeSharedBytes},
-                params);
-  stream.launch(typed("merge_latent_parts"), {8 * blocks, kMergeLatentThreads}, params);
-}
-
 std::byte* PagedLatents::cache_of(const LatentAttention& layer) const {
   return cache_.get() + size_t{kLatentPageBytes} * pages_ * layer.layer;
 }
@@ -203,7 +205,17 @@ void PagedLatents::absorb(Stream& stream, const DeviceStep* step, int rows,
   const PackedExpansion& weights = expansion_of(call.layer);
   launch_gemm(stream, {by_heads(weights.transposed_keys, kLatentRank, kExpandedDim), call.queries,
                        absorbed_, &step->generated_end, rows});
-  launch_decode(stream, step, call.layer, call.queries);
+  const HeadRows absorbed = head_rows(absorbed_, 0, kLatentRank);
+  const Matrix cache{cache_of(call.layer), options_.dtype, pages_ * kPageTokens, kLatentWidth,
+                     kLatentWidth};
+  LatentDecode{cache,
+               absorbed,
+               head_rows(call.queries, kPlainDim, kExpandedDim),
+               absorbed,
+               options_.query_heads,
+               call.layer.scale,
+               decode_scratch_}
+      .launch(stream, step);
   launch_gemm(stream, {by_heads(weights.values, kPlainDim, kLatentRank), absorbed_,
                        call.out.columns(0, call.out.cols), &step->generated_end, rows});
 }
@@ -237,8 +249,8 @@ void PagedLatents::expand(Stream& stream, const DeviceStep* step, int rows,
             .step = step,
             .out = head_rows(call.out, first * kPlainDim, kPlainDim),
             .heads = heads,
-            .scale_log2 = scale_log2_of(call.layer),
-            .slack = kSlackLog2 / scale_log2_of(call.layer)});
+            .scale_log2 = log2_scale(call.layer.scale),
+            .slack = kSlackLog2 / log2_scale(call.layer.scale)});
   }
 }
 

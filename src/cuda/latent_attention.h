@@ -16,6 +16,20 @@ struct PackedExpansion : Expansion {
 // `weight` is as in Backend::pack_expansion.
 PackedExpansion load_expansion(WeightLoader& loader, const MatrixSource& weight);
 
+// The absorbed form's attention, from queries over latents to weighted latents.
+struct LatentDecode {
+  Matrix cache;  // One layer's.
+  HeadRows latent_queries;
+  HeadRows rotary_queries;
+  HeadRows out;  // May be `latent_queries`.
+  int heads;
+  float scale;
+  std::byte* scratch;
+
+  static size_t scratch_bytes(int heads);
+  void launch(Stream& stream, const DeviceStep* step) const;
+};
+
 // The arguments of Backend::latent_attention.
 struct LatentCall {
   const LatentAttention& layer;
@@ -36,13 +50,9 @@ class PagedLatents {
 
   PagedLatents(Stream& stream, const BackendOptions& options, int pages);
 
-  AttentionShape shape() const;
+  static AttentionShape shape(int heads, const StepLimits& limits);
   void launch(Stream& stream, const DeviceStep* step, GraphShape graph,
               const LatentCall& call) const;
-
-  // The absorbed form's attention alone. `queries` is as in LatentCall.
-  void launch_decode(Stream& stream, const DeviceStep* step, const LatentAttention& layer,
-                     const Matrix& queries) const;
 
  private:
   std::byte* cache_of(const LatentAttention& layer) const;
@@ -58,8 +68,7 @@ class PagedLatents {
   Matrix context_;
   Matrix keys_;  // Of the context, for one pass of heads.
   Matrix values_;
-  float* parts_;
-  float* running_;
+  std::byte* decode_scratch_;
 };
 
 }  // namespace warploom::cuda
