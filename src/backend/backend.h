@@ -16,6 +16,7 @@
 #include "backend/quantization.h"
 #include "backend/step.h"
 #include "base/dtype.h"
+#include "base/error.h"
 
 namespace warploom {
 
@@ -179,6 +180,14 @@ struct BackendOptions {
 
   DType cache_dtype() const { return float8_cache ? DType::kFloat8 : dtype; }
 };
+
+inline void check_routable(ExpertsShape shape) {
+  if (shape.experts > kMaxExperts || shape.top_k > kMaxTopK || shape.top_k > shape.experts) {
+    throw InputError(
+        "the model chooses {} of {} experts; use one that chooses up to {} of up to {}",
+        shape.top_k, shape.experts, kMaxTopK, kMaxExperts);
+  }
+}
 
 // Constructors and start-up calls throw InputError for a dtype or shape that they cannot run. One
 // thread at a time uses a back end, not always the same one.

@@ -8,7 +8,6 @@
 #include <span>
 #include <utility>
 
-#include "base/error.h"
 #include "cpu/matrices.h"
 #include "cpu/tasks.h"
 
@@ -74,11 +73,7 @@ std::span<int> eligible(const ExpertGroups& rule, std::span<const float> keys,
 
 Router::Router(ExpertsShape shape, const Kernels& kernels, ThreadPool& pool)
     : shape_(shape), kernels_(kernels), pool_(pool) {
-  if (shape.experts > kMaxExperts || shape.top_k > std::min(shape.experts, kMaxTopK)) {
-    throw InputError(
-        "the model chooses {} of {} experts; use one that chooses up to {} of up to {}",
-        shape.top_k, shape.experts, kMaxTopK, kMaxExperts);
-  }
+  check_routable(shape);
 }
 
 void Router::choose(const Routing& routing, const float* logits, Choice* choices) const {

@@ -306,6 +306,12 @@ TEST_P(PlainExpertsTest, LetsAnotherProductComeBetween) {
   EXPECT_TRUE(bound.holds());
 }
 
+TEST_P(PlainExpertsTest, RefusesAShapeThatItCannotRoute) {
+  EXPECT_THROW(make_experts_backend({kMaxExperts + 1, 2}, 1), InputError);
+  EXPECT_THROW(make_experts_backend({64, kMaxTopK + 1}, 1), InputError);
+  EXPECT_THROW(make_experts_backend({4, 5}, 1), InputError);
+}
+
 // A GPU's free memory also depends on other programs.
 class CpuExpertsTest : public BackendTest {};
 
@@ -315,12 +321,6 @@ TEST_P(CpuExpertsTest, HoldsMxfp4InFourBits) {
   const size_t before = backend->free_bytes();
   backend->pack_experts(std::vector(8, weight.source()));
   EXPECT_EQ(before - backend->free_bytes(), 8 * 256 * (512 / 2 + 512 / kMxBlock));
-}
-
-TEST_P(CpuExpertsTest, RefusesAShapeThatItCannotRoute) {
-  EXPECT_THROW(make_experts_backend({kMaxExperts + 1, 2}, 1), InputError);
-  EXPECT_THROW(make_experts_backend({64, kMaxTopK + 1}, 1), InputError);
-  EXPECT_THROW(make_experts_backend({4, 5}, 1), InputError);
 }
 
 INSTANTIATE_FOR_ALL_TARGETS(PlainExpertsTest);

@@ -62,7 +62,8 @@ void TestLinear::store_in_float8() {
   }
 }
 
-// Four exponents, all within FP16's range, and now and then the one that counts as zero.
+// Four exponents within FP16's range. Now and then comes the one that counts as zero, or a block of
+// zeros with one past that range.
 void TestLinear::store_in_mxfp4() {
   const int highest = -1 - std::ilogb(shape_.inputs) / 2;
   const size_t blocks = static_cast<size_t>(shape_.outputs) * shape_.inputs / kMxBlock;
@@ -70,11 +71,12 @@ void TestLinear::store_in_mxfp4() {
   for (uint64_t counter = mix_bits(seed_); mx_exponents_.size() < blocks;) {
     const uint64_t bits = mix_bits(counter++);
     const bool vanishes = bits / 4 % 16 == 0;
-    const int exponent = highest - static_cast<int>(bits % 4);
+    const bool is_empty = bits / 4 % 16 == 1;
+    const int exponent = is_empty ? 20 : highest - static_cast<int>(bits % 4);
     const double factor = vanishes ? 0 : std::ldexp(1.0, exponent);
     mx_exponents_.push_back(vanishes ? 0 : exponent + 127);
     for (int i = 0; i < kMxBlock / 2; ++i) {
-      const uint8_t pair = mx_codes_.emplace_back(mix_bits(counter++));
+      const uint8_t pair = mx_codes_.emplace_back(is_empty ? 0 : mix_bits(counter++));
       held_.push_back(static_cast<float>(float4_value(pair % 16) * factor));
       held_.push_back(static_cast<float>(float4_value(pair / 16) * factor));
     }

@@ -34,7 +34,7 @@ namespace warploom::cuda {
 // X(warpgroups, tile columns, chunks in a stage), for each Scaling of x.
 // clang-format off
 #ifdef WARPLOOM_FAST
-// Each of these could run every shape.
+// The last of each list can run every shape.
 #define WARPLOOM_GEMM_TILES(X) X(1, 96, 1) X(2, 128, 1)
 #define WARPLOOM_GEMM_TILES_BY_ROWS(X) X(1, 256, 1)
 #define WARPLOOM_GEMM_TILES_BY_BLOCKS(X) X(1, 256, 1)

@@ -21,7 +21,7 @@ class MxBlock {
   // `rows` is the tile's 64 swizzled rows of 128 bytes.
   __device__ void unfold(uint32_t rows) const {
     const float scale = __uint_as_float(exponent_ << 23);
-    const uint32_t scales = pack<T>(scale, scale);
+    const uint32_t scales = pack<bfloat16>(scale, scale);
     const uint32_t first = rows + index() / 2 * 128 + (index() % 2 * 4 ^ index() / 2 % 8) * 16;
     const uint32_t words[] = {codes_.x, codes_.y, codes_.z, codes_.w};
 #pragma unroll
@@ -46,12 +46,18 @@ class MxBlock {
 
   // The magnitudes select the upper and the lower bytes of 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
   __device__ static uint2 four(uint32_t magnitudes, uint32_t signs, uint32_t scales) {
-    const uint32_t upper = (kIsHalf<T> ? permute(0x3e3c3800, 0x46444240, magnitudes)
-                                       : permute(0x3f3f3f00, 0x40404040, magnitudes)) |
-                           (signs & 0x80808080);
-    const uint32_t lower = kIsHalf<T> ? 0 : permute(0xc0800000, 0xc0804000, magnitudes);
-    return {multiply_pairs<T>(permute(lower, upper, 0x5140), scales),
-            multiply_pairs<T>(permute(lower, upper, 0x7362), scales)};
+    const uint32_t upper = permute(0x3f3f3f00, 0x40404040, magnitudes) | (signs & 0x80808080);
+    const uint32_t lower = permute(0xc0800000, 0xc0804000, magnitudes);
+    return {scaled(permute(lower, upper, 0x5140), scales),
+            scaled(permute(lower, upper, 0x7362), scales)};
+  }
+
+  // In BF16, as FP16 cannot hold every scale.
+  __device__ static uint32_t scaled(uint32_t pair, uint32_t scales) {
+    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(scales));
+    if constexpr (!kIsHalf<T>) return pair;
+    const float2 values = unpack<bfloat16>(pair);
+    return pack<T>(values.x, values.y);
   }
 
   uint4 codes_;

@@ -39,17 +39,6 @@ __device__ float2 unpack(uint32_t pair) {
   }
 }
 
-template <typename T>
-__device__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
-  uint32_t pair;
-  if constexpr (kIsHalf<T>) {
-    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
-  } else {
-    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
-  }
-  return pair;
-}
-
 // to += eight packed values, without waiting for memory.
 template <typename T>
 __device__ void add_packed(T* to, uint4 bits) {
