@@ -106,10 +106,11 @@ struct GemmTile {
   constexpr int operand_bytes(int x_rows) const {
     return chunks * (x_rows + cols) * kGemmChunkBytes;
   }
-  // Those of W in the first 128 bytes, then those of x.
+  // Those of W in the first 128 bytes, then those of x. A warp reads 16 rows' even if it has 8.
   constexpr int scale_bytes(int x_rows) const {
     if (unfolds()) return cols / kMxRunRows * chunks * static_cast<int>(sizeof(MxTile));
-    return scaling == Scaling::kBlocks ? 128 + round_up(4 * chunks * x_rows, 128) : 0;
+    if (scaling != Scaling::kBlocks) return 0;
+    return 128 + round_up(4 * (chunks * x_rows + x_rows % 16), 128);
   }
   constexpr int stage_bytes(int x_rows) const {
     return operand_bytes(x_rows) + scale_bytes(x_rows);
