@@ -181,7 +181,12 @@ struct BackendOptions {
   DType cache_dtype() const { return float8_cache ? DType::kFloat8 : dtype; }
 };
 
-inline void check_routable(ExpertsShape shape) {
+// Refuses what no back end runs.
+inline void check_options(const BackendOptions& options) {
+  if (options.cache.latent && options.float8_cache) {
+    throw InputError("latent attention has no FP8 cache; leave out --kv-cache-dtype");
+  }
+  const ExpertsShape shape = options.experts;
   if (shape.experts > kMaxExperts || shape.top_k > kMaxTopK || shape.top_k > shape.experts) {
     throw InputError(
         "the model chooses {} of {} experts; use one that chooses up to {} of up to {}",

@@ -262,6 +262,7 @@ class CpuBackend final : public Backend {
 
 std::unique_ptr<Backend> make_cpu_backend(const BackendOptions& options) {
   if (options.threads < 1) throw InputError("--threads is {}; give at least 1", options.threads);
+  check_options(options);
   return std::make_unique<cpu::CpuBackend>(options, cpu::choose_instruction_set());
 }
 

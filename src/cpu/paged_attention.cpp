@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/error.h"
 #include "base/math.h"
 #include "cpu/tasks.h"
 #include "cpu/weights.h"
@@ -17,9 +16,6 @@ PagedAttention::PagedAttention(const BackendOptions& options, const Kernels& ker
       scratch_floats_(kAttentionScratchRows * round_up(options.cache.head_dim, kMaxPanelWidth)),
       scratch_(sizeof(float) * scratch_floats_ * pool.threads(), HostMemory::Pages::kSmall) {
   if (!options.cache.latent) return;
-  if (options.float8_cache) {
-    throw InputError("latent attention has no FP8 cache; leave out --kv-cache-dtype");
-  }
   const LatentShape& shape = *options.cache.latent;
   const int rows = options.query_heads * std::min(options.limits.rows, kMaxLinearRows);
   plain_queries_ = matrices.allocate(rows, shape.plain, kernels.input_dtype);

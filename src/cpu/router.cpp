@@ -72,9 +72,7 @@ std::span<int> eligible(const ExpertGroups& rule, std::span<const float> keys,
 }  // namespace
 
 Router::Router(ExpertsShape shape, const Kernels& kernels, ThreadPool& pool)
-    : shape_(shape), kernels_(kernels), pool_(pool) {
-  check_routable(shape);
-}
+    : shape_(shape), kernels_(kernels), pool_(pool) {}
 
 void Router::choose(const Routing& routing, const float* logits, Choice* choices) const {
   const size_t experts = shape_.experts;

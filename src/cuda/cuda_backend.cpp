@@ -340,7 +340,7 @@ std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& options) {
   if (options.dtype == DType::kFloat32) {
     throw InputError("the GPU does not run float32; pass --dtype bfloat16 or --device cpu");
   }
-  check_routable(options.experts);
+  check_options(options);
   if (options.cache.latent) {
     cuda::PagedLatents::check(*options.cache.latent);
   } else {
