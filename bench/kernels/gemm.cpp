@@ -11,25 +11,26 @@ GemmBench::GemmBench(const Projection& projection, Scaling scaling, int max_rows
   constexpr DType kDType = DType::kBFloat16;
   const auto& [name, weight_rows, inputs, writer, gated, experts, mxfp4] = projection;
   const bool float8 = scaling != Scaling::kNone;
-  LinearSource source{.weight = float8
-                                          ? float8_noise_matrix(name, weight_rows, inputs, scaling)
-                                          : noise_matrix(name, weight_rows, inputs),
-                            .activation = gated ? Activation::kSilu : Activation::kNone,
-                            .gated = gated,
-                            .quantization = float8 ? Quantization::kFloat8 : Quantization::kNone};
+  LinearSource source{.weight = float8 ? float8_noise_matrix(name, weight_rows, inputs, scaling)
+                                       : noise_matrix(name, weight_rows, inputs),
+                      .activation = gated ? Activation::kSilu : Activation::kNone,
+                      .gated = gated,
+                      .quantization = float8 ? Quantization::kFloat8 : Quantization::kNone};
   if (mxfp4) {
     source.weight = mx_noise_matrix(name, weight_rows, inputs);
     source.quantization = Quantization::kMxFloat4;
   }
   WeightLoader loader(kDType, 16, memory_);
   while (weights_.size() < 2 || static_cast<double>(weights_.size()) * weight_bytes() < 2e8) {
-    weights_.push_back(experts > 0 ? loader.load_experts(std::vector(experts, source)) : loader.load(source));
+    weights_.push_back(experts > 0 ? loader.load_experts(std::vector(experts, source))
+                                   : loader.load(source));
   }
 
   spans_ = allocate_device(sizeof(Span) * max_rows);
   max_rows = routed_rows({experts, 1}, max_rows);
   const int outputs = weights_[0].outputs;
-  in_ = {loader.load({noise_matrix("x", max_rows, inputs)}).weight, kDType, max_rows, inputs, inputs};
+  in_ = {loader.load({noise_matrix("x", max_rows, inputs)}).weight, kDType, max_rows, inputs,
+         inputs};
   memory_.push_back(allocate_device(size_of(kDType) * max_rows * outputs));
   out_ = {memory_.back().get(), kDType, max_rows, outputs, outputs};
   if (!float8) return;
@@ -74,7 +75,8 @@ void GemmBench::upload_rows(int rows) {
       spans.push_back({expert, row, std::min(row + span_rows, end)});
     }
   }
-  const SpanCounts counts{static_cast<int>(spans.size()), experts > 0 ? spans.back().end_row : rows};
+  const SpanCounts counts{static_cast<int>(spans.size()),
+                          experts > 0 ? spans.back().end_row : rows};
   stream_.upload(counts_.get(), &counts, sizeof(counts));
   if (experts > 0) stream_.upload(spans_.get(), spans.data(), sizeof(Span) * spans.size());
 }

@@ -1,5 +1,5 @@
-// Times the GPU's products and attention, by default on the shapes of Llama-3.1-8B. Each figure is the median
-// of graph replays over random inputs that together exceed the L2 cache.
+// Times the GPU's products and attention, by default on the shapes of Llama-3.1-8B. Each figure is
+// the median of graph replays over random inputs that together exceed the L2 cache.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -34,8 +34,8 @@ bool is_hopeless(const GemmPlan& plan, const GemmShape& shape) {
          (tiles > 3 * multiprocessors && small);
 }
 
-void print_product(const Projection& projection, Scaling scaling, const std::vector<int>& row_counts,
-                   bool every_plan) {
+void print_product(const Projection& projection, Scaling scaling,
+                   const std::vector<int>& row_counts, bool every_plan) {
   GemmBench bench(projection, scaling, std::ranges::max(row_counts));
   for (const int rows : row_counts) {
     const auto print = [&](const GemmPlan& plan, std::string_view note) {

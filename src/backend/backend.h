@@ -31,8 +31,8 @@ struct MatrixSource {
   // counts kFloat8Block columns, and each aligned run of kScaleRunRows rows has the same scales.
   Scaling scaling = Scaling::kNone;
   std::function<float(int row, int block)> scale;
-  // Set if the weight is stored in MXFP4, which `read` gives as values. `cols` is then a multiple of
-  // kMxBlock. codes: [rows, cols / 2]; exponents: [rows, cols / kMxBlock]
+  // Set if the weight is stored in MXFP4, which `read` gives as values. `cols` is then a multiple
+  // of kMxBlock. codes: [rows, cols / 2]; exponents: [rows, cols / kMxBlock]
   std::function<void(int first_row, int rows, uint8_t* codes, uint8_t* exponents)> read_mx;
 };
 

@@ -1,4 +1,5 @@
-// What quantized weights, activations and cache mean, as arithmetic that host and device code share.
+// What quantized weights, activations and cache mean, as arithmetic that host and device code
+// share.
 //
 // A value is its code times a scale. A run of values that shares a scale is quantized by its
 // largest magnitude: code = round(value * (1 / scale)), with the scale given below. A scale never
@@ -11,8 +12,8 @@
 //   INT8     a scale for each row               a scale for each 64 values of a token
 //
 // MXFP4 weights take inputs that are not quantized. A code is 4 bits, the even column's in the low
-// half of a byte, and each kMxBlock of a row share an exponent. The product is that of weights which
-// were rounded to the dtype, as BF16 holds them exactly.
+// half of a byte, and each kMxBlock of a row share an exponent. The product is that of weights
+// which were rounded to the dtype, as BF16 holds them exactly.
 //
 // An FP8 cache has a scale for each key and each value of a head. Queries are not quantized.
 #pragma once

@@ -77,8 +77,7 @@ void PagedAttention::launch(Stream& stream, const DeviceStep* step, GraphShape g
       .slack = kSlackLog2 / scale_log2,
       .queries = transform(layer.query_norm),
       .keys = transform(layer.key_norm),
-      .cache = {reinterpret_cast<char*>(cache_.get()) + layer_bytes_ * layer.layer,
-                shape.kv_heads},
+      .cache = {reinterpret_cast<char*>(cache_.get()) + layer_bytes_ * layer.layer, shape.kv_heads},
       .sinks = layer.sinks};
   const std::string form = fmt::format("{}{}_{}", head_dim, options_.float8_cache ? "_fp8" : "",
                                        name_of(options_.dtype));

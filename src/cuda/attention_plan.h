@@ -16,7 +16,7 @@ struct AttentionShape {
   int group;  // Query heads for each KV head.
   int kv_heads;
   int decode_blocks;
-  size_t page_bytes;  // In one layer.
+  size_t page_bytes;       // In one layer.
   int context_tokens = 0;  // Only latent attention has any.
 };
 

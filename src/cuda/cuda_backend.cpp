@@ -23,7 +23,8 @@ namespace cuda {
 namespace {
 
 constexpr int kStrideMultiple = 64;  // Rows start on 128 bytes.
-// Kept free for kernels, and for graphs, which take 0.6 MiB for a dense layer at the default limits.
+// Kept free for kernels, and for graphs, which take 0.6 MiB for a dense layer at the default
+// limits.
 constexpr size_t kReserveBytes = size_t{48} << 20;
 constexpr size_t kLaunchReserveBytes = size_t{128} << 10;
 constexpr int kDenseLaunches = 8;
@@ -158,7 +159,8 @@ class CudaBackend final : public Backend {
     const ProfilerRange range("warploom: submit step");
     Gpu::use();
     const auto rows = static_cast<int>(step.tokens.size());
-    plan_.replace(step, latents_ ? PagedLatents::shape(options_.query_heads, options_.limits) : attention_->shape());
+    plan_.replace(step, latents_ ? PagedLatents::shape(options_.query_heads, options_.limits)
+                                 : attention_->shape());
     const auto graph = graphs_.lower_bound({plan_.decodes_alone(), rows});
     if (graph == graphs_.end() || graph->first.decodes_alone != plan_.decodes_alone()) {
       throw Error("a step of {} rows is too large", rows);
@@ -193,8 +195,8 @@ class CudaBackend final : public Backend {
   void embed(const Linear& tokens, const Linear* positions, const Matrix& out) override {
     stream_.launch(typed("embed"), {graph_.rows, threads_for_row(out)},
                    EmbedParams{steps_.device_step(), slots_.tokens, packed(tokens).weight,
-                               positions != nullptr ? packed(*positions).weight : nullptr,
-                               out.data, packed(tokens).stride, out.stride, out.cols});
+                               positions != nullptr ? packed(*positions).weight : nullptr, out.data,
+                               packed(tokens).stride, out.stride, out.cols});
   }
 
   void rotary_angles(const Rotary& rotary, const Matrix& angles) override {
@@ -218,7 +220,7 @@ class CudaBackend final : public Backend {
                               .weight = norm.weight,
                               .bias = norm.bias,
                               .in_stride = in.stride,
-.out_stride = out.stride,
+                              .out_stride = out.stride,
                               .width = out.cols,
                               .epsilon = norm.epsilon,
                               .subtract_mean = norm.kind == Norm::Kind::kLayer});
@@ -310,7 +312,7 @@ class CudaBackend final : public Backend {
   std::unique_ptr<WeightLoader> loader_;  // Until `start`.
   std::deque<PackedLinear> linears_;
   std::deque<PackedExpansion> expansions_;
-  std::map<const void*, Codes> codes_;       // By the data of their matrix.
+  std::map<const void*, Codes> codes_;  // By the data of their matrix.
   // One of these two, from `start`.
   std::unique_ptr<PagedAttention> attention_;
   std::unique_ptr<PagedLatents> latents_;

@@ -79,8 +79,8 @@ void Experts::combine(Stream& stream, const Matrix& routed, const Matrix& residu
 
 void Experts::end_step(Stream& stream) {
   constexpr size_t kBytes = sizeof(ExpertLoad);
-  stream.copy(
-      {loads_.get() + ended_++ % kStepsInFlight * kBytes, kBytes, &counters()->load, kBytes, kBytes, 1});
+  stream.copy({loads_.get() + ended_++ % kStepsInFlight * kBytes, kBytes, &counters()->load, kBytes,
+               kBytes, 1});
 }
 
 void Experts::read_step() {

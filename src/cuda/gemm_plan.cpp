@@ -98,9 +98,8 @@ std::vector<GemmPlan> gemm_plans(const GemmShape& shape) {
 GemmPlan plan_gemm(const GemmShape& shape, int multiprocessors) {
   return std::ranges::min(gemm_plans(shape), {}, [&](const GemmPlan& plan) {
     const int tiles = plan.tiles_for(shape);
-    const bool streams = has_few_rows(shape) && plan.tile.warpgroups == 1 &&
-                         plan.cluster() == 1 && tiles >= kStreamingBlocks &&
-                         tiles <= multiprocessors;
+    const bool streams = has_few_rows(shape) && plan.tile.warpgroups == 1 && plan.cluster() == 1 &&
+                         tiles >= kStreamingBlocks && tiles <= multiprocessors;
     return std::pair{streams ? tiles : multiprocessors + 1, cost_of(plan, shape, multiprocessors)};
   });
 }

@@ -37,8 +37,7 @@ struct GemmPlan {
     return ceil_div(shape.max_rows, 64 * tile.warpgroups * weight_sharers);
   }
   int clusters_for(const GemmShape& shape) const {
-    return shape.spans * clusters_down(shape) *
-           ceil_div(shape.weight_rows, tile.cols * x_sharers);
+    return shape.spans * clusters_down(shape) * ceil_div(shape.weight_rows, tile.cols * x_sharers);
   }
   int tiles_for(const GemmShape& shape) const { return clusters_for(shape) * cluster(); }
 };

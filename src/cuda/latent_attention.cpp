@@ -57,7 +57,8 @@ MatrixSource heads_transposed(const MatrixSource& keys) {
       if (row == first || row % kLatentRank == 0) {
         keys.read(row / kLatentRank * kPlainDim, kPlainDim, dtype, head.data());
       }
-      for (int col = 0; col < kPlainDim; ++col) *next++ = head[col * kLatentRank + row % kLatentRank];
+      for (int col = 0; col < kPlainDim; ++col)
+        *next++ = head[col * kLatentRank + row % kLatentRank];
     }
   };
   return {keys.rows / kPlainDim * kLatentRank, kPlainDim, read};
@@ -114,7 +115,8 @@ void LatentDecode::launch(Stream& stream, const DeviceStep* step) const {
   auto* floats = reinterpret_cast<float*>(scratch);
   const LatentDecodeParams params{
       .latents = map_of(cache, cache.rows, {kPageTokens, kLatentRank / 2 / kChunkValues}),
-      .rotary_keys = map_of(cache.columns(kLatentRank, kLatentRotary), cache.rows, {kPageTokens, 1}),
+      .rotary_keys =
+          map_of(cache.columns(kLatentRank, kLatentRotary), cache.rows, {kPageTokens, 1}),
       .step = step,
       .latent_queries = latent_queries,
       .rotary_queries = rotary_queries,

@@ -36,13 +36,13 @@ size_t scale_count(const Matrix& matrix) {
   return static_cast<size_t>(codes_of(matrix).scale_stride) * ceil_div(matrix.cols, kFloat8Block);
 }
 
-  int threads_for_row(const Matrix& matrix) {
-    if (matrix.cols > kMaxRowWidth) {
-      throw InputError("the GPU takes a hidden size up to {}, not {}; pass --device cpu",
-                       kMaxRowWidth, matrix.cols);
-    }
-    return row_threads(matrix.cols);
+int threads_for_row(const Matrix& matrix) {
+  if (matrix.cols > kMaxRowWidth) {
+    throw InputError("the GPU takes a hidden size up to {}, not {}; pass --device cpu",
+                     kMaxRowWidth, matrix.cols);
   }
+  return row_threads(matrix.cols);
+}
 
 void launch_quantize(Stream& stream, const int32_t* rows, int max_rows, const Matrix& matrix) {
   stream.launch(fmt::format("quantize_{}", name_of(matrix.dtype)), {max_rows, kQuantizeThreads},

@@ -17,7 +17,7 @@ size_t capacity_for(const StepLimits& limits) {
   return bytes_of<DeviceStep>(1) + bytes_of<DeviceRow>(limits.rows) +
          bytes_of<PageId>(slots * ceil_div(limits.sequence_tokens, kPageTokens)) +
          bytes_of<AttentionItem>(limits.rows) + 2 * bytes_of<AttentionItem>(kMaxParts + 1) +
- bytes_of<ContextPage>(context_tokens(limits) / kPageTokens) +
+         bytes_of<ContextPage>(context_tokens(limits) / kPageTokens) +
          bytes_of<StepOutput>(limits.outputs) + bytes_of<LogitBias>(slots * kMaxLogitBiases) +
          bytes_of<SlotReset>(slots) + bytes_of<TokenId>(limits.sequence_tokens);
 }

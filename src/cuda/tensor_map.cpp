@@ -16,11 +16,10 @@ CUtensorMap encode(const void* data, CUtensorMapDataType type, CUtensorMapSwizzl
   const std::array box_sizes{unsigned(box[0]), unsigned(box[1]), unsigned(box[2])};
   const std::array<cuuint32_t, 3> steps{1, 1, 1};
   CUtensorMap map{};
-  check(driver().cuTensorMapEncodeTiled(&map, type, 3, const_cast<void*>(data), sizes.data(),
-                                        stride_bytes.data(), box_sizes.data(), steps.data(),
-                                        CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                                        CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+  check(driver().cuTensorMapEncodeTiled(
+      &map, type, 3, const_cast<void*>(data), sizes.data(), stride_bytes.data(), box_sizes.data(),
+      steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
   return map;
 }
 

@@ -310,9 +310,7 @@ TEST_P(AttentionTest, SharesOneHeadOfKeysAmongAll) {
   check({24, 1, 64, 70});
 }
 
-TEST_P(AttentionTest, TakesALargeGroupInParts) {
-  check({20, 2, 128, long_length() / 2});
-}
+TEST_P(AttentionTest, TakesALargeGroupInParts) { check({20, 2, 128, long_length() / 2}); }
 
 TEST_P(AttentionTest, NormalizesEachHead) {
   check({4, 2, 128, 100, 0, true, true});

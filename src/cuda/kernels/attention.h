@@ -76,7 +76,9 @@ struct AttentionParams {
   CacheView cache;
   const float* sinks;  // As in Attention.
 
-  constexpr const float* sink_of(int head) const { return sinks != nullptr ? sinks + head : nullptr; }
+  constexpr const float* sink_of(int head) const {
+    return sinks != nullptr ? sinks + head : nullptr;
+  }
 };
 
 inline constexpr int kStoreKvThreads = 128;  // A block for each row.

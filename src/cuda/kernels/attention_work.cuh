@@ -28,7 +28,8 @@ struct Work {
 // their loads.
 class WorkList {
  public:
-  __device__ WorkList(const AttentionItems& items, int ways, int window, int segment_tiles = kSegmentTiles)
+  __device__ WorkList(const AttentionItems& items, int ways, int window,
+                      int segment_tiles = kSegmentTiles)
       : items_(items), ways_(ways), window_(window), segment_tiles_(segment_tiles) {}
 
   __device__ bool has(int round) const { return index(round) < items_.count * ways_; }

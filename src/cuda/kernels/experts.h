@@ -1,8 +1,8 @@
 // The kernels around the experts' products: routing, dispatch and combine.
 //
 // Work:   `route` gives a row a warp, which chooses its experts and counts them. `dispatch` and
-//         `combine` give it a block. Routed rows lie expert by expert, each expert's from a multiple
-//         of kSpanAlignment, and the first block of `dispatch` lists them as spans.
+//         `combine` give it a block. Routed rows lie expert by expert, each expert's from a
+//         multiple of kSpanAlignment, and the first block of `dispatch` lists them as spans.
 // Order:  an expert's rows lie in the order in which atomics counted them. It varies, but no bit of
 //         a product depends on a row's place. `combine` sums in the order of choice.
 // Graphs: every count stays in device memory.
@@ -19,7 +19,7 @@ namespace warploom::cuda {
 
 struct alignas(16) Choice {
   int32_t expert;
-  int32_t rank;  // Among the expert's rows.
+  int32_t rank;   // Among the expert's rows.
   int32_t place;  // Among the routed rows; from `dispatch`.
   float weight;
 };

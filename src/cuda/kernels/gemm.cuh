@@ -16,7 +16,9 @@ class Gemm {
   }
 
  private:
-  __device__ static constexpr GemmTile shape() { return {kScaling, kWarpgroups, kCols, kChunks, kStack}; }
+  __device__ static constexpr GemmTile shape() {
+    return {kScaling, kWarpgroups, kCols, kChunks, kStack};
+  }
   static constexpr bool kExperts = kStack != Stack::kOne;
   static constexpr bool kUnfolds = kStack == Stack::kMxExperts;
   static constexpr bool kByBlocks = kScaling == Scaling::kBlocks;
@@ -159,8 +161,7 @@ class Gemm {
           policy(l2_policy(read_once)) {}
 
     __device__ void load(uint32_t to, int row, int chunk, Barrier full) const {
-      copy_box(to + offset, map, {0, row + first_row, chunk + first_chunk}, full, policy,
-               sharers);
+      copy_box(to + offset, map, {0, row + first_row, chunk + first_chunk}, full, policy, sharers);
     }
   };
 
@@ -278,7 +279,8 @@ class Gemm {
     for_each_tile(kWarpgroups == 1 && p_.handover.rehearses && warp == 0, [&](Tile tile) {
       if (kScaling == Scaling::kRows && !tile.is_rehearsal) wait_for_previous_kernel();
       const Finish<T, kScaling, kCols, kExperts> finish(p_, tile.is_rehearsal ? 0 : tile.end_row,
-                                              tile.row + 16 * warp, tile.weight_row, tile.stack_row, scales);
+                                                        tile.row + 16 * warp, tile.weight_row,
+                                                        tile.stack_row, scales);
       float sums[kCols / 2];
       if (tile.is_rehearsal) {
 #pragma unroll
@@ -435,18 +437,18 @@ class Gemm {
   Barrier empty_;
   uint32_t ring_;
   uint32_t described_ring_;  // The low word of its description.
-  int rows_;  // With experts, only not 0.
+  int rows_;                 // With experts, only not 0.
   int cluster_;
   uint32_t scales_;
   int steps_;
 };
 
-#define WL_GEMM(name, T, scaling, warpgroups, cols, chunks, stack) \
-  extern "C" __global__ __launch_bounds__( \
-      (GemmTile{scaling, warpgroups, cols, chunks, stack}.threads()), \
-      (GemmTile{scaling, warpgroups, cols, chunks, stack}.resident_blocks())) void \
+#define WL_GEMM(name, T, scaling, warpgroups, cols, chunks, stack)                                \
+  extern "C" __global__ __launch_bounds__(                                                        \
+      (GemmTile{scaling, warpgroups, cols, chunks, stack}.threads()),                             \
+      (GemmTile{scaling, warpgroups, cols, chunks, stack}.resident_blocks())) void                \
       gemm_##warpgroups##_##cols##_##chunks##_##name(const __grid_constant__ GemmParams params) { \
-    Gemm<T, scaling, warpgroups, cols, chunks, stack>::run(params); \
+    Gemm<T, scaling, warpgroups, cols, chunks, stack>::run(params);                               \
   }
 
 }  // namespace warploom::cuda

@@ -7,8 +7,8 @@
 // Work:   a persistent grid takes tiles of 64 or 128 tokens by 16 to 256 weight rows. One thread
 //         copies operands through a ring of stages; each warpgroup multiplies 64 tokens. The
 //         blocks of a cluster take neighbouring tiles and load the operand they share once.
-//         With experts, W is a stack of weights and a tile's tokens are a Span. MXFP4 is unfolded to
-//         16 bits in shared memory, by one more warpgroup.
+//         With experts, W is a stack of weights and a tile's tokens are a Span. MXFP4 is unfolded
+//         to 16 bits in shared memory, by one more warpgroup.
 // Order:  every output is one chain of wgmma steps of 32 bytes, from input 0 upwards. With
 //         Scaling::kBlocks each chunk is a chain of its own, which is scaled and added in fp32.
 //         Nothing splits K, so tile shape and batch cannot change a bit. Few rows fill the GPU with
@@ -133,7 +133,7 @@ struct Handover {
 
 // The experts' weights, biases and scales follow each other.
 struct GemmStack {
-  const Span* spans;   // GemmParams::rows counts these. None has more rows than a cluster takes.
+  const Span* spans;    // GemmParams::rows counts these. None has more rows than a cluster takes.
   int32_t expert_rows;  // From one expert's weight rows to the next: a multiple of kScaleRunRows.
   int32_t mx_runs;      // Of all experts.
   const MxTile* mx;

@@ -2,10 +2,10 @@
 
 namespace warploom::cuda {
 
-#define WL_PLAIN(...)                                                                \
-  WL_GEMM(experts_float16, float16, Scaling::kNone, __VA_ARGS__, Stack::kExperts)   \
+#define WL_PLAIN(...)                                                             \
+  WL_GEMM(experts_float16, float16, Scaling::kNone, __VA_ARGS__, Stack::kExperts) \
   WL_GEMM(experts_bfloat16, bfloat16, Scaling::kNone, __VA_ARGS__, Stack::kExperts)
-#define WL_MX(...)                                                              \
+#define WL_MX(...)                                                             \
   WL_GEMM(mx_float16, float16, Scaling::kNone, __VA_ARGS__, Stack::kMxExperts) \
   WL_GEMM(mx_bfloat16, bfloat16, Scaling::kNone, __VA_ARGS__, Stack::kMxExperts)
 #define WL_BY_ROWS(...) WL_GEMM(experts_rows, Float8, Scaling::kRows, __VA_ARGS__, Stack::kExperts)

@@ -49,7 +49,12 @@ class Finish {
   // `stack_row` is `weight_row` among the rows of all experts.
   __device__ Finish(const GemmParams& params, int rows, int first_row, int weight_row,
                     int stack_row, uint32_t scales)
-      : p_(params), rows_(rows), first_row_(first_row), weight_row_(weight_row), stack_row_(stack_row), scales_(scales) {
+      : p_(params),
+        rows_(rows),
+        first_row_(first_row),
+        weight_row_(weight_row),
+        stack_row_(stack_row),
+        scales_(scales) {
     if (!has_work() || !has_column_scales()) return;
     __syncwarp();  // The previous tile's have been read.
 #pragma unroll

@@ -1,6 +1,7 @@
 // Causal latent attention, in two forms. A row's role chooses its form, and never the batch.
 //
-//   cache  [pages * kPageTokens, kLatentWidth] for each layer, 16-bit: a latent, then its rotary key
+//   cache  [pages * kPageTokens, kLatentWidth] for each layer, 16-bit: a latent, then its rotary
+//   key
 //
 // Work:   `store_latents` writes every row to the cache, and rotates its queries in place.
 //         Absorbed, for generated rows: a product turns each plain query into one over latents,
@@ -9,7 +10,8 @@
 //         Expanded, for a prompt's rows: `gather_context` copies their sequences' pages, products
 //         make keys and values of those, and `latent_prefill` attends to them. That takes under a
 //         third of the operations for each pair of tokens.
-// Order:  as in attention.h, but a tile of the absorbed form is one page, the length of its segments
+// Order:  as in attention.h, but a tile of the absorbed form is one page, the length of its
+// segments
 //         depends on the number of heads, and the expanded form has one segment.
 // Graphs: the items and pages come from device memory.
 // Hazard: a last page holds stale bytes, and 0 * NaN is NaN. So both forms clear their copy of it.
@@ -81,7 +83,7 @@ struct LatentDecodeParams {
   float* running;  // [blocks, kLatentQueryTile * kLatentRank]: the segments that have been merged.
   int32_t heads;
   uint32_t per_head;  // ceil(kPerHeadUnit / heads), as a division takes too many registers.
-  float scale_log2;  // As in AttentionParams.
+  float scale_log2;   // As in AttentionParams.
   float slack;
 };
 

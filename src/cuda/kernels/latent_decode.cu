@@ -227,7 +227,8 @@ class Scorer {
       }
       const auto* pairs = reinterpret_cast<const uint32_t*>(latent) + threadIdx.x % 4;
 #pragma unroll
-      for (int j = 0; j < kHeldCols / 8; ++j) queries_[2 * j + half] = place.in_use ? pairs[4 * j] : 0;
+      for (int j = 0; j < kHeldCols / 8; ++j)
+        queries_[2 * j + half] = place.in_use ? pairs[4 * j] : 0;
     }
     wait_for_copies();
     publish_shared();
@@ -378,10 +379,9 @@ class Weigher {
       // ptxas takes no instruction with more registers than the launch gives a thread.
 #pragma unroll
       for (int col = 0; col < kOwnCols; col += 128) {
-        multiply_transposed<T>(reinterpret_cast<float(&)[64]>(values_[col / 2]),
-                               offset_by(weights, 32 * k),
-                               offset_by(latents, col / 64 * kLatentBlockBytes + k * 16 * 128),
-                               adds || k > 0);
+        multiply_transposed<T>(
+            reinterpret_cast<float (&)[64]>(values_[col / 2]), offset_by(weights, 32 * k),
+            offset_by(latents, col / 64 * kLatentBlockBytes + k * 16 * 128), adds || k > 0);
       }
     }
     commit_products();
@@ -499,10 +499,10 @@ __device__ void latent_decode(const LatentDecodeParams& p) {
 
 }  // namespace
 
-#define WL_LATENT_DECODE(T)                                                                 \
+#define WL_LATENT_DECODE(T)                                                                \
   extern "C" __global__ __launch_bounds__(kLatentDecodeThreads, 1) void latent_decode_##T( \
-      const __grid_constant__ LatentDecodeParams params) {                                  \
-    latent_decode<T>(params);                                                               \
+      const __grid_constant__ LatentDecodeParams params) {                                 \
+    latent_decode<T>(params);                                                              \
   }
 WL_LATENT_DECODE(float16)
 WL_LATENT_DECODE(bfloat16)

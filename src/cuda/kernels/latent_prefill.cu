@@ -1,6 +1,7 @@
 // The expanded form of latent.h.
 //
-// Work: a persistent grid takes (item, head) pairs of 128 tokens. One thread copies the queries, and
+// Work: a persistent grid takes (item, head) pairs of 128 tokens. One thread copies the queries,
+// and
 //       tiles of 128 keys and values. Two warpgroups take turns at the tensor cores, so one's
 //       softmax overlaps the other's products.
 #include "cuda/kernels/attention_work.cuh"
@@ -88,7 +89,8 @@ __device__ void produce(const LatentPrefillParams& p, Queues queues) {
                                 Barrier full) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const int page = work.item.first_page + min(2 * tile + i, work.last_position() / kPageTokens);
+        const int page =
+            work.item.first_page + min(2 * tile + i, work.last_position() / kPageTokens);
         copy_box(to + i * kLatentBlockBytes, map, {0, page * kPageTokens, chunk}, full, policy, 1);
       }
     };
@@ -230,19 +232,19 @@ class Tokens {
 
   __device__ void pack_weights() {
 #pragma unroll
-    for (int i = 0; i < kKeyTile / 4; ++i) weights_[i] = pack<T>(scores_[2 * i], scores_[2 * i + 1]);
+    for (int i = 0; i < kKeyTile / 4; ++i)
+      weights_[i] = pack<T>(scores_[2 * i], scores_[2 * i + 1]);
   }
 
   __device__ void store_output() {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float inverse = fast_inverse(reduce_lanes<4>(softmax_[half].end_segment().sum, Sum{}));
-      store_row<kPlainDim / 8>(
-          head_at<T>(p_.out, work_.item.first_row + token_of(half), work_.way),
-          token_of(half) < work_.item.rows ? kPlainDim : 0, false, [&](int j) {
-            return pack<T>(values_[4 * j + 2 * half] * inverse,
-                           values_[4 * j + 2 * half + 1] * inverse);
-          });
+      store_row<kPlainDim / 8>(head_at<T>(p_.out, work_.item.first_row + token_of(half), work_.way),
+                               token_of(half) < work_.item.rows ? kPlainDim : 0, false, [&](int j) {
+                                 return pack<T>(values_[4 * j + 2 * half] * inverse,
+                                                values_[4 * j + 2 * half + 1] * inverse);
+                               });
     }
     __syncwarp();
   }
@@ -293,10 +295,10 @@ __device__ void latent_prefill(const LatentPrefillParams& p) {
 
 }  // namespace
 
-#define WL_LATENT_PREFILL(T)                                                                  \
+#define WL_LATENT_PREFILL(T)                                                                 \
   extern "C" __global__ __launch_bounds__(kLatentPrefillThreads, 1) void latent_prefill_##T( \
-      const __grid_constant__ LatentPrefillParams params) {                                   \
-    latent_prefill<T>(params);                                                                \
+      const __grid_constant__ LatentPrefillParams params) {                                  \
+    latent_prefill<T>(params);                                                               \
   }
 WL_LATENT_PREFILL(float16)
 WL_LATENT_PREFILL(bfloat16)

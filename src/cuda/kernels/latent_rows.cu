@@ -58,7 +58,8 @@ __device__ void merge_latent_parts(const LatentDecodeParams& p) {
     const int head = index % p.heads;
     const float4 out = merge_parts<kLatentRank>(
         latent_part(p, item.first_part, head), p.heads, 4 * threadIdx.x,
-        item.first_position / (kKeyTile * latent_segment_tiles(p.heads)) + 1, p.scale_log2, nullptr);
+        item.first_position / (kKeyTile * latent_segment_tiles(p.heads)) + 1, p.scale_log2,
+        nullptr);
     *reinterpret_cast<uint2*>(head_at<T>(p.out, item.first_row, head) + 4 * threadIdx.x) = {
         pack<T>(out.x, out.y), pack<T>(out.z, out.w)};
   }
@@ -90,14 +91,14 @@ extern "C" __global__ __launch_bounds__(kGatherContextThreads) void gather_conte
   }
 }
 
-#define WL_LATENT_ROWS(T)                                                                   \
-  extern "C" __global__ __launch_bounds__(kStoreLatentsThreads) void store_latents_##T(     \
-      const __grid_constant__ StoreLatentsParams params) {                                  \
-    store_latents<T>(params);                                                               \
-  }                                                                                         \
+#define WL_LATENT_ROWS(T)                                                                      \
+  extern "C" __global__ __launch_bounds__(kStoreLatentsThreads) void store_latents_##T(        \
+      const __grid_constant__ StoreLatentsParams params) {                                     \
+    store_latents<T>(params);                                                                  \
+  }                                                                                            \
   extern "C" __global__ __launch_bounds__(kMergeLatentThreads, 4) void merge_latent_parts_##T( \
-      const __grid_constant__ LatentDecodeParams params) {                                  \
-    merge_latent_parts<T>(params);                                                          \
+      const __grid_constant__ LatentDecodeParams params) {                                     \
+    merge_latent_parts<T>(params);                                                             \
   }
 WL_LATENT_ROWS(float16)
 WL_LATENT_ROWS(bfloat16)

@@ -1,5 +1,5 @@
-// MXFP4 weights in device memory: [expert][run of kMxRunRows rows][chunk of kMxChunkCols] of MxTile.
-// What pads the rows and the columns is zero.
+// MXFP4 weights in device memory: [expert][run of kMxRunRows rows][chunk of kMxChunkCols] of
+// MxTile. What pads the rows and the columns is zero.
 #pragma once
 
 #include <cstdint>

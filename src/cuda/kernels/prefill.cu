@@ -241,7 +241,8 @@ class Rows {
   __device__ void store_output() const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float inverse = normalizer(softmax_[half].total(), p_.sink_of(head_of(p_, work_, half)), p_.scale_log2);
+      const float inverse =
+          normalizer(softmax_[half].total(), p_.sink_of(head_of(p_, work_, half)), p_.scale_log2);
       Head head;
 #pragma unroll
       for (int i = 0; i < kDim / 4; ++i) {

@@ -68,8 +68,8 @@ __device__ float4 merge_parts(const float* part, int heads, int col, int count, 
   return {sum.x * inverse, sum.y * inverse, sum.z * inverse, sum.w * inverse};
 }
 
-// One row, a tile of kKeys at a time, over four neighbouring lanes. Of every 8 keys j, lane t has the pair
-// from 2t, and `score(2j)` and `score(2j + 1)` refer to them.
+// One row, a tile of kKeys at a time, over four neighbouring lanes. Of every 8 keys j, lane t has
+// the pair from 2t, and `score(2j)` and `score(2j + 1)` refer to them.
 template <int kKeys>
 class TileSoftmax {
  public:
