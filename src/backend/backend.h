@@ -229,6 +229,8 @@ class Backend {
   // and this bounds the summed lengths of a step's sequences that have rows of their prompt. Each
   // counts to its last such row, in whole pages. Any one sequence fits.
   virtual int prompt_context_tokens() const = 0;
+  // A step takes about as long as if its rows were rounded up to a multiple of this.
+  virtual int row_tile() const = 0;
   virtual void submit(const Step& step) = 0;  // `step` is not used after the call.
   // A step with masks stops short of its sampling until this gives them: [masks, mask_words], none
   // empty. It must be the only unread step by then, and no other may be submitted in between.

@@ -79,6 +79,7 @@ class CpuBackend final : public Backend {
 
   int steps_in_flight() const override { return 1; }
   int prompt_context_tokens() const override { return 0; }
+  int row_tile() const override { return 1; }
 
   void submit(const Step& step) override {
     if (deferred_) throw Error("a step was submitted while another waits for its masks");

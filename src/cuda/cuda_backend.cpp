@@ -30,12 +30,13 @@ constexpr size_t kLaunchReserveBytes = size_t{128} << 10;
 constexpr int kDenseLaunches = 8;
 constexpr int kExpertsLaunches = 7;
 
+constexpr int kRowTile = 128;  // Of a product with two warpgroups.
 constexpr int kFewestMixedRows = 32;  // Steps with prefill are too rare for a finer ladder.
 
 // Kernels read the true row count from the device, so a graph's own only sizes its grids and tiles.
 int next_graph_rows(int rows) {
-  if (rows < 128) return std::max(8, 2 * rows);
-  return rows + (rows < 1024 ? 128 : static_cast<int>(std::bit_floor(unsigned(rows)) / 2));
+  if (rows < kRowTile) return std::max(8, 2 * rows);
+  return rows + (rows < 1024 ? kRowTile : static_cast<int>(std::bit_floor(unsigned(rows)) / 2));
 }
 
 // What `start` takes besides the cache.
@@ -154,6 +155,9 @@ class CudaBackend final : public Backend {
   int prompt_context_tokens() const override {
     return options_.cache.latent ? context_tokens(options_.limits) : 0;
   }
+
+  // Experts have tiles of their own, which the step's rows say little about.
+  int row_tile() const override { return experts_ ? 1 : kRowTile; }
 
   void submit(const Step& step) override {
     const ProfilerRange range("warploom: submit step");

@@ -112,6 +112,7 @@ LoadedModel load_model(const EngineOptions& options) {
                               .idle_budget = cache.idle_budget,
                               .prefix_caching = options.enable_prefix_caching,
                               .prompt_context_tokens = backend->prompt_context_tokens(),
+                              .row_tile = backend->row_tile(),
                               .end_tokens = end_tokens_of(options, model.info()),
                               .vocabulary = model.info().vocabulary};
   scheduling.limits.sequence_tokens = cache.context_tokens;

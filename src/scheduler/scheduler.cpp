@@ -30,6 +30,10 @@ void clear(Step& step) {
   step.masks = 0;
 }
 
+bool has_rows_left(const Sequence& sequence) {
+  return sequence.planned_rows < sequence.total_rows();
+}
+
 // Prompt logprobs are reported even if the request wants none for what it generates.
 int top_logprobs_of_prompt(const Sequence& sequence) {
   return std::max(sequence.sampling.top_logprobs, 0);
@@ -48,7 +52,8 @@ ScoredToken scored_token(const SampleResult& result, int top_logprobs) {
 Scheduler::Scheduler(SchedulerOptions options)
     : options_(std::move(options)),
       pool_(options_.pages, options_.idle_budget),
-      free_slots_(options_.limits.slots) {
+      free_slots_(options_.limits.slots),
+      rota_(options_.row_tile) {
   const StepLimits& limits = options_.limits;
   if (limits.slots < 1 || limits.rows < 1 || limits.outputs < limits.slots ||
       options_.pages < pages_for(limits.sequence_tokens)) {
@@ -98,6 +103,7 @@ const Step* Scheduler::plan() {
   if (plan_running()) plan_waiting();
   release_duplicates();
   if (planned_.chunks.empty()) return nullptr;
+  last_step_decoded_alone_ = step_.tokens.size() == step_.sequences.size();
   in_flight_.push_back(std::exchange(planned_, {}));
   ++totals_.steps;
   return &step_;
@@ -106,9 +112,13 @@ const Step* Scheduler::plan() {
 // Returns whether others may join. A sequence joins only a step with a row to spare, so there is
 // always a row, and an output, for each that decodes.
 bool Scheduler::plan_running() {
+  const auto due = static_cast<int>(std::ranges::count_if(running_, has_rows_left));
+  rota_.start_step(last_step_decoded_alone_ ? due : 0);
+  int index = 0;
   for (Sequence& sequence : running_) {
-    if (sequence.planned_rows == sequence.total_rows()) continue;
+    if (!has_rows_left(sequence)) continue;
     if (!sequence.decoding) return plan_prefill(sequence);
+    if (rota_.rests(index++)) continue;
     if (!make_room(sequence)) return false;
     plan_rows(sequence, 1);
   }
@@ -118,7 +128,8 @@ bool Scheduler::plan_running() {
 void Scheduler::plan_waiting() {
   if (waiting_.empty() || free_slots_.empty()) return;
   forecast_running();
-  while (!waiting_.empty() && !free_slots_.empty() && count(step_.tokens) < options_.limits.rows) {
+  const int rows = options_.limits.rows - rota_.resting();
+  while (!waiting_.empty() && !free_slots_.empty() && count(step_.tokens) < rows) {
     Sequence& sequence = waiting_.front();
     // Preempted with a result in flight: its last token, or its end, is not known yet.
     if (sequence.steps_in_flight > 0 || !admit(sequence)) return;

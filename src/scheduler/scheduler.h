@@ -5,13 +5,15 @@
 //             one, and those resume before any other starts. So only a request that has not started
 //             can be overtaken, and for as long as more urgent ones keep coming.
 //             Each step gives every decoding sequence a row, and what is left to prompts, in order;
-//             so only the youngest running sequence can be in the middle of its prompt.
+//             so only the youngest running sequence can be in the middle of its prompt. After a
+//             step without prompts, Rota may let a few sequences rest.
 // Admission:  takes the pages of the whole prompt, and only if what PageForecast foresees still
 //             fits: one more page for each sequence that will grow, and the whole course of those
 //             with a fixed length. So these do not preempt each other, except that the last few
-//             of the queue risk it rather than be left to run alone.
-// Preemption: the youngest gives up its pages and is computed again later. The oldest always
-//             advances, as the cache holds the longest sequence.
+//             of the queue risk it rather than be left to run alone, and that rests are not
+//             foreseen.
+// Preemption: the youngest gives up its pages and is computed again later. The oldest never
+//             has to, as the cache holds the longest sequence.
 // In flight:  steps run in the order planned, and every planned step runs. So slots and pages are
 //             reused at once, and a page is published as soon as its last row is planned and its
 //             tokens are known: even the same step may read it.
@@ -32,6 +34,7 @@
 #include "cache/page_pool.h"
 #include "scheduler/page_forecast.h"
 #include "scheduler/request.h"
+#include "scheduler/rota.h"
 #include "scheduler/sequence.h"
 #include "scheduler/stats.h"
 
@@ -42,7 +45,8 @@ struct SchedulerOptions {
   int pages = 0;                      // Enough for limits.sequence_tokens.
   int idle_budget = kUnlimitedPages;  // See PagePool.
   bool prefix_caching = true;
-  int prompt_context_tokens = 0;  // As in Backend.
+  int prompt_context_tokens = 0;  // As in Backend,
+  int row_tile = 1;               // and so is this.
   std::vector<TokenId> end_tokens;
   int vocabulary = 0;  // Of the model. Only masks need it.
 };
@@ -121,6 +125,8 @@ class Scheduler {
   Queue waiting_;
   std::unordered_map<RequestId, Queue::iterator> sequences_;
   std::deque<PlannedStep> in_flight_;
+  Rota rota_;
+  bool last_step_decoded_alone_ = false;
   SchedulerStats totals_;
 
   // Kept between calls for their capacity.

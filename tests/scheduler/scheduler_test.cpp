@@ -41,6 +41,7 @@ struct Sizes {
   int context = 256;
   bool prefix_caching = true;
   int prompt_context = 0;
+  int row_tile = 1;
 };
 
 // A scheduler whose steps sample what the test says.
@@ -51,6 +52,7 @@ class Script {
                     .pages = sizes.pages,
                     .prefix_caching = sizes.prefix_caching,
                     .prompt_context_tokens = sizes.prompt_context,
+                    .row_tile = sizes.row_tile,
                     .end_tokens = {kEos}}) {}
 
   RequestId add(Request request) {
@@ -412,6 +414,43 @@ TEST(Scheduler, BoundsThePromptsOfAStepWithTheirCachedPartsInWholePages) {
   EXPECT_EQ(computes(script.step()), (Ranges{{130, 131}, {128, 130}}));
   EXPECT_EQ(computes(script.step()), (Ranges{{131, 132}, {130, 131}, {128, 130}, {0, 128}}));
   EXPECT_EQ(computes(script.step()).back(), std::pair(128, 130));
+}
+
+class RowTiles : public testing::Test {
+ protected:
+  // A prompt of one token is like a decode row.
+  void start(int sequences) {
+    for (int i = 0; i < sequences; ++i) script_.add({.prompt = {kWord}});
+    script_.step();
+  }
+
+  Script script_{{.pages = 80, .slots = 40, .rows = 35, .outputs = 40, .row_tile = 16}};
+};
+
+TEST_F(RowTiles, TheFewPastATileRestInTurn) {
+  start(34);
+  for (int step = 0; step < 17; ++step) EXPECT_EQ(script_.step().tokens.size(), 32);
+  for (RequestId id = 0; id < 34; ++id) EXPECT_EQ(script_.reply(id).generated.size(), 1 + 16);
+}
+
+TEST_F(RowTiles, NoneRestsIfItsTurnWouldComeTooOften) {
+  start(35);
+  EXPECT_EQ(script_.step().tokens.size(), 35);
+}
+
+TEST_F(RowTiles, NoneRestsAfterAStepWithAPrompt) {
+  start(32);
+  script_.add({.prompt = {kWord, kWord}});
+  EXPECT_EQ(script_.step().tokens.size(), 34);
+  EXPECT_EQ(script_.step().tokens.size(), 33);
+  EXPECT_EQ(script_.step().tokens.size(), 32);
+}
+
+TEST_F(RowTiles, OneThatRestsKeepsItsRowOfLaterSteps) {
+  start(34);
+  for (int i = 0; i < 3; ++i) script_.add({.prompt = {kWord}});
+  script_.step();
+  EXPECT_EQ(script_.stats().running, 35);
 }
 
 }  // namespace

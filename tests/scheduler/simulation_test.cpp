@@ -12,15 +12,18 @@ namespace {
 
 constexpr int kRequests = 40;
 
+// A crowd has enough sequences at once for some to rest.
+enum class Load : uint8_t { kMixed, kFixedLengths, kCrowd };
+
 class Simulation {
  public:
-  explicit Simulation(int seed, bool only_fixed_lengths = false)
-      : only_fixed_lengths_(only_fixed_lengths),
+  explicit Simulation(int seed, Load load = Load::kMixed)
+      : only_fixed_lengths_(load == Load::kFixedLengths),
         random_(seed),
-        options_(random_options()),
+        options_(load == Load::kCrowd ? crowd_options() : random_options()),
         scheduler_(options_),
         device_(options_.limits, options_.pages, options_.prompt_context_tokens),
-        steps_in_flight_(between(1, only_fixed_lengths ? 2 : 3)) {}
+        steps_in_flight_(between(1, only_fixed_lengths_ ? 2 : 3)) {}
 
   SchedulerStats run() {
     while (requests_.size() < kRequests || !scheduler_.idle()) {
@@ -67,6 +70,16 @@ class Simulation {
         .prefix_caching = !one_in(5),
         .prompt_context_tokens = one_in(2) ? 0 : pages_for(context) * kPageTokens + between(0, 200),
         .vocabulary = kFakeVocabulary};
+  }
+
+  SchedulerOptions crowd_options() {
+    SchedulerOptions options = random_options();
+    options.limits.slots += 24;
+    options.limits.outputs += 24;
+    options.limits.rows = one_in(3) ? between(17, 24) : between(25, 600);
+    options.pages += between(12, 30);
+    options.row_tile = between(2, 4);
+    return options;
   }
 
   Reply reply_alone(const Request& request, int context_tokens) const {
@@ -176,9 +189,18 @@ TEST(Simulation, EveryRequestGetsTheTokensThatItWouldAlone) {
   EXPECT_GT(cached_tokens, 200 * kPageTokens);
 }
 
+TEST(Simulation, RestsChangeNoToken) {
+  int64_t preemptions = 0;
+  for (int seed = 0; seed < 50 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    preemptions += Simulation(seed, Load::kCrowd).run().preemptions;
+  }
+  EXPECT_GT(preemptions, 50);
+}
+
 TEST(Simulation, FixedLengthsDoNotPreemptEachOther) {
   for (int seed = 0; seed < 50 && !HasFailure(); ++seed) {
-    EXPECT_EQ(Simulation(seed, /*only_fixed_lengths=*/true).run().preemptions, 0) << seed;
+    EXPECT_EQ(Simulation(seed, Load::kFixedLengths).run().preemptions, 0) << seed;
   }
 }
 
