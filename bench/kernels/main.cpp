@@ -66,6 +66,15 @@ void print_products(Scaling scaling, const std::vector<int>& row_counts, bool ev
   }
 }
 
+Projection deepgemm_experts(int experts) {
+  return {"fp8", 4096, 7168, Writer::kDispatch, false, experts};
+}
+
+std::array<Projection, 2> qwen_experts(int experts) {
+  return {{{"qwen_up", 1536, 2048, Writer::kDispatch, true, experts},
+           {"qwen_dn", 2048, 768, Writer::kLinear, false, experts}}};
+}
+
 // DeepGEMM's two shapes, then the layers of Qwen3-30B-A3B and gpt-oss-20b: with all experts, and
 // with those of one token.
 void print_experts(bool every_plan) {
@@ -73,11 +82,10 @@ void print_experts(bool every_plan) {
     for (int& each : rows) each *= projection.experts;
     print_product(projection, scaling, rows, every_plan);
   };
-  print({"fp8", 4096, 7168, Writer::kDispatch, false, 4}, Scaling::kBlocks, {8192});
-  print({"fp8", 4096, 7168, Writer::kDispatch, false, 16}, Scaling::kBlocks, {32});
+  print(deepgemm_experts(4), Scaling::kBlocks, {8192});
+  print(deepgemm_experts(16), Scaling::kBlocks, {32});
   for (const auto& [experts, rows] : {std::pair{128, std::vector{8, 64, 512}}, {8, {1}}}) {
-    print({"qwen_up", 1536, 2048, Writer::kDispatch, true, experts}, Scaling::kNone, rows);
-    print({"qwen_dn", 2048, 768, Writer::kLinear, false, experts}, Scaling::kNone, rows);
+    for (const Projection& each : qwen_experts(experts)) print(each, Scaling::kNone, rows);
   }
   for (const auto& [experts, rows] : {std::pair{32, std::vector{8, 128, 1024}}, {4, {1}}}) {
     print({"oss_up", 5760, 2880, Writer::kDispatch, true, experts, true}, Scaling::kNone, rows);
@@ -120,17 +128,46 @@ void print_attention() {
   }
 }
 
+struct Rates {
+  double gigabytes_s;  // Of weights.
+  double teraflop_s;
+};
+
+// Of the products together, each with the plan that the engine picks. `rows` is for each expert.
+Rates rates_of(std::span<const Projection> projections, Scaling scaling, int rows) {
+  double bytes = 0;
+  double operations = 0;
+  double seconds = 0;
+  for (const Projection& projection : projections) {
+    const int all = rows * std::max(1, projection.experts);
+    GemmBench bench(projection, scaling, all);
+    bytes += bench.weight_bytes();
+    operations += bench.operations(all);
+    seconds += bench.seconds(all, plan_gemm(bench.shape(all), Gpu::use().multiprocessors()));
+  }
+  return {bytes / seconds / 1e9, operations / seconds / 1e12};
+}
+
 void print_figures() {
   const auto print = [](std::string_view name, double value) {
-    fmt::print("{{\"name\": \"{}\", \"value\": {:.0f}}}\n", name, value);
+    fmt::print("{{\"name\": \"{}\", \"value\": {:.1f}}}\n", name, value);
   };
-  GemmBench bench({"blocks", 7168, 16384, Writer::kNorm}, Scaling::kBlocks, 4096);
-  const GemmPlan plan = plan_gemm(bench.shape(4096), Gpu::use().multiprocessors());
-  print("gemm_block_fp8", bench.operations(4096) / bench.seconds(4096, plan) / 1e12);
+  const auto by_blocks = [](const Projection& projection, int rows) {
+    return rates_of({&projection, 1}, Scaling::kBlocks, rows);
+  };
+  print("gemm_block_fp8", by_blocks({"blocks", 7168, 16384, Writer::kNorm}, 4096).teraflop_s);
   print("attention_prefill", time_attention({std::vector(4, 4096), false}).teraflop_s);
   print("attention_decode", time_attention({std::vector(64, 2048), true}).gigabytes_s);
   print("attention_decode_fp8", time_attention({std::vector(64, 2048), true, true}).gigabytes_s);
   print("attention_decode_uneven", time_attention(uneven_decode()).gigabytes_s);
+  print("latent_16_heads", time_latent_decode(16, 1).gigabytes_s);
+  print("latent_128_heads", time_latent_decode(128, 2).teraflop_s);
+  print("grouped_fp8_contiguous", by_blocks(deepgemm_experts(4), 8192).teraflop_s);
+  print("grouped_fp8_masked", by_blocks(deepgemm_experts(16), 32).gigabytes_s);
+  for (const int rows : {8, 64, 512}) {
+    print(fmt::format("grouped_bf16_{}", rows),
+          rates_of(qwen_experts(128), Scaling::kNone, rows).teraflop_s);
+  }
 }
 
 bool run(const std::vector<std::string>& words) {

@@ -63,6 +63,17 @@ def test_gpu_cases_pass_only_by_running_on_a_gpu(tmp_path, monkeypatch, gpu, cas
     assert gpu_tests.run_prebuilt(tmp_path) == expected
 
 
+@pytest.mark.parametrize(("bad_shard", "expected"), [(9, Tally(passed=1)), (5, Tally(failed=1))])
+def test_a_finding_in_any_shard_fails_the_sanitizer(tmp_path, monkeypatch, bad_shard, expected):
+    report = 'echo "<testcase/>" > "${GTEST_OUTPUT#xml:}a.xml"'
+    sanitizer = tmp_path / "compute-sanitizer"
+    sanitizer.write_text(f"#!/bin/sh\n{report}\ntest $GTEST_SHARD_INDEX != {bad_shard}")
+    sanitizer.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.setattr(cuda, "gpu_present", lambda: True)
+    assert gpu_tests._sanitize(tmp_path, "racecheck") == expected
+
+
 @pytest.mark.parametrize("sanitize", [False, True])
 def test_the_users_filter_reaches_googletest(tmp_path, monkeypatch, capfd, sanitize):
     (tmp_path / "ctest").write_text('#!/bin/sh\necho "filter $GTEST_FILTER"')

@@ -83,6 +83,15 @@ def test_results_from_another_machine_are_merged_only_by_draw(dev_bench, tmp_pat
     assert command.PAGE.read_text().count("| 56,624 | 20 | Vendor floor |") == 5
 
 
+def test_a_figure_without_a_baseline_shows_its_experts(dev_bench, tmp_path):
+    report = json.dumps({"tokens_s": 400, "experts_touched": 5.96})
+    (tmp_path / "warploom").write_text(f"#!/bin/sh\necho '{report}'")
+    assert dev_bench("--only=deepseek*decode-1") == 0
+    result = results.read(command.RESULTS)["experts-deepseek-v2-lite-decode-1"]
+    assert (result.ours, result.baseline, result.experts) == (400, None, 6.0)
+    assert "context 256 | 400 |" in command.PAGE.read_text()
+
+
 def test_a_cpu_figure_brings_its_own_baseline_and_hardware(dev_bench, tmp_path):
     report = json.dumps({"tokens_s": 90, "llamacpp_tokens_s": 60, "hardware": "A CPU"})
     (tmp_path / "python").write_text(f"#!/bin/sh\necho '{report}'")

@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from . import build, cuda, python_env, tally
@@ -17,6 +18,9 @@ _PYTHON_TESTS = (
     "tests/python/test_parity_experts.py",
 )
 _CASES = "--gtest_filter=*cuda*"
+# The two 16-bit types share every kernel's source, and with it their accesses to memory.
+_SANITIZED_CASES = "--gtest_filter=*cuda*bfloat16*"
+_SANITIZER_SHARDS = 8  # One process would pass the time limit.
 _TIMEOUT_S = 15 * MINUTE_S
 
 
@@ -50,7 +54,14 @@ def _sanitize(programs: Path, tool: str) -> Tally:
         return Tally(skipped=1)
     say(f"compute-sanitizer's {tool}")
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
-    cases = tally.googletest([*sanitizer, programs / "backend_test", _CASES], _TIMEOUT_S)
+
+    def run_shard(index: int) -> Tally:
+        shard = ["env", f"GTEST_TOTAL_SHARDS={_SANITIZER_SHARDS}", f"GTEST_SHARD_INDEX={index}"]
+        command: Command = [*shard, *sanitizer, programs / "backend_test", _SANITIZED_CASES]
+        return tally.googletest(command, _TIMEOUT_S)
+
+    with ThreadPoolExecutor(_SANITIZER_SHARDS) as pool:
+        cases = sum(pool.map(run_shard, range(_SANITIZER_SHARDS)), Tally())
     return Tally(failed=1) if _judge(tool, cases).failed else Tally(passed=1)
 
 

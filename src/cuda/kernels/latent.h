@@ -1,7 +1,6 @@
 // Causal latent attention, in two forms. A row's role chooses its form, and never the batch.
 //
-//   cache  [pages * kPageTokens, kLatentWidth] for each layer, 16-bit: a latent, then its rotary
-//   key
+//   cache  [pages * kPageTokens, kLatentWidth] for each layer, 16-bit: latent, then rotary key
 //
 // Work:   `store_latents` writes every row to the cache, and rotates its queries in place.
 //         Absorbed, for generated rows: a product turns each plain query into one over latents,
@@ -11,8 +10,7 @@
 //         make keys and values of those, and `latent_prefill` attends to them. That takes under a
 //         third of the operations for each pair of tokens.
 // Order:  as in attention.h, but a tile of the absorbed form is one page, the length of its
-// segments
-//         depends on the number of heads, and the expanded form has one segment.
+//         segments depends on the number of heads, and the expanded form has one segment.
 // Graphs: the items and pages come from device memory.
 // Hazard: a last page holds stale bytes, and 0 * NaN is NaN. So both forms clear their copy of it.
 // Floor:  live cache bytes / memory bandwidth with few heads, operations / tensor rate with many.

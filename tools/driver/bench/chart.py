@@ -39,7 +39,7 @@ def _bar(x: float, y: float, width: float, kind: str, text: str, text_kind: str 
 
 
 def _pair(y: int, label: str, result: Result, baseline_width: float) -> list[str]:
-    ratio = result.ours / result.baseline
+    ratio = result.ratio
     ours = f"{number(result.ours)} ({ratio:.2f}×)"
     theirs = f"{number(result.baseline)} {result.baseline_label}"
     kind = "published" if result.baseline_published else "measured"
@@ -66,7 +66,7 @@ def draw(results: Mapping[str, Result]) -> str:
         parts.append(_text(_MARGIN, y + 24, "title", table.chart_title))
         parts.append(_text(_MARGIN, y + 40, "note", hardware))
         y += 50
-        largest = max(1, *(result.ours / result.baseline for _, result in rows))
+        largest = max(1, *(result.ratio for _, result in rows))
         for label, result in rows:
             parts += _pair(y, label, result, _LONGEST_BAR / largest)
             y += 2 * _BAR_HEIGHT + 12

@@ -11,7 +11,7 @@ from ..build_flags import absolute
 from ..commands import DevError, capture, say
 from ..paths import ROOT
 from . import chart, results, tables
-from .figures import FIGURES, Figure, Kernel
+from .figures import FIGURES, Baseline, Figure, Kernel
 from .measure import Bench
 from .results import Result, number
 
@@ -84,24 +84,23 @@ def _prepare(figures: Sequence[Figure], prebuilt: Path | None, *, quick: bool) -
 def _measure(bench: Bench, figure: Figure, *, quick: bool) -> Result | None:
     """Prints it too. A quick run has no result, and spends no time on the vendors' kernels."""
     measured = bench.measure(figure)
-    baseline = figure.baseline.published or measured.baseline
-    if figure.baseline.vendor and not quick:
-        baseline = bench.vendor(figure.baseline.vendor)
-    line = f"{figure.name}: {number(measured.ours)}"
-    if baseline is None:
-        print(line, flush=True)
-        return None
+    peer = figure.baseline or Baseline("")
+    baseline = peer.published or measured.baseline
+    if peer.vendor and not quick:
+        baseline = bench.vendor(peer.vendor)
     result = Result(
         figure.name,
         round(measured.ours, 3),
-        round(baseline, 3),
-        figure.baseline.name,
-        figure.baseline.published is not None,
+        baseline and round(baseline, 3),
+        peer.name,
+        peer.published is not None,
         measured.hardware or cuda.gpu_name(),
         measured.command,
         measured.requests,
+        measured.experts and round(measured.experts, 1),
     )
-    print(f"{line} beside {number(baseline)}, {result.baseline_label}", flush=True)
+    beside = f" beside {number(baseline)}, {result.baseline_label}" if baseline else ""
+    print(f"{figure.name}: {number(measured.ours)}{beside}", flush=True)
     return None if quick else result
 
 
@@ -141,7 +140,8 @@ def main(args: argparse.Namespace) -> None:
     figures = _select(args.only or ["*"])
     if args.list:
         for figure in figures:
-            print(f"{figure.name:<32}{figure.label}; beside {figure.baseline.name}")
+            beside = f"; beside {figure.baseline.name}" if figure.baseline else ""
+            print(f"{figure.name:<36}{figure.label}{beside}")
     elif args.draw:
         if args.results:
             news = results.read(args.results)

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 LLAMA = "llama-3.1-8b"  # Folders of bench/models.
 _QWEN = "qwen3-8b"
+_GPT_OSS = "gpt-oss-20b"
+FP8 = ("--quantization=fp8", "--kv-cache-dtype=fp8")
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class Step:
 class Throughput:
     input: int
     output: int
+    model: str = LLAMA
+    flags: tuple[str, ...] = FP8
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ class Figure:
     name: str
     label: str
     work: Step | Throughput | Http | Kernel | StartUp | Cpu
-    baseline: Baseline
+    baseline: Baseline | None
 
     @property
     def needs_gpu(self) -> bool:
@@ -101,6 +105,12 @@ def _step(family: str, step: str, weights: str, model: str, *flags: str) -> Figu
         Step(model, phase, batch, length, flags),
         Baseline("Vendor floor", vendor=f"floor:{model}:{weights}:{phase}:{batch}:{length}"),
     )
+
+
+def _experts_step(model: str, title: str, step: str, baseline: Baseline | None = None) -> Figure:
+    label, phase, batch, length = _STEPS[step]
+    work = Step(model, phase, batch, length)
+    return Figure(f"experts-{model}-{step}", f"{title}: {label.lower()}", work, baseline)
 
 
 def _kernel(name: str, label: str, baseline: Baseline) -> Figure:
@@ -193,6 +203,57 @@ TABLES = [
                 "gemm_block_fp8",
                 "Block-scaled FP8, 4,096 × 7,168 × 16,384, TFLOP/s",
                 Baseline("DeepGEMM on an H800", published=1426),
+            ),
+        ],
+    ),
+    Table(
+        "experts",
+        "Tokens a second",
+        [
+            _experts_step(
+                "qwen3-30b-a3b", "Qwen3-30B-A3B", "decode-1", Baseline("SGLang", published=200)
+            ),
+            _experts_step(_GPT_OSS, _GPT_OSS, "decode-1", Baseline("vLLM", published=247)),
+            Figure(
+                f"experts-{_GPT_OSS}-1000-1000",
+                f"{_GPT_OSS}: 1,000 in, 1,000 out",
+                Throughput(1000, 1000, _GPT_OSS, flags=()),
+                Baseline("TensorRT-LLM", published=11557),
+            ),
+            *(_experts_step("deepseek-v2-lite", "DeepSeek-V2-Lite", step) for step in _STEPS),
+        ],
+    ),
+    Table(
+        "expert-kernels",
+        "Kernel",
+        [
+            _kernel(
+                "latent_16_heads",
+                "Latent decode, 16 heads, GB/s",
+                Baseline("FlashMLA", published=3000),
+            ),
+            _kernel(
+                "latent_128_heads",
+                "Latent decode, 128 heads, 2 tokens, TFLOP/s",
+                Baseline("FlashMLA", published=660),
+            ),
+            _kernel(
+                "grouped_fp8_contiguous",
+                "Grouped FP8, 4 × 8,192 rows, TFLOP/s",
+                Baseline("DeepGEMM", published=1346),
+            ),
+            _kernel(
+                "grouped_fp8_masked",
+                "Grouped FP8, 16 × 32 rows, GB/s",
+                Baseline("DeepGEMM", published=2836),
+            ),
+            *(
+                _kernel(
+                    f"grouped_bf16_{rows}",
+                    f"Qwen3-30B-A3B's layer, {rows} rows an expert, TFLOP/s",
+                    Baseline("PyTorch", vendor=f"experts:{rows}"),
+                )
+                for rows in (8, 64, 512)
             ),
         ],
     ),

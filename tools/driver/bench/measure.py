@@ -16,11 +16,10 @@ from typing import Any
 from .. import tiny_model
 from ..commands import MINUTE_S, Command, DevError, capture, say, show
 from ..paths import CACHE, ROOT
-from .figures import LLAMA, Cpu, Figure, Http, Kernel, StartUp, Step, Throughput
+from .figures import FP8, LLAMA, Cpu, Figure, Http, Kernel, StartUp, Step, Throughput
 
 _MODELS = Path("bench/models")
 _ON_GPU = ("--random-weights", "--device=cuda")
-_FP8 = ("--quantization=fp8", "--kv-cache-dtype=fp8")
 _SHORT_S = 3 * MINUTE_S
 _LONG_S = 9 * MINUTE_S
 
@@ -33,6 +32,7 @@ class Measurement:
     command: str
     baseline: float | None = None  # If the same programs measured it.
     requests: int | None = None
+    experts: float | None = None
     hardware: str | None = None  # Unless it is the GPU.
 
 
@@ -118,30 +118,36 @@ class Bench:
         if report.get("failed"):
             raise DevError(f"{report['failed']} requests failed")
         shown = show(["warploom", "bench", *arguments])
-        return Measurement(report["tokens_s"], shown, requests=report.get("requests"))
+        return Measurement(
+            report["tokens_s"],
+            shown,
+            requests=report.get("requests"),
+            experts=report.get("experts_touched"),
+        )
 
     def _step(self, work: Step) -> Measurement:
         sizes = [f"--phase={work.phase}", f"--batch={work.batch}", f"--length={work.length}"]
         model = _MODELS / work.model
         return self._warploom_bench(["step", model, *_ON_GPU, *work.flags, *sizes], _SHORT_S)
 
-    def _throughput(self, work: Throughput | Http, *flags: str) -> Measurement:
+    def _throughput(self, work: Throughput, *flags: str) -> Measurement:
         sizes = [f"--input={work.input}", f"--output={work.output}"]
-        model = _MODELS / LLAMA
-        return self._warploom_bench(["throughput", model, *_ON_GPU, *_FP8, *sizes, *flags], _LONG_S)
+        model: Command = [_MODELS / work.model, *_ON_GPU, *work.flags]
+        return self._warploom_bench(["throughput", *model, *sizes, *flags], _LONG_S)
 
     def _http(self, work: Http) -> Measurement:
         requests = f"--requests={self._repeats * work.clients}"
         load = [f"--input={work.input}", f"--output={work.output}", requests]
         load.append(f"--concurrency={work.clients}")
         with _model_with_tokenizer(LLAMA) as folder:
-            serve: Command = [self._programs / "warploom", "serve", folder, *_ON_GPU, *_FP8]
+            serve: Command = [self._programs / "warploom", "serve", folder, *_ON_GPU, *FP8]
             without_keys = ["env", "-u", "WARPLOOM_API_KEY", "-u", "VLLM_API_KEY"]
             with _server([*without_keys, *serve, "--port=0"], folder / "log") as url:
                 served = self._warploom_bench(["serve", url, *load], _LONG_S)
-        offline = self._throughput(work, requests, f"--max-num-seqs={work.clients}")
+        alike = Throughput(work.input, work.output)
+        offline = self._throughput(alike, requests, f"--max-num-seqs={work.clients}")
         commands = [
-            show(["warploom", "serve", _MODELS / LLAMA, *_ON_GPU, *_FP8]),
+            show(["warploom", "serve", _MODELS / LLAMA, *_ON_GPU, *FP8]),
             served.command.replace(url, "URL"),
             offline.command,
         ]
@@ -174,5 +180,6 @@ class Bench:
 
     @functools.cached_property
     def _vendors(self) -> list[Report]:
-        names = dict.fromkeys(filter(None, (figure.baseline.vendor for figure in self._figures)))
+        baselines = filter(None, (figure.baseline for figure in self._figures))
+        names = dict.fromkeys(filter(None, (baseline.vendor for baseline in baselines)))
         return _reports([*self._python, "bench/kernel_baselines.py", *names], _LONG_S)

@@ -15,27 +15,36 @@ from .figures import FIGURES
 class Result:
     figure: str
     ours: float
-    baseline: float
+    baseline: float | None
     baseline_name: str
     baseline_published: bool  # Otherwise it was measured in the same run.
     hardware: str
     command: str
     requests: int | None = None
+    experts: float | None = None  # That a layer gives rows to in a step.
+
+    @property
+    def ratio(self) -> float:
+        return self.ours / self.baseline if self.baseline else math.nan
 
     @property
     def baseline_label(self) -> str:
         return self.baseline_name + (" (published)" if self.baseline_published else "")
 
 
-def number(value: float) -> str:
+def number(value: float | None) -> str:
+    if value is None:
+        return ""
     return f"{value:,.0f}" if value >= 10 else f"{value:.2f}"
 
 
 def _parse(line: str) -> Result:
     result = Result(**json.loads(line))
-    if result.figure not in (figure.name for figure in FIGURES):
+    figures = {figure.name: figure for figure in FIGURES}
+    if result.figure not in figures:
         raise ValueError(f"there is no figure {result.figure}")
-    if not (0 < result.ours < math.inf and 0 < result.baseline < math.inf):
+    beside = [result.baseline] if figures[result.figure].baseline else []
+    if not all(value is not None and 0 < value < math.inf for value in (result.ours, *beside)):
         raise ValueError("ours and baseline must be above 0")
     return result
 

@@ -19,7 +19,7 @@ def _markdown(table: Table, results: Mapping[str, Result]) -> str:
     for figure in table.figures:
         if result := results.get(figure.name):
             hardware.add(result.hardware)
-            ratio = f"{result.ours / result.baseline:.2f}"
+            ratio = f"{result.ratio:.2f}" if result.baseline else ""
             rows.append(
                 {
                     table.heading: figure.label,
@@ -28,6 +28,7 @@ def _markdown(table: Table, results: Mapping[str, Result]) -> str:
                     "Baseline is": result.baseline_label,
                     "Ratio": "" if table.lower_is_better else ratio,
                     "Requests": f"{result.requests:,}" if result.requests else "",
+                    "Experts": f"{result.experts:.1f}" if result.experts else "",
                     "Hardware": result.hardware,
                 }
             )
