@@ -19,15 +19,16 @@ class Simulation {
  public:
   explicit Simulation(int seed, Load load = Load::kMixed)
       : only_fixed_lengths_(load == Load::kFixedLengths),
+        crowd_(load == Load::kCrowd),
         random_(seed),
-        options_(load == Load::kCrowd ? crowd_options() : random_options()),
+        options_(crowd_ ? crowd_options() : random_options()),
         scheduler_(options_),
         device_(options_.limits, options_.pages, options_.prompt_context_tokens),
         steps_in_flight_(between(1, only_fixed_lengths_ ? 2 : 3)) {}
 
   SchedulerStats run() {
     while (requests_.size() < kRequests || !scheduler_.idle()) {
-      while (requests_.size() < kRequests && one_in(scheduler_.idle() ? 1 : 3)) add();
+      while (requests_.size() < kRequests && one_in(scheduler_.idle() || crowd_ ? 1 : 3)) add();
       while (scheduler_.steps_in_flight() < steps_in_flight_ && missing_masks_ == 0) {
         if (one_in(150)) cancel_one();
         const Step* step = scheduler_.plan();
@@ -77,7 +78,7 @@ class Simulation {
     options.limits.slots += 24;
     options.limits.outputs += 24;
     options.limits.rows = one_in(3) ? between(17, 24) : between(25, 600);
-    options.pages += between(12, 30);
+    options.pages += between(35, 60);
     options.row_tile = between(2, 4);
     return options;
   }
@@ -118,6 +119,13 @@ class Simulation {
     if (one_in(4)) request.priority = between(-2, 2);
     if (one_in(6)) request.cache_salt = "salt";
     request.ignore_eos = one_in(2);
+    if (crowd_) {  // Each outgrows its spare page, which admission cannot foresee.
+      request.prompt.resize(kPageTokens - between(0, 9));
+      request.max_tokens = between(100, 250);
+      request.ignore_eos = true;
+      request.stop_tokens = {kFakeVocabulary};
+      request.constraint = {};
+    }
     if (only_fixed_lengths_) {
       request = {.prompt = request.prompt, .max_tokens = between(1, 250), .ignore_eos = true};
       request.prompt.resize(std::min<int>(std::ssize(request.prompt), context - 1));
@@ -164,6 +172,7 @@ class Simulation {
   }
 
   bool only_fixed_lengths_;
+  bool crowd_;
   std::mt19937 random_;
   SchedulerOptions options_;
   Scheduler scheduler_;
