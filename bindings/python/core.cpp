@@ -15,33 +15,17 @@
 #include <span>
 #include <stdexcept>
 
+#include "errors.h"
+#include "ops.h"
+
 namespace nb = nanobind;
 
 namespace {
-
-template <auto kFree>
-struct Free {
-  void operator()(auto* pointer) const { kFree(pointer); }
-};
-template <class T, auto kFree>
-using Owned = std::unique_ptr<T, Free<kFree>>;
 
 using Tokens = std::vector<int32_t>;
 using Score = std::tuple<int32_t, float, int32_t, std::vector<std::pair<int32_t, float>>>;
 using LogLines = std::vector<std::pair<int32_t, std::string>>;
 using Progress = nb::typed<nb::callable, bool(std::string, uint64_t, uint64_t)>;
-
-[[noreturn]] void throw_error(const warploom_error* error) {
-  const char* message = warploom_error_message(error);
-  if (warploom_error_code(error) == WARPLOOM_ERROR_INVALID_ARGUMENT) {
-    throw std::invalid_argument(message);
-  }
-  throw std::runtime_error(message);
-}
-
-void check(warploom_error* result) {
-  if (const Owned<warploom_error, warploom_error_free> error{result}) throw_error(error.get());
-}
 
 const char* c_string(const std::string& text, const char* field) {
   if (text.find('\0') != std::string::npos) {
@@ -345,6 +329,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);  // Daemon threads may still hold objects at exit.
   bind_inputs(module);
   bind_outputs(module);
+  bind_ops(module);
 
   const nb::call_guard<nb::gil_scoped_release> without_gil;
   nb::class_<Engine>(module, "Engine")

@@ -9,17 +9,6 @@
 #include "cuda/matrices.h"
 
 namespace warploom::cuda {
-namespace {
-
-size_t parts_bytes(const BackendOptions& options) {
-  return sizeof(float) * kMaxParts * options.query_heads * part_floats(options.cache.head_dim);
-}
-
-size_t arrivals_bytes(const BackendOptions& options) {
-  return sizeof(int32_t) * kMaxParts * options.query_heads;
-}
-
-}  // namespace
 
 void PagedAttention::check(const BackendOptions& options) {
   const CacheSpec& cache = options.cache;
@@ -35,28 +24,49 @@ void PagedAttention::check(const BackendOptions& options) {
 }
 
 size_t PagedAttention::scratch_bytes(const BackendOptions& options) {
-  return parts_bytes(options) + arrivals_bytes(options);
+  return PagedLayer::parts_bytes(kMaxParts, options.query_heads, options.cache.head_dim) +
+         PagedLayer::arrivals_bytes(kMaxParts, options.query_heads);
 }
 
 PagedAttention::PagedAttention(Stream& stream, const BackendOptions& options, int pages)
     : options_(options),
-      layer_bytes_(pages * page_bytes()),
+      shape_(PagedLayer::shape_of(options.query_heads, options.cache, options.cache_dtype())),
+      layer_bytes_(pages * shape_.page_bytes),
       cache_(allocate_device(options.cache.layers * layer_bytes_)) {
-  parts_ = allocate_device(parts_bytes(options));
-  arrivals_ = allocate_device(arrivals_bytes(options));
-  stream.clear(arrivals_.get(), arrivals_bytes(options));
-}
-
-AttentionShape PagedAttention::shape() const {
-  return {group(), options_.cache.kv_heads, kDecodeBlocks * Gpu::use().multiprocessors(),
-          page_bytes()};
+  const int heads = options.query_heads;
+  parts_ = allocate_device(PagedLayer::parts_bytes(kMaxParts, heads, options.cache.head_dim));
+  arrivals_ = allocate_device(PagedLayer::arrivals_bytes(kMaxParts, heads));
+  stream.clear(arrivals_.get(), PagedLayer::arrivals_bytes(kMaxParts, heads));
 }
 
 void PagedAttention::launch(Stream& stream, const DeviceStep* step, GraphShape graph,
                             const AttentionCall& call) const {
+  const PagedLayer layer{shape_,
+                         options_.cache.head_dim,
+                         options_.cache_dtype(),
+                         cache_.get() + layer_bytes_ * call.layer.layer,
+                         parts_.get(),
+                         arrivals_.get()};
+  layer.launch(stream, step, graph, call);
+}
+
+AttentionShape PagedLayer::shape_of(int query_heads, const CacheSpec& cache, DType cache_dtype) {
+  return {query_heads / cache.kv_heads, cache.kv_heads,
+          kDecodeBlocks * Gpu::use().multiprocessors(),
+          cache.page_bytes(cache_dtype) / cache.layers};
+}
+
+size_t PagedLayer::parts_bytes(int parts, int query_heads, int head_dim) {
+  return sizeof(float) * parts * query_heads * part_floats(head_dim);
+}
+
+size_t PagedLayer::arrivals_bytes(int parts, int query_heads) {
+  return sizeof(int32_t) * parts * query_heads;
+}
+
+void PagedLayer::launch(Stream& stream, const DeviceStep* step, GraphShape graph,
+                        const AttentionCall& call) const {
   const auto& [layer, qkv, angles, out] = call;
-  const int head_dim = options_.cache.head_dim;
-  const AttentionShape shape = this->shape();
   const auto transform = [&](const Norm& norm) {
     return HeadTransform{
         norm.weight, norm.epsilon,
@@ -71,24 +81,24 @@ void PagedAttention::launch(Stream& stream, const DeviceStep* step, GraphShape g
       .codes = codes_of(out),
       .qkv_stride = qkv.stride,
       .out_stride = out.stride,
-      .group = group(),
+      .group = shape.group,
       .window = layer.window > 0 ? layer.window : std::numeric_limits<int32_t>::max(),
       .scale_log2 = scale_log2,
       .slack = kSlackLog2 / scale_log2,
       .queries = transform(layer.query_norm),
       .keys = transform(layer.key_norm),
-      .cache = {reinterpret_cast<char*>(cache_.get()) + layer_bytes_ * layer.layer, shape.kv_heads},
+      .cache = {reinterpret_cast<char*>(cache), shape.kv_heads},
       .sinks = layer.sinks};
-  const std::string form = fmt::format("{}{}_{}", head_dim, options_.float8_cache ? "_fp8" : "",
-                                       name_of(options_.dtype));
-  const int head_bytes = cached_head_bytes(head_dim, options_.cache_dtype());
+  const std::string form = fmt::format(
+      "{}{}_{}", head_dim, cache_dtype == DType::kFloat8 ? "_fp8" : "", name_of(qkv.dtype));
+  const int head_bytes = cached_head_bytes(head_dim, cache_dtype);
   const int ring_bytes = decode_stages(head_bytes) * 2 * head_bytes;
 
   if (!graph.decodes_alone)
     stream.launch("store_kv_" + form, {graph.rows, kStoreKvThreads}, params);
   stream.launch("decode_" + form, {shape.decode_blocks, kDecodeThreads, ring_bytes},
-                DecodeParams{params, reinterpret_cast<float*>(parts_.get()),
-                             reinterpret_cast<int32_t*>(arrivals_.get()), !graph.decodes_alone});
+                DecodeParams{params, reinterpret_cast<float*>(parts),
+                             reinterpret_cast<int32_t*>(arrivals), !graph.decodes_alone});
   if (!graph.decodes_alone) {
     stream.launch("prefill_" + form,
                   {Gpu::use().multiprocessors(), kPrefillThreads, prefill_shared_bytes(head_dim)},

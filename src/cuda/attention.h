@@ -15,6 +15,23 @@ struct AttentionCall {
   const Matrix& out;
 };
 
+// One layer's cache, and the scratch of kernels/attention.h. It owns neither.
+struct PagedLayer {
+  AttentionShape shape;
+  int head_dim;
+  DType cache_dtype;
+  std::byte* cache;
+  std::byte* parts;
+  std::byte* arrivals;  // Zero between launches.
+
+  static AttentionShape shape_of(int query_heads, const CacheSpec& cache, DType cache_dtype);
+  static size_t parts_bytes(int parts, int query_heads, int head_dim);
+  static size_t arrivals_bytes(int parts, int query_heads);
+
+  void launch(Stream& stream, const DeviceStep* step, GraphShape graph,
+              const AttentionCall& call) const;
+};
+
 class PagedAttention {
  public:
   // Throws InputError for a shape that the kernels cannot run.
@@ -25,17 +42,13 @@ class PagedAttention {
 
   PagedAttention(Stream& stream, const BackendOptions& options, int pages);
 
-  AttentionShape shape() const;
+  const AttentionShape& shape() const { return shape_; }
   void launch(Stream& stream, const DeviceStep* step, GraphShape graph,
               const AttentionCall& call) const;
 
  private:
-  int group() const { return options_.query_heads / options_.cache.kv_heads; }
-  size_t page_bytes() const {  // In one layer.
-    return options_.cache.page_bytes(options_.cache_dtype()) / options_.cache.layers;
-  }
-
   BackendOptions options_;
+  AttentionShape shape_;
   size_t layer_bytes_;
   DeviceMemory cache_;
   DeviceMemory parts_;

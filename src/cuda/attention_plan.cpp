@@ -4,17 +4,12 @@
 #include <ranges>
 
 #include "base/error.h"
-#include "cuda/kernels/latent.h"
 
 namespace warploom::cuda {
 namespace {
 
 // Prefill takes neighbouring sequences together while their K and V stay in the L2 cache.
 constexpr size_t kBandBytes = size_t{18} << 20;
-
-int tiles_of(const AttentionItem& item) {
-  return ceil_div(item.first_position + item.rows, kKeyTile);
-}
 
 // Appends items of up to `item_rows` for the sequence's rows [first, end). Returns their tiles.
 int64_t add_items(std::vector<AttentionItem>& items, const StepSequence& sequence, int first,
@@ -50,28 +45,24 @@ void AttentionPlan::replace(const Step& step, const AttentionShape& shape) {
   }
 }
 
-// An item that is longer than a block's share of the work is split.
 void AttentionPlan::plan_decode(const Step& step, const AttentionShape& shape) {
   int64_t tiles = 0;
   for (const StepSequence& sequence : step.sequences) {
     if (sequence.rows == 1) tiles += add_items(decode_, sequence, 0, 1, 1);
   }
-  const int ways = shape.kv_heads * ceil_div(shape.group, kDecodeHeads);
-  split_long_items(kSegmentTiles, tiles * ways / shape.decode_blocks);
+  split_long_items(ItemRule::for_decode(shape.group, shape.kv_heads, shape.decode_blocks), tiles);
   split_.clear();  // That kernel merges its own parts.
 }
 
-// A multiprocessor has only one block here, so the work is cut finer.
 void AttentionPlan::plan_absorbed(const Step& step, const AttentionShape& shape) {
-  const int item_rows = std::max(1, kLatentQueryTile / shape.group);
+  const auto rule = ItemRule::for_latents(shape.group, shape.decode_blocks);
   int64_t tiles = 0;
   generated_end_ = 0;
   for (const StepSequence& sequence : step.sequences) {
-    tiles += add_items(decode_, sequence, sequence.prompt_rows, sequence.rows, item_rows);
+    tiles += add_items(decode_, sequence, sequence.prompt_rows, sequence.rows, rule.item_rows);
     if (sequence.prompt_rows < sequence.rows) generated_end_ = sequence.first_row + sequence.rows;
   }
-  const int ways = ceil_div(shape.group, kLatentQueryTile);
-  split_long_items(latent_segment_tiles(shape.group), tiles * ways / shape.decode_blocks / 2);
+  split_long_items(rule, tiles);
 }
 
 void AttentionPlan::plan_expanded(const Step& step, const AttentionShape& shape) {
@@ -94,23 +85,19 @@ void AttentionPlan::plan_expanded(const Step& step, const AttentionShape& shape)
 }
 
 // Gives each segment of a long row an item of its own, and lists the longest first.
-void AttentionPlan::split_long_items(int segment_tiles, int64_t longest_whole) {
+void AttentionPlan::split_long_items(const ItemRule& rule, int64_t all_tiles) {
   int parts = 0;
   for (size_t i = 0, whole = decode_.size(); i < whole; ++i) {
-    const int tiles = tiles_of(decode_[i]);
-    const int segments = ceil_div(tiles, segment_tiles);
-    const bool splits = decode_[i].rows == 1 && segments > 1 && tiles > longest_whole;
-    if (!splits || parts + segments > kMaxParts) continue;
+    const int segments = rule.parts_of(decode_[i], all_tiles);
+    if (segments == 0 || parts + segments > kMaxParts) continue;
     decode_[i].segment = 0;
     decode_[i].first_part = parts;
     split_.push_back(decode_[i]);
     for (AttentionItem part = decode_[i]; ++part.segment < segments;) decode_.push_back(part);
     parts += segments;
   }
-  std::ranges::stable_sort(decode_, std::greater{}, [&](const AttentionItem& item) {
-    if (item.segment == kAllSegments) return tiles_of(item);
-    return std::min(segment_tiles, tiles_of(item) - item.segment * segment_tiles);
-  });
+  std::ranges::stable_sort(decode_, std::greater{},
+                           [&](const AttentionItem& item) { return rule.tiles_in(item); });
 }
 
 // Bands are sorted down and up in turn, so that neighbouring items are always about as long. They
@@ -132,7 +119,7 @@ void AttentionPlan::plan_prefill(const Step& step, const AttentionShape& shape) 
         shape.page_bytes * ceil_div(sequence.first_position + sequence.rows, kPageTokens);
     if (band_bytes > 0 && band_bytes + bytes > kBandBytes) end_band();
     band_bytes += bytes;
-    add_items(prefill_, sequence, 0, sequence.rows, kQueryTile / shape.group);
+    add_items(prefill_, sequence, 0, sequence.rows, ItemRule::for_prefill(shape.group).item_rows);
   }
   end_band();
   std::ranges::reverse(prefill_);

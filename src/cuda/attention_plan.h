@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "cuda/kernels/device_step.h"
+#include "cuda/kernels/item_rule.h"
 
 namespace warploom::cuda {
 
@@ -51,7 +51,7 @@ class AttentionPlan {
   void plan_prefill(const Step& step, const AttentionShape& shape);
   void plan_absorbed(const Step& step, const AttentionShape& shape);
   void plan_expanded(const Step& step, const AttentionShape& shape);
-  void split_long_items(int segment_tiles, int64_t longest_whole);
+  void split_long_items(const ItemRule& rule, int64_t all_tiles);
   bool shares_a_page_as_it_fills(const Step& step);
 
   std::vector<AttentionItem> decode_;

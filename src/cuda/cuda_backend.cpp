@@ -30,7 +30,7 @@ constexpr size_t kLaunchReserveBytes = size_t{128} << 10;
 constexpr int kDenseLaunches = 8;
 constexpr int kExpertsLaunches = 7;
 
-constexpr int kRowTile = 128;  // Of a product with two warpgroups.
+constexpr int kRowTile = 128;         // Of a product with two warpgroups.
 constexpr int kFewestMixedRows = 32;  // Steps with prefill are too rare for a finer ladder.
 
 // Kernels read the true row count from the device, so a graph's own only sizes its grids and tiles.
@@ -131,8 +131,8 @@ class CudaBackend final : public Backend {
   void start(int pages, std::function<void()> forward) override {
     Gpu::use();
     loader_.reset();
-    stream_.load("reset_slots");
-    stream_.load("sample");
+    gpu_.kernel("reset_slots");  // No graph loads these two.
+    gpu_.kernel("sample");
     if (options_.cache.latent) {
       latents_ = std::make_unique<PagedLatents>(stream_, options_, pages);
     } else {
@@ -204,10 +204,7 @@ class CudaBackend final : public Backend {
   }
 
   void rotary_angles(const Rotary& rotary, const Matrix& angles) override {
-    stream_.launch(
-        "rotary_angles", {graph_.rows, angles.cols / 2},
-        RotaryAnglesParams{steps_.device_step(), rotary.frequencies,
-                           static_cast<float*>(angles.data), angles.stride, rotary.scale});
+    launch_rotary_angles(stream_, steps_.device_step(), graph_.rows, rotary, angles);
   }
 
   void gather(const Matrix& tokens, const Matrix& outputs) override {
@@ -216,18 +213,7 @@ class CudaBackend final : public Backend {
   }
 
   void normalize(Rows rows, const Norm& norm, const Matrix& in, const Matrix& out) override {
-    stream_.launch(typed("normalize"), {max_rows(rows), threads_for_row(out)},
-                   NormParams{.rows = count_of(rows),
-                              .in = in.data,
-                              .out = out.data,
-                              .codes = codes_of(out),
-                              .weight = norm.weight,
-                              .bias = norm.bias,
-                              .in_stride = in.stride,
-                              .out_stride = out.stride,
-                              .width = out.cols,
-                              .epsilon = norm.epsilon,
-                              .subtract_mean = norm.kind == Norm::Kind::kLayer});
+    launch_normalize(stream_, count_of(rows), max_rows(rows), norm, in, out);
   }
 
   void linear(Rows rows, const Linear& weight, const Matrix& in, const Matrix& out) override {

@@ -68,6 +68,8 @@ Gpu::Memory Gpu::memory() const {
 }
 
 CUfunction Gpu::kernel(const std::string& name) const {
+  const std::scoped_lock lock(mutex_);
+  if (const auto found = ready_.find(name); found != ready_.end()) return found->second;
   CUfunction function = nullptr;
   check(driver().cuModuleGetFunction(&function, modules_.at(name), name.c_str()));
   int fixed_bytes = 0;
@@ -77,7 +79,7 @@ CUfunction Gpu::kernel(const std::string& name) const {
   // Kernels overlap on a multiprocessor only if they divide its L1 cache alike.
   check(driver().cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
                                     CU_SHAREDMEM_CARVEOUT_MAX_SHARED));
-  return function;
+  return ready_[name] = function;
 }
 
 }  // namespace warploom::cuda

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <mutex>
 #include <string>
 #include <unordered_map>
 
@@ -25,7 +26,7 @@ class Gpu {
   };
   Memory memory() const;
 
-  // Ready for a launch with any amount of shared memory.
+  // Ready for a launch with any amount of shared memory. The first call may take device memory.
   CUfunction kernel(const std::string& name) const;
 
  private:
@@ -34,6 +35,8 @@ class Gpu {
 
   CUcontext context_ = nullptr;
   std::unordered_map<std::string, CUmodule> modules_;  // By the names of their kernels.
+  mutable std::mutex mutex_;
+  mutable std::unordered_map<std::string, CUfunction> ready_;  // Under the mutex.
   std::string name_;
   int multiprocessors_ = 0;
   double memory_bytes_s_ = 0;

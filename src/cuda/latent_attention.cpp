@@ -106,8 +106,8 @@ PackedExpansion load_expansion(WeightLoader& loader, const MatrixSource& weight)
           loader.load({heads_transposed(keys)})};
 }
 
-size_t LatentDecode::scratch_bytes(int heads) {
-  return sizeof(float) * (running_floats() + size_t{kMaxParts} * heads * part_floats(kLatentRank));
+size_t LatentDecode::scratch_bytes(int heads, int parts) {
+  return sizeof(float) * (running_floats() + size_t{1} * parts * heads * part_floats(kLatentRank));
 }
 
 void LatentDecode::launch(Stream& stream, const DeviceStep* step) const {

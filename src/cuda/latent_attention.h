@@ -26,7 +26,7 @@ struct LatentDecode {
   float scale;
   std::byte* scratch;
 
-  static size_t scratch_bytes(int heads);
+  static size_t scratch_bytes(int heads, int parts = kMaxParts);
   void launch(Stream& stream, const DeviceStep* step) const;
 };
 

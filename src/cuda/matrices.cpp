@@ -49,6 +49,29 @@ void launch_quantize(Stream& stream, const int32_t* rows, int max_rows, const Ma
                 QuantizeParams{rows, matrix.data, matrix.stride, matrix.cols, codes_of(matrix)});
 }
 
+void launch_normalize(Stream& stream, const int32_t* rows, int max_rows, const Norm& norm,
+                      const Matrix& in, const Matrix& out) {
+  stream.launch(fmt::format("normalize_{}", name_of(in.dtype)), {max_rows, threads_for_row(out)},
+                NormParams{.rows = rows,
+                           .in = in.data,
+                           .out = out.data,
+                           .codes = codes_of(out),
+                           .weight = norm.weight,
+                           .bias = norm.bias,
+                           .in_stride = in.stride,
+                           .out_stride = out.stride,
+                           .width = out.cols,
+                           .epsilon = norm.epsilon,
+                           .subtract_mean = norm.kind == Norm::Kind::kLayer});
+}
+
+void launch_rotary_angles(Stream& stream, const DeviceStep* step, int max_rows,
+                          const Rotary& rotary, const Matrix& angles) {
+  stream.launch("rotary_angles", {max_rows, angles.cols / 2},
+                RotaryAnglesParams{step, rotary.frequencies, static_cast<float*>(angles.data),
+                                   angles.stride, rotary.scale});
+}
+
 void write_matrix(Stream& stream, const Matrix& matrix, std::span<const float> values) {
   const size_t size = size_of(matrix.dtype);
   const size_t rows = values.size() / matrix.cols;

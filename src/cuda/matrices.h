@@ -1,4 +1,4 @@
-// Activations on the GPU: the layout of their codes, and copies to and from the host.
+// Activations on the GPU: the layout of their codes, work on their rows, and host copies.
 #pragma once
 
 #include <span>
@@ -6,6 +6,7 @@
 
 #include "backend/backend.h"
 #include "cuda/kernels/codes.h"
+#include "cuda/kernels/device_step.h"
 #include "cuda/stream.h"
 
 namespace warploom::cuda {
@@ -20,6 +21,12 @@ int threads_for_row(const Matrix& matrix);
 
 // Makes the matrix's codes from its data. `rows` is in device memory; null stands for `max_rows`.
 void launch_quantize(Stream& stream, const int32_t* rows, int max_rows, const Matrix& matrix);
+
+// As in Backend. `rows` and `step` are in device memory.
+void launch_normalize(Stream& stream, const int32_t* rows, int max_rows, const Norm& norm,
+                      const Matrix& in, const Matrix& out);
+void launch_rotary_angles(Stream& stream, const DeviceStep* step, int max_rows,
+                          const Rotary& rotary, const Matrix& angles);
 
 // As in Backend. Both wait for the stream.
 void write_matrix(Stream& stream, const Matrix& matrix, std::span<const float> values);

@@ -1,6 +1,7 @@
 // What a build without GPU kernels links in place of the CUDA back end.
 #include "base/error.h"
 #include "cuda/cuda_backend.h"
+#include "cuda/ops/run.h"
 
 namespace warploom {
 namespace {
@@ -14,6 +15,10 @@ std::optional<std::string> cuda_unavailable() { return kReason; }
 
 std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& /*options*/) {
   throw InputError("{}", kReason);
+}
+
+void run_op(const OpCall& /*call*/) {
+  throw Error("warploom.ops needs the GPU kernels, which this build leaves out");
 }
 
 }  // namespace warploom

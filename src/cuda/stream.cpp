@@ -8,22 +8,15 @@ namespace warploom::cuda {
 
 Stream::Stream() {
   Gpu::use();
-  CUstream stream = nullptr;
-  check(driver().cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
-  stream_.reset(stream);
-}
-
-CUfunction Stream::load(const std::string& kernel) {
-  CUfunction& function = kernels_[kernel];
-  if (function == nullptr) function = Gpu::use().kernel(kernel);
-  return function;
+  check(driver().cuStreamCreate(&stream_, CU_STREAM_NON_BLOCKING));
+  owner_.reset(stream_);
 }
 
 void Stream::launch_erased(const std::string& kernel, const LaunchShape& shape,
                            const void* params) {
   std::array<CUlaunchAttribute, 2> attributes{};
   attributes[0].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-  attributes[0].value.programmaticStreamSerializationAllowed = 1;
+  attributes[0].value.programmaticStreamSerializationAllowed = owner_ ? 1 : 0;
   attributes[1].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
   attributes[1].value.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
   const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(shape.blocks),
@@ -33,15 +26,15 @@ void Stream::launch_erased(const std::string& kernel, const LaunchShape& shape,
                               .blockDimY = 1,
                               .blockDimZ = 1,
                               .sharedMemBytes = static_cast<unsigned>(shape.shared_bytes),
-                              .hStream = stream_.get(),
+                              .hStream = stream_,
                               .attrs = attributes.data(),
                               .numAttrs = shape.cluster > 1 ? 2U : 1U};
   void* argument = const_cast<void*>(params);
-  check(driver().cuLaunchKernelEx(&config, load(kernel), &argument, nullptr));
+  check(driver().cuLaunchKernelEx(&config, Gpu::use().kernel(kernel), &argument, nullptr));
 }
 
 void Stream::upload(void* device, const void* host, size_t bytes) {
-  check(driver().cuMemcpyHtoDAsync(address_of(device), host, bytes, stream_.get()));
+  check(driver().cuMemcpyHtoDAsync(address_of(device), host, bytes, stream_));
 }
 
 void Stream::copy(const StridedCopy& runs) {
@@ -53,15 +46,15 @@ void Stream::copy(const StridedCopy& runs) {
                            .dstPitch = runs.to_stride,
                            .WidthInBytes = runs.bytes,
                            .Height = runs.count};
-  check(driver().cuMemcpy2DAsync(&copy, stream_.get()));
+  check(driver().cuMemcpy2DAsync(&copy, stream_));
 }
 
 void Stream::clear(void* device, size_t bytes) {
-  check(driver().cuMemsetD8Async(address_of(device), 0, bytes, stream_.get()));
+  check(driver().cuMemsetD8Async(address_of(device), 0, bytes, stream_));
 }
 
 Graph Stream::capture(const std::function<void()>& enqueue) {
-  check(driver().cuStreamBeginCapture(stream_.get(), CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
+  check(driver().cuStreamBeginCapture(stream_, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL));
   CUgraph recorded = nullptr;
   std::exception_ptr failure;
   try {
@@ -69,7 +62,7 @@ Graph Stream::capture(const std::function<void()>& enqueue) {
   } catch (...) {
     failure = std::current_exception();
   }
-  const CUresult ended = driver().cuStreamEndCapture(stream_.get(), &recorded);
+  const CUresult ended = driver().cuStreamEndCapture(stream_, &recorded);
   const std::unique_ptr<CUgraph_st, Release> owner(recorded);
   if (failure) std::rethrow_exception(failure);
   check(ended);
@@ -77,18 +70,14 @@ Graph Stream::capture(const std::function<void()>& enqueue) {
   CUgraphExec instance = nullptr;
   check(driver().cuGraphInstantiateWithFlags(&instance, recorded, 0));
   Graph graph(instance);
-  check(driver().cuGraphUpload(instance, stream_.get()));
+  check(driver().cuGraphUpload(instance, stream_));
   return graph;
 }
 
-void Stream::replay(const Graph& graph) {
-  check(driver().cuGraphLaunch(graph.get(), stream_.get()));
-}
+void Stream::replay(const Graph& graph) { check(driver().cuGraphLaunch(graph.get(), stream_)); }
 
-void Stream::record(const Event& event) {
-  check(driver().cuEventRecord(event.get(), stream_.get()));
-}
+void Stream::record(const Event& event) { check(driver().cuEventRecord(event.get(), stream_)); }
 
-void Stream::synchronize() { check(driver().cuStreamSynchronize(stream_.get())); }
+void Stream::synchronize() { check(driver().cuStreamSynchronize(stream_)); }
 
 }  // namespace warploom::cuda

@@ -2,7 +2,6 @@
 
 #include <functional>
 #include <string>
-#include <unordered_map>
 
 #include "cuda/driver.h"
 
@@ -29,15 +28,14 @@ struct StridedCopy {
 class Stream {
  public:
   Stream();
+  explicit Stream(CUstream borrowed) : stream_(borrowed) {}
 
-  // The kernel may start while the one ahead still runs; kernels/ptx.cuh has the rules.
+  // The kernel may start while the one ahead still runs; kernels/ptx.cuh has the rules. On a
+  // borrowed stream it never does, as the one ahead may be writing what ours take for constant.
   template <typename Params>
   void launch(const std::string& kernel, const LaunchShape& shape, const Params& params) {
     launch_erased(kernel, shape, &params);
   }
-
-  // Loading a kernel may take device memory, and its first launch would otherwise do it.
-  CUfunction load(const std::string& kernel);
 
   void upload(void* device, const void* host, size_t bytes);
   void copy(const StridedCopy& runs);
@@ -53,8 +51,8 @@ class Stream {
  private:
   void launch_erased(const std::string& kernel, const LaunchShape& shape, const void* params);
 
-  std::unique_ptr<CUstream_st, Release> stream_;
-  std::unordered_map<std::string, CUfunction> kernels_;
+  CUstream stream_ = nullptr;
+  std::unique_ptr<CUstream_st, Release> owner_;  // Null if it is borrowed.
 };
 
 }  // namespace warploom::cuda

@@ -1,7 +1,8 @@
 // Whose turn it is to sit out a step.
 //
-// A device that computes rows in tiles takes as long for a few rows past a tile's end as for a whole
-// tile more. Those few sequences rest instead, each in its turn, and the step is shorter for all.
+// A device that computes rows in tiles takes as long for a few rows past a tile's end as for a
+// whole tile more. Those few sequences rest instead, each in its turn, and the step is shorter for
+// all.
 #pragma once
 
 namespace warploom {

@@ -1,4 +1,5 @@
-# Script: fails unless LIBRARY exports exactly the functions that HEADER declares.
+# Script: fails unless LIBRARY exports exactly the functions that HEADER declares, and the one
+# that only the Python binding knows.
 cmake_minimum_required(VERSION 3.22)
 
 file(READ "${HEADER}" header)
@@ -8,8 +9,9 @@ execute_process(COMMAND "${NM}" --dynamic --defined-only "${LIBRARY}"
                 OUTPUT_VARIABLE symbols COMMAND_ERROR_IS_FATAL ANY)
 string(REGEX MATCHALL "[^\n]+" exported "${symbols}")
 list(TRANSFORM exported REPLACE "^.* " "")
+list(APPEND declared warploom_private_op)
 list(SORT declared)
 list(SORT exported)
-if(NOT declared OR NOT declared STREQUAL exported)
+if(NOT declared STREQUAL exported)
   message(FATAL_ERROR "Declared: ${declared}\nExported: ${exported}")
 endif()

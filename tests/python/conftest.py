@@ -1,9 +1,11 @@
 """Options and fixtures of the tests that drive the built program."""
 
+import importlib
 import json
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -24,6 +26,9 @@ def pytest_addoption(parser):
     )
     parser.addoption(
         "--require-gpu", action="store_true", help="fail the GPU tests where they would be skipped"
+    )
+    parser.addoption(
+        "--installed", action="store_true", help="test the installed wheel instead of making one"
     )
 
 
@@ -76,6 +81,25 @@ def packages(warploom, tmp_path_factory):
 @pytest.fixture(scope="session")
 def sdk(packages):
     return packages.sdk
+
+
+@pytest.fixture(scope="session")
+def site(packages, tmp_path_factory):
+    """The wheel, unpacked."""
+    folder = tmp_path_factory.mktemp("site")
+    with zipfile.ZipFile(packages.wheel) as wheel:
+        wheel.extractall(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def wl(request):
+    """The Python package."""
+    if request.config.getoption("--installed"):
+        return pytest.importorskip("warploom")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(request.getfixturevalue("site"))
+        return importlib.import_module("warploom")
 
 
 @pytest.fixture(scope="session")

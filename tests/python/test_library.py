@@ -1,7 +1,6 @@
 """The Python package, from its wheel."""
 
 import asyncio
-import importlib
 import json
 import os
 import re
@@ -9,7 +8,6 @@ import signal
 import subprocess
 import sys
 import threading
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,21 +20,6 @@ EXAMPLE = ROOT / "examples/python/generate.py"
 MESSAGES = [{"role": "user", "content": "What is the capital of France?"}]
 # So long that no test ever lets it finish.
 ENDLESS = {"n": 8, "max_tokens": CONTEXT - 8, "ignore_eos": True}
-
-
-@pytest.fixture(scope="module")
-def site(packages, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("site")
-    with zipfile.ZipFile(packages.wheel) as wheel:
-        wheel.extractall(folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def wl(site):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(site)
-        return importlib.import_module("warploom")
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +61,8 @@ def test_the_example_gives_the_servers_tokens(site, smollm, smollm_server):
 
 def test_mypy_accepts_the_example_and_the_package(site):
     assert (site / "warploom/py.typed").exists()
-    python(site, "-m", "mypy", "--strict", EXAMPLE, "warploom", cwd=site)
+    settings = f"--config-file={ROOT}/pyproject.toml"
+    python(site, "-m", "mypy", settings, EXAMPLE, "warploom", cwd=site)
 
 
 def test_seeded_chats_match_the_server(wl, real, smollm_server):

@@ -16,6 +16,7 @@ _PYTHON_TESTS = (
     "tests/python/test_parity_random.py",
     "tests/python/test_parity_quantized.py",
     "tests/python/test_parity_experts.py",
+    "tests/python/test_ops.py",
 )
 _CASES = "--gtest_filter=*cuda*"
 # The two 16-bit types share every kernel's source, and with it their accesses to memory.
@@ -65,13 +66,13 @@ def _sanitize(programs: Path, tool: str) -> Tally:
     return Tally(failed=1) if _judge(tool, cases).failed else Tally(passed=1)
 
 
-def _run(programs: Path, python: Path) -> Tally:
+def _run(programs: Path, python: Path, *flags: str) -> Tally:
     total = Tally()
     for name in _GOOGLETESTS:
         say(name)
         total += _judge(name, tally.googletest([programs / name, _CASES], _TIMEOUT_S))
 
-    arguments: Command = [*_PYTHON_TESTS, "-m", "gpu", f"--warploom={programs / 'warploom'}"]
+    arguments: Command = [*_PYTHON_TESTS, "-m=gpu", f"--warploom={programs / 'warploom'}", *flags]
     if cuda.gpu_present():
         has_xdist = capture([python, "-c", "import xdist"]).returncode == 0
         arguments = [*arguments, "--require-gpu", *(["-n", "4"] if has_xdist else [])]
@@ -90,4 +91,4 @@ def run_prebuilt(programs: Path) -> Tally:
             raise DevError(
                 f"{programs} lacks {name}. Fill it with `./dev build --cuda --gpu-tests DIR`"
             )
-    return _run(programs, Path(sys.executable))
+    return _run(programs, Path(sys.executable), "--installed")

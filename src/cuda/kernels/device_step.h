@@ -8,11 +8,13 @@
 
 namespace warploom::cuda {
 
+inline constexpr PageId kNoPage = -1;
+
 struct DeviceRow {
   TokenId token;
   int32_t slot;
   int32_t position;
-  PageId page;  // That holds `position`.
+  PageId page;  // That holds `position`. store_kv skips a row with kNoPage.
   // Set on the last of a sequence's several rows. See the hazard in attention.h.
   int32_t clears_tail;
 };

@@ -6,6 +6,15 @@
 
 namespace warploom::cuda {
 
+// The angle is rounded to fp32 as transformers rounds it. Half turns reduce it exactly, and without
+// the local memory that sincosf needs for large arguments.
+__device__ inline float2 cos_sin(int position, float frequency) {
+  const double half_turns = (static_cast<float>(position) * frequency) * 0.31830988618379067;
+  float sin, cos;
+  sincospif(static_cast<float>(half_turns - 2 * rint(half_turns / 2)), &sin, &cos);
+  return {cos, sin};
+}
+
 // A lane holds the same columns of both halves of the head, so both members of its rotary pairs.
 template <int kDim, int kLanes>
 struct Head {

@@ -1,4 +1,5 @@
 #include "cuda/kernels/codes.cuh"
+#include "cuda/kernels/head.cuh"
 #include "cuda/kernels/rows.h"
 
 namespace warploom::cuda {
@@ -106,12 +107,7 @@ __device__ void quantize(const QuantizeParams& p) {
 extern "C" __global__ void rotary_angles(const RotaryAnglesParams p) {
   let_next_kernel_start();
   if (blockIdx.x >= p.step->row_count) return;
-  const auto position = static_cast<float>(p.step->rows[blockIdx.x].position);
-  // The angle is rounded to fp32 as transformers rounds it. Half turns reduce it exactly, and
-  // without the local memory that sincosf needs for large arguments.
-  const double half_turns = (position * p.frequencies[threadIdx.x]) * 0.31830988618379067;
-  float sin, cos;
-  sincospif(static_cast<float>(half_turns - 2 * rint(half_turns / 2)), &sin, &cos);
+  const auto [cos, sin] = cos_sin(p.step->rows[blockIdx.x].position, p.frequencies[threadIdx.x]);
   wait_for_previous_kernel();
   float* angles = p.angles + blockIdx.x * p.stride + threadIdx.x;
   angles[0] = cos * p.scale;

@@ -124,22 +124,6 @@ struct Logits {
   }
 };
 
-// The sum of `value` over this thread and those before it; `total` is that over the block.
-__device__ Wide scan_block(Wide value, Wide& total) {
-  __shared__ Wide of_warp[32];
-  const int lane = threadIdx.x % 32;
-  const int warp = threadIdx.x / 32;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const Wide before = __shfl_up_sync(kWholeWarp, value, distance);
-    if (lane >= distance) value += before;
-  }
-  if (lane == 31) of_warp[warp] = value;
-  __syncthreads();
-  total = reduce_lanes<32>(of_warp[lane], Sum{});
-  return value + reduce_lanes<32>(lane < warp ? of_warp[lane] : 0, Sum{});
-}
-
 // The largest key such that the logits from it upwards weigh at least target(their total weight),
 // found digit by digit. `weight` gives an integer, so the order of the atomics does not matter.
 template <typename Weight, typename Target>

@@ -12,6 +12,7 @@ __device__ void store_kv(const AttentionParams& p) {
   const int token = row.position % kPageTokens;
   const int heads = 2 * p.cache.kv_heads;
   wait_for_previous_kernel();
+  if (row.page == kNoPage) return;
 
   // Whole warps stay in the loop, for the shuffles.
   for (int head = threadIdx.x / Entry::kLanes; head < round_up(heads, 32 / Entry::kLanes);

@@ -147,6 +147,24 @@ __device__ V reduce_block(V value, Op op) {
   return reduce_lanes<32>(lane < blockDim.x / 32 ? of_warp[lane] : V{0}, op);
 }
 
+// The sum of `value` over this thread and those before it; `total` is that over the block. It
+// needs 1,024 threads, and a barrier between two calls.
+template <typename V>
+__device__ V scan_block(V value, V& total) {
+  __shared__ V of_warp[32];
+  const int lane = threadIdx.x % 32;
+  const int warp = threadIdx.x / 32;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const V before = __shfl_up_sync(kWholeWarp, value, distance);
+    if (lane >= distance) value += before;
+  }
+  if (lane == 31) of_warp[warp] = value;
+  __syncthreads();
+  total = reduce_lanes<32>(of_warp[lane], Sum{});
+  return value + reduce_lanes<32>(lane < warp ? of_warp[lane] : 0, Sum{});
+}
+
 // Among four neighbouring lanes: word i of lane j trades places with word j of lane i.
 __device__ inline uint4 transpose_quad(uint4 words) {
   const auto trade = [](uint32_t& a, uint32_t& b, int distance) {
