@@ -3,6 +3,7 @@
 import importlib
 import re
 
+import numpy as np
 import pytest
 import torch
 
@@ -66,6 +67,7 @@ def refusal(wl):
         ("gemm", {"a": pair((4, 256), (4, 1)), "b": pair((16, 256), (16, 1))}),
         ("gemm", {"a": t(4, 256)[:, 128:], "out": t(4, 32, dtype=F32)[:, :16]}),
         ("gemm", {"a": t(0, 128), "b": t(16, 128).requires_grad_()}),
+        ("grouped_gemm_masked", {"expected_m": np.int64(8)}),
         ("rope", {"x": t(3, 6, 64)[:, :4]}),
         ("paged_attention", {"qkv": t(9, 8, 64), "cu_seqlens_q": t(3, dtype=I32)}),
         ("sample", {"logits": t(1, 101, dtype=F32), "seeds": t(1, dtype=I64), "top_p": t(1)}),
@@ -96,10 +98,10 @@ BAD = [
     ("gemm", {"out": t(5, 16)}, "out must have shape [M = 4, N = 16], not [5, 16]"),
     ("gemm", {"a": (t(4, 128), t(4, 1))}, "a and b take scales only in float8_e4m3fn"),
     ("gemm", CODES | {"a": t(4, 256, dtype=FP8)}, "a_scales is missing"),
-    ("gemm", CODES | {"a": pair((4, 256), (4, 1))}, "a_scales must have shape [M = 4, K / 128 = 2]"),
+    ("gemm", CODES | {"a": pair((4, 256), (4, 1))}, "a_scales must have shape [M = 4, K / 128 = 2"),
     ("gemm", CODES | {"b": pair((16, 256), (16, 2))}, "b_scales must have shape [N / 128 = 1, K"),
-    ("grouped_gemm_contiguous", {"b": t(2, 72, 64)}, "b has N = 72, which must be a multiple of 64"),
-    ("grouped_gemm_contiguous", {"m_indices": t(4)}, "m_indices must be a tensor of int32 or int64"),
+    ("grouped_gemm_contiguous", {"b": t(2, 72, 64)}, "b has N = 72, which must be a multiple"),
+    ("grouped_gemm_contiguous", {"m_indices": t(4)}, "m_indices must be a tensor of int32"),
     ("grouped_gemm_masked", {"a": pair((2, 6, 256), (2, 6, 2))}, "a has M = 6, which must be a mu"),
     ("grouped_gemm_masked", {"masked_m": t(3, dtype=I32)}, "masked_m must have shape [G = 2]"),
     ("grouped_gemm_masked", {"expected_m": 1.5}, "expected_m must be an integer, not 1.5"),
@@ -114,7 +116,7 @@ BAD = [
     ("paged_attention", {"cache": t(5, 64, 2, 64)}, "cache must have shape [pages, 2, kv_heads, p"),
     ("paged_attention", {"block_table": t(3, 2, dtype=I32).T}, "block_table has strides"),
     ("paged_attention", {"softmax_scale": 0}, "softmax_scale must be from"),
-    ("latent_decode", {"q": t(2, 1, 16, 512)}, "q must have shape [batch, tokens, heads, 576], not"),
+    ("latent_decode", {"q": t(2, 1, 16, 512)}, "q must have shape [batch, tokens, heads, 576]"),
     ("latent_decode", {"k_cache": t(5, 128, 1, 576)[:, :64]}, "k_cache has strides"),
     ("sample", {"logits": t(2, 101, dtype=F32)}, "evenly spaced by a multiple of 4"),
     ("sample", {"top_p": 1.5}, "top_p must be from 0 to 1, not 1.5"),

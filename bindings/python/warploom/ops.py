@@ -1,12 +1,14 @@
 """The engine's GPU kernels, for PyTorch.
 
 Every function takes tensors on `cuda:0`, from PyTorch or any other source of DLPack, and queues its
-work on PyTorch's current stream. None waits for the GPU, so all can be captured in a graph, and none
-has a gradient. "16-bit" is bfloat16 or float16, and indices are int32 or int64. A result is written
-to `out` if that is given. A bad argument raises ValueError.
+work on PyTorch's current stream. None waits for the GPU, so all can be captured in a graph, and
+none has a gradient. "16-bit" is bfloat16 or float16, and indices are int32 or int64. A result is
+written to `out` if that is given. A bad argument raises ValueError, or TypeError if it is no tensor
+or number.
 """
 
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any, TypeAlias
 
 import torch
@@ -42,7 +44,7 @@ def _run(op: str, **arguments: Any) -> dict[str, Tensor]:
         if hasattr(value, "__dlpack__"):
             tensors[name] = value if isinstance(value, Tensor) else dlpack.from_dlpack(value)
             values[name] = dlpack.to_dlpack(tensors[name])
-        elif isinstance(value, int | float):
+        elif isinstance(value, Real):
             values[name] = float(value)
         elif value is not None:
             raise TypeError(f"{name} must be a tensor or a number, not {type(value).__name__}")
@@ -89,7 +91,7 @@ def gemm(
         [M, 1]        [N, 1]                     the fastest
 
     N is a multiple of 8, and K of 64, or of 128 in FP8. The result has the type of `a`, or bfloat16
-    for FP8. `out` may also be float32, and for FP8 float16.
+    for FP8. `out` may also be float32, and for FP8 float16. `b` is contiguous, as is `a` in FP8.
     """
     return _product("gemm", a, b, bias=bias, out=out)
 
@@ -169,13 +171,15 @@ def paged_attention(
     cache          from `kv_cache`
     block_table    int32 [batch, max_pages]: each sequence's pages, which must exist
     cache_seqlens  [batch]: the lengths, with the new tokens
-    cu_seqlens_q   [batch + 1]: where each sequence's tokens start. Without it each has one, and
-                   none may read the page that another writes
+    cu_seqlens_q   [batch + 1]: where each sequence's tokens start. It never decreases, so pad it by
+                   repeating the end. Without it each has one token, and none may read the page that
+                   another writes
     softmax_scale  1 / sqrt(head_dim) unless given
     window         how many keys a token sees, with its own; 0 for all
     sinks          [heads]: the logit of one more key, whose value is zero
     frequencies    with these, queries and keys are first rotated as by `rope`
 
+    No two sequences may write the same page, and what a page holds past `cache_seqlens` is lost.
     A sequence whose length is below its new tokens or beyond its pages is skipped, and its results
     are not written. A token's bits depend neither on the batch nor on how its sequence was cut.
     """

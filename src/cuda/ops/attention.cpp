@@ -16,6 +16,7 @@ namespace {
 
 constexpr double kSmallestScale = 1e-6;
 constexpr double kLargestScale = 1e6;
+constexpr size_t kMostPartsBytes = size_t{128} << 20;
 constexpr int kMaxLatentHeads = 1024;  // As in a model.
 
 // In elements of the cache.
@@ -47,17 +48,19 @@ float read_scale(const Call& call, int head_dim) {
   return static_cast<float>(call.number("softmax_scale", kSmallestScale, kLargestScale));
 }
 
-// Only items of a single row are split.
-int most_parts(const Sequences& sequences, const ItemRule& rule) {
+// Only items of a single row are split. A row that finds no room stays whole, which is only slower.
+int most_parts(const Sequences& sequences, const ItemRule& rule, int heads, int value_dim) {
   const int64_t segments = ceil_div(sequences.max_tokens, rule.segment_tiles * kKeyTile);
+  if (segments == 1) return 0;
   const int64_t singles = rule.item_rows == 1 ? sequences.rows : sequences.count;
-  return segments == 1 ? 0 : static_cast<int>(std::min<int64_t>(singles * segments, kMaxParts));
+  const auto room =
+      static_cast<int>(kMostPartsBytes / PagedLayer::parts_bytes(1, heads, value_dim));
+  return static_cast<int>(std::min<int64_t>({singles * segments, kMaxParts, room}));
 }
 
 // For the sequences that have from `fewest_rows` to `most_rows`.
 ItemList make_list(Call& call, const Sequences& sequences, const ItemRule& rule, int fewest_rows,
-                   int most_rows) {
-  const int parts = rule.shares > 0 ? most_parts(sequences, rule) : 0;
+                   int most_rows, int parts) {
   const int capacity = sequences.rows + parts;
   auto* items = call.scratch<AttentionItem>(capacity + parts);
   return {rule, fewest_rows, most_rows, parts, capacity, items, items + capacity};
@@ -127,9 +130,10 @@ void paged_attention(Call& call) {
 
   const AttentionShape shape = PagedLayer::shape_of(heads, {1, kv_heads, head_dim}, cache.dtype);
   const auto rule = ItemRule::for_decode(shape.group, kv_heads, shape.decode_blocks);
-  const ItemList decode = make_list(call, sequences, rule, 1, 1);
+  const ItemList decode =
+      make_list(call, sequences, rule, 1, 1, most_parts(sequences, rule, heads, head_dim));
   const ItemList prefill =
-      ragged ? make_list(call, sequences, ItemRule::for_prefill(shape.group), 2, kMaxRows)
+      ragged ? make_list(call, sequences, ItemRule::for_prefill(shape.group), 2, kMaxRows, 0)
              : ItemList{};
   const DeviceStep* step = plan(call, sequences, decode, prefill);
 
@@ -172,7 +176,8 @@ void latent_decode(Call& call) {
   if (out.rows == 0) return;
 
   const auto rule = ItemRule::for_latents(heads, Gpu::use().multiprocessors());
-  const ItemList items = make_list(call, sequences, rule, 1, kMaxRows);
+  const ItemList items = make_list(call, sequences, rule, 1, kMaxRows,
+                                   most_parts(sequences, rule, heads, kLatentRank));
   const LatentDecode decode{
       .cache = cache,
       .latent_queries = {queries.data, queries.stride, kLatentWidth},
