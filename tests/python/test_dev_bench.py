@@ -53,7 +53,7 @@ def test_the_page_and_the_chart_show_the_recorded_results():
 
 def test_a_run_replaces_what_it_measured_and_outlasts_a_failure(dev_bench, capsys):
     before = results.read(command.RESULTS)
-    assert dev_bench("--only=128-128", "--only=1000-1000", "--only=kernel*prefill") == 1
+    assert dev_bench("--only=128-128", "--only=throughput-1000", "--only=kernel*prefill") == 1
     errors = capsys.readouterr().err
     assert "full" in errors
     assert errors.endswith("not measured: throughput-1000-1000\n")
