@@ -183,11 +183,11 @@ void check_with_bits(const Form& form, const Load& load, const Expert& expert) {
 // Many rows take a CPU long, and narrow experts show it as much.
 Expert for_many_rows() { return on_a_gpu() ? Expert{} : kSmall; }
 
-class PlainExpertsTest : public BackendTest {};
-class Fp8RowsExpertsTest : public BackendTest {};
-class Fp8BlocksExpertsTest : public BackendTest {};
-class MxExpertsTest : public BackendTest {};
-class Int8ExpertsTest : public BackendTest {};
+class PlainExpertsTest : public LargeBackendTest {};
+class Fp8RowsExpertsTest : public LargeBackendTest {};
+class Fp8BlocksExpertsTest : public LargeBackendTest {};
+class MxExpertsTest : public LargeBackendTest {};
+class Int8ExpertsTest : public LargeBackendTest {};
 
 // As TEST_P in each of those suites. The body is given `form`.
 #define TEST_EACH_FORM(name)                                         \

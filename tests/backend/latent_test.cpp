@@ -36,7 +36,7 @@ LatentSequence sharing(LatentSequence sequence) {
   return sequence;
 }
 
-class LatentTest : public BackendTest {
+class LatentTest : public LargeBackendTest {
  protected:
   // A GPU takes DeepSeek's sizes alone. On a CPU those take long, and have no tails.
   static LatentSetup with_heads(int heads) {

@@ -3,16 +3,27 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstdlib>
 #include <limits>
+#include <string_view>
 
 #include "cpu/cpu_backend.h"
 #include "cuda/cuda_backend.h"
 
 namespace warploom {
 namespace {
+
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool kSanitized = true;
+#else
+constexpr bool kSanitized = false;
+#endif
+
+constexpr std::array kCpuDtypes{DType::kFloat32, DType::kFloat16, DType::kBFloat16};
 
 std::string name_of(const Target& target) {
   return (target.cuda ? "cuda" : "cpu_" + target.instruction_set) + "_" +
@@ -50,9 +61,7 @@ testing::AssertionResult holds_everywhere(size_t size, size_t cols, Holds holds,
 std::vector<Target> cpu_targets() {
   std::vector<Target> targets;
   for (const std::string& instruction_set : cpu_instruction_sets()) {
-    for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) {
-      targets.push_back({false, instruction_set, dtype});
-    }
+    for (const DType dtype : kCpuDtypes) targets.push_back({false, instruction_set, dtype});
   }
   return targets;
 }
@@ -70,6 +79,16 @@ void PrintTo(const Target& target, std::ostream* out) { *out << name_of(target);
 void BackendTest::SetUp() {
   if (!GetParam().cuda) return;
   if (const auto reason = cuda_unavailable()) GTEST_SKIP() << *reason;
+}
+
+void LargeBackendTest::SetUp() {
+  BackendTest::SetUp();
+  if (!kSanitized || GetParam().cuda) return;
+  const std::string_view name = testing::UnitTest::GetInstance()->current_test_info()->name();
+  const std::vector<std::string> sets = cpu_instruction_sets();
+  const size_t turn = std::hash<std::string_view>{}(name.substr(0, name.find('/'))) +
+                      (std::ranges::find(sets, GetParam().instruction_set) - sets.begin());
+  if (GetParam().dtype != kCpuDtypes[turn % kCpuDtypes.size()]) GTEST_SKIP();
 }
 
 std::unique_ptr<Backend> BackendTest::make_backend(StepLimits limits, CacheSpec cache,

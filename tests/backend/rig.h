@@ -44,6 +44,13 @@ class BackendTest : public testing::TestWithParam<Target> {
   void SetUp() override;
 };
 
+// For suites in which dozens of cases run the same kernels. Under ASan, where that takes minutes, a
+// case runs on each instruction set in only one dtype. The dtypes take turns among sets and cases.
+class LargeBackendTest : public BackendTest {
+ protected:
+  void SetUp() override;
+};
+
 #define INSTANTIATE_FOR_ALL_TARGETS(suite) \
   INSTANTIATE_TEST_SUITE_P(On, suite, testing::ValuesIn(all_targets()), target_name)
 #define INSTANTIATE_FOR_THE_CPU(suite) \
