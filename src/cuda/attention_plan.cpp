@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "base/error.h"
+#include "cuda/item_dealer.h"
 
 namespace warploom::cuda {
 namespace {
@@ -51,18 +52,16 @@ void AttentionPlan::plan_decode(const Step& step, const AttentionShape& shape) {
     if (sequence.rows == 1) tiles += add_items(decode_, sequence, 0, 1, 1);
   }
   split_long_items(ItemRule::for_decode(shape.group, shape.kv_heads, shape.decode_blocks), tiles);
-  split_.clear();  // That kernel merges its own parts.
 }
 
 void AttentionPlan::plan_absorbed(const Step& step, const AttentionShape& shape) {
   const auto rule = ItemRule::for_latents(shape.group, shape.decode_blocks);
-  int64_t tiles = 0;
   generated_end_ = 0;
   for (const StepSequence& sequence : step.sequences) {
-    tiles += add_items(decode_, sequence, sequence.prompt_rows, sequence.rows, rule.item_rows);
+    add_items(decode_, sequence, sequence.prompt_rows, sequence.rows, rule.item_rows);
     if (sequence.prompt_rows < sequence.rows) generated_end_ = sequence.first_row + sequence.rows;
   }
-  split_long_items(rule, tiles);
+  deal_items(rule, shape.decode_blocks / rule.ways, kMaxParts, decode_, split_);
 }
 
 void AttentionPlan::plan_expanded(const Step& step, const AttentionShape& shape) {
@@ -92,7 +91,6 @@ void AttentionPlan::split_long_items(const ItemRule& rule, int64_t all_tiles) {
     if (segments == 0 || parts + segments > kMaxParts) continue;
     decode_[i].segment = 0;
     decode_[i].first_part = parts;
-    split_.push_back(decode_[i]);
     for (AttentionItem part = decode_[i]; ++part.segment < segments;) decode_.push_back(part);
     parts += segments;
   }

@@ -31,7 +31,7 @@ struct GraphShape {
   auto operator<=>(const GraphShape&) const = default;
 };
 
-// There are at most as many items as the step's rows plus kMaxParts.
+// There are at most as many items as the step's rows, plus kMaxParts, plus one for each block.
 class AttentionPlan {
  public:
   void replace(const Step& step, const AttentionShape& shape);

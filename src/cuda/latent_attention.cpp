@@ -112,6 +112,7 @@ size_t LatentDecode::scratch_bytes(int heads, int parts) {
 
 void LatentDecode::launch(Stream& stream, const DeviceStep* step) const {
   const int blocks = Gpu::use().multiprocessors();
+  const int ways = latent_ways(heads);
   auto* floats = reinterpret_cast<float*>(scratch);
   const LatentDecodeParams params{
       .latents = map_of(cache, cache.rows, {kPageTokens, kLatentRank / 2 / kChunkValues}),
@@ -124,11 +125,14 @@ void LatentDecode::launch(Stream& stream, const DeviceStep* step) const {
       .parts = floats + running_floats(),
       .running = floats,
       .heads = heads,
+      .sharers = 2 - ways % 2,
       .per_head = ceil_div(kPerHeadUnit, static_cast<unsigned>(heads)),
       .scale_log2 = log2_scale(scale),
       .slack = kSlackLog2 / log2_scale(scale)};
-  stream.launch(fmt::format("latent_decode_{}", name_of(cache.dtype)),
-                {blocks, kLatentDecodeThreads, kLatentDecodeSharedBytes}, params);
+  stream.launch(
+      fmt::format("latent_decode_{}", name_of(cache.dtype)),
+      {blocks / ways * ways, kLatentDecodeThreads, kLatentDecodeSharedBytes, params.sharers},
+      params);
   stream.launch(fmt::format("merge_latent_parts_{}", name_of(cache.dtype)),
                 {6 * blocks, kMergeLatentThreads}, params);
 }

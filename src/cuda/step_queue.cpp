@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "cuda/gpu.h"
 
 namespace warploom::cuda {
 namespace {
@@ -16,7 +17,8 @@ size_t capacity_for(const StepLimits& limits) {
   const size_t slots = limits.slots;
   return bytes_of<DeviceStep>(1) + bytes_of<DeviceRow>(limits.rows) +
          bytes_of<PageId>(slots * ceil_div(limits.sequence_tokens, kPageTokens)) +
-         bytes_of<AttentionItem>(limits.rows) + 2 * bytes_of<AttentionItem>(kMaxParts + 1) +
+         bytes_of<AttentionItem>(limits.rows + Gpu::use().multiprocessors()) +
+         2 * bytes_of<AttentionItem>(kMaxParts + 1) +
          bytes_of<ContextPage>(context_tokens(limits) / kPageTokens) +
          bytes_of<StepOutput>(limits.outputs) + bytes_of<LogitBias>(slots * kMaxLogitBiases) +
          bytes_of<SlotReset>(slots) + bytes_of<TokenId>(limits.sequence_tokens);

@@ -4,3 +4,7 @@ warploom_test(backend
           latent_test.cpp linear_test.cpp norm_test.cpp products.cpp rig.cpp route_test.cpp
           routing.cpp sample_test.cpp
   USES cpu cuda)
+if(WARPLOOM_CUDA)
+  target_sources(backend_test PRIVATE item_dealer_test.cpp)
+  target_link_libraries(backend_test PRIVATE warploom_cuda_internals)
+endif()

@@ -219,6 +219,14 @@ TEST_P(LatentDecodeTest, KeepsTheBitsOf128HeadsSplitOrNot) {
   check_bits(128, in_chunks(generated(length, far(128) + 1), {1}), crowd(far(128), length, 2));
 }
 
+// With a few less than a GPU has blocks, one takes a row's first segments, and others the rest.
+TEST_P(LatentDecodeTest, KeepsItsBitsWhenItSplitsOffTheEnd) {
+  const int length = far(3072) + 20;
+  check_bits(16, in_chunks(generated(length, far(100)), {1}), crowd(far(100), length, 1));
+  const int longer = far(6144) + 60;
+  check_bits(128, in_chunks(generated(longer, far(50)), {1}), crowd(far(50), longer, 1));
+}
+
 class LatentPrefillTest : public LatentTest {};
 
 TEST_P(LatentPrefillTest, AttendsToItselfAlone) { check(16, {prompt(1)}); }

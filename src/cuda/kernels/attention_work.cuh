@@ -43,7 +43,7 @@ class WorkList {
     work.end_tile = work.last_position() / kKeyTile + 1;
     if (work.item.segment != kAllSegments) {
       work.first_tile = max(work.first_tile, work.item.segment * segment_tiles_);
-      work.end_tile = min(work.end_tile, (work.item.segment + 1) * segment_tiles_);
+      work.end_tile = min(work.end_tile, (work.item.segment + work.item.segments) * segment_tiles_);
     }
     return work;
   }

@@ -25,8 +25,12 @@ struct AttentionItem {
   int32_t rows;
   int32_t first_position;
   int32_t first_page;  // Into DeviceStep::pages.
-  int32_t segment;     // The only one that this item covers, or kAllSegments.
+  int32_t segment;     // The first that this item covers, or kAllSegments.
   int32_t first_part;  // With a segment: where the row's segment 0 goes among the partial results.
+  // Only latent attention takes several, and only from segment 0, as merges go from the left.
+  int32_t segments = 1;
+
+  constexpr int32_t part() const { return first_part + segment + segments - 1; }
 };
 
 inline constexpr int32_t kAllSegments = -1;
@@ -56,7 +60,7 @@ struct DeviceStep {
   SampleResult* results;  // In pinned host memory.
 
   // For latent attention.
-  AttentionItems split;  // One item of each row that `decode` has by segment.
+  AttentionItems split;  // The first item of each row that `decode` has by segment.
   const ContextPage* context;
   int32_t context_rows;   // Its pages, times kPageTokens.
   int32_t generated_end;  // No row from here on is a generated one.

@@ -19,10 +19,10 @@ struct ItemRule {
   static constexpr ItemRule for_decode(int group, int kv_heads, int blocks) {
     return {1, kSegmentTiles, kv_heads * ceil_div(group, kDecodeHeads), blocks};
   }
-  // A multiprocessor has only one block here, so the work is cut finer.
+  // A multiprocessor has only one block here, so the work is cut finer, unless it is dealt.
   static constexpr ItemRule for_latents(int heads, int blocks) {
-    return {std::max(1, kLatentQueryTile / heads), latent_segment_tiles(heads),
-            ceil_div(heads, kLatentQueryTile), 2 * blocks};
+    return {std::max(1, kLatentQueryTile / heads), latent_segment_tiles(heads), latent_ways(heads),
+            2 * blocks};
   }
 
   // A row that is longer than a share gets an item for each segment. Zero if it stays whole.
@@ -35,7 +35,7 @@ struct ItemRule {
 
   constexpr int tiles_in(const AttentionItem& item) const {
     if (item.segment == kAllSegments) return tiles_of(item);
-    return std::min(segment_tiles, tiles_of(item) - item.segment * segment_tiles);
+    return std::min(item.segments * segment_tiles, tiles_of(item) - item.segment * segment_tiles);
   }
 };
 

@@ -67,6 +67,9 @@ inline constexpr int kLatentDecodeSharedBytes = 216 * 1024;
 // In tiles of kKeyTile. Ending a segment takes time for each head, while reading a page does not.
 constexpr int latent_segment_tiles(int heads) { return heads < kLatentQueryTile ? 8 : 16; }
 
+// How many blocks take each item.
+constexpr int latent_ways(int heads) { return ceil_div(heads, kLatentQueryTile); }
+
 inline constexpr unsigned kPerHeadUnit = 1 << 16;
 
 struct LatentDecodeParams {
@@ -80,6 +83,7 @@ struct LatentDecodeParams {
   float* parts;    // [part, heads, part_floats(kLatentRank)]
   float* running;  // [blocks, kLatentQueryTile * kLatentRank]: the segments that have been merged.
   int32_t heads;
+  int32_t sharers;    // The size of a cluster: 2 if the ways are even, or else 1.
   uint32_t per_head;  // ceil(kPerHeadUnit / heads), as a division takes too many registers.
   float scale_log2;   // As in AttentionParams.
   float slack;

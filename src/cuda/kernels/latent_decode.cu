@@ -3,7 +3,9 @@
 // Work: a persistent grid takes 64 query rows at a time. Three threads pass whole pages through a
 //       ring, each with a note that says what to do with it. The first warpgroup keeps most of the
 //       queries in registers, scores a page, and leaves the weights where its rotary keys were. Two
-//       more each weigh one side of the latents' columns while the next page is scored.
+//       more each weigh one side of the latents' columns: one while the next page is scored, and
+//       the other during that page's softmax, so that the tensor cores stay busy. Two blocks that
+//       take the same pages each load one side for both.
 #include "cuda/kernels/attention_work.cuh"
 #include "cuda/kernels/latent.cuh"
 #include "cuda/kernels/wgmma.cuh"
@@ -57,7 +59,7 @@ struct Shared {
   char queries[(kLatentWidth - kHeldCols) / 64][kLatentBlockBytes];
   RowNote rows[kNotes][kLatentQueryTile];
   PageNote pages[kNotes];
-  uint64_t barriers[4 * kStages];
+  uint64_t barriers[6 * kStages];
 };
 static_assert(sizeof(Shared) <= kLatentDecodeSharedBytes);
 
@@ -67,13 +69,21 @@ class Ring {
   __device__ explicit Ring(uint32_t shared) : shared_(shared) {}
 
   __device__ void advance() { ++count_; }
+  __device__ Ring previous() const {
+    Ring ring = *this;
+    --ring.count_;
+    return ring;
+  }
   __device__ int lap() const { return count_ / kStages % 2; }
 
   // The note and the rotary keys come with side 0.
   __device__ Barrier full(int side) const { return barrier(side); }
-  __device__ Barrier weighed() const { return barrier(2); }
-  __device__ Barrier empty() const { return barrier(3); }
-  __device__ void wait_for_room() const { empty().wait(lap() ^ 1); }
+  __device__ Barrier weighed(int side) const { return barrier(2 + side); }
+  __device__ Barrier empty(int side) const { return barrier(4 + side); }
+  __device__ void wait_for_room() const {
+    empty(0).wait(lap() ^ 1);
+    empty(1).wait(lap() ^ 1);
+  }
 
   __device__ uint32_t latents(int side) const {
     return shared_ + (2 * count_ + side) % kSides * kSideBytes;
@@ -97,8 +107,11 @@ class Ring {
 };
 
 __device__ WorkList work_list(const LatentDecodeParams& p) {
-  return {p.step->decode, ceil_div(p.heads, kLatentQueryTile), INT32_MAX,
-          latent_segment_tiles(p.heads)};
+  return {p.step->decode, latent_ways(p.heads), INT32_MAX, latent_segment_tiles(p.heads)};
+}
+
+__device__ bool has_work(const LatentDecodeParams& p, int round) {
+  return work_list(p).has(round) && work_list(p)[round].item.rows > 0;
 }
 
 // The pages of a work, counted within its sequence.
@@ -114,13 +127,12 @@ struct Pages {
 __device__ void write_notes(const LatentDecodeParams& p, Ring ring) {
   const int segment_pages = 2 * latent_segment_tiles(p.heads);  // A power of two.
 #pragma unroll 1
-  for (int round = 0; work_list(p).has(round); ++round) {
+  for (int round = 0; has_work(p, round); ++round) {
     const Work work = work_list(p)[round];
     const auto [first, last] = Pages(work);
     const int final_flags = PageNote::kEndsWork | PageNote::kEndsSegment |
-                            (work_list(p).has(round + 1) ? 0 : PageNote::kIsLast);
-    const int part =
-        work.item.segment == kAllSegments ? kWhole : work.item.first_part + work.item.segment;
+                            (has_work(p, round + 1) ? 0 : PageNote::kIsLast);
+    const int part = work.item.segment == kAllSegments ? kWhole : work.item.part();
 #pragma unroll 1
     for (int page = first; page <= last; ++page, ring.advance()) {
       int flags = page == last ? final_flags : 0;
@@ -140,7 +152,7 @@ template <int kSide>
 __device__ void copy_pages(const LatentDecodeParams& p, Ring ring) {
   wait_for_previous_kernel();
 #pragma unroll 1
-  for (int round = 0; work_list(p).has(round); ++round) {
+  for (int round = 0; has_work(p, round); ++round) {
     const Work work = work_list(p)[round];
     const auto [first, last] = Pages(work);
 #pragma unroll 1
@@ -148,13 +160,25 @@ __device__ void copy_pages(const LatentDecodeParams& p, Ring ring) {
       const int token = __ldg(p.step->pages + page) * kPageTokens;
       const Ring own = ring;
       ring.advance();
-      (kSide == 0 ? own : ring).wait_for_room();
+      if (kSide == 0) {
+        own.wait_for_room();
+      } else {
+        ring.empty(0).wait(ring.lap() ^ 1);
+      }
       const uint64_t policy = l2_policy(p.heads < kLatentQueryTile);
       const Barrier full = own.full(kSide);
       full.arrive_expecting(kSideBytes + (kSide == 0 ? kLatentBlockBytes : 0));
-      copy_box(own.latents(kSide), p.latents, {0, token, kSide * kOwnCols / 64}, full, policy, 1);
-      if (kSide == 0) copy_box(own.weights(), p.rotary_keys, {0, token, 0}, full, policy, 1);
+      if (p.sharers > 1 && blockIdx.x % 2 != kSide) continue;
+      copy_box(own.latents(kSide), p.latents, {0, token, kSide * kOwnCols / 64}, full, policy,
+               p.sharers);
+      if (kSide == 0)
+        copy_box(own.weights(), p.rotary_keys, {0, token, 0}, full, policy, p.sharers);
     }
+  }
+  // The other block arrives on this one's barriers, so it must outlive the last arrivals.
+#pragma unroll 1
+  for (int i = 0; kSide == 0 && p.sharers > 1 && i < kStages; ++i, ring.advance()) {
+    ring.wait_for_room();
   }
 }
 
@@ -190,12 +214,13 @@ class Scorer {
       int flags = 0;
       do {
         flags = warp_uniform(ring_.note().flags);
-        score();
+        score(!(flags & PageNote::kStartsWork));
         weigh();
         if (flags & PageNote::kEndsSegment) end_segment();
         if (flags & PageNote::kEndsWork) clear_tail();
         publish_shared();
-        ring_.weighed().arrive();
+        ring_.weighed(0).arrive();
+        if (flags & PageNote::kEndsWork) ring_.weighed(1).arrive();
         if (flags & PageNote::kIsLast) return;
         ring_.advance();
         ring_.full(0).wait(ring_.lap());
@@ -252,7 +277,8 @@ class Scorer {
     }
   }
 
-  __device__ void score() {
+  // `follows` is whether the page before is of the same work, and so waits with its second side.
+  __device__ void score(bool follows) {
     pin(queries_);
     begin_products();
     start_scores<0, kOwnCols>(ring_.latents(0));
@@ -261,6 +287,7 @@ class Scorer {
     begin_products();
     start_scores<kOwnCols, kLatentRank>(ring_.latents(1));
     commit_products();
+    if (follows) ring_.previous().weighed(1).arrive();
     wait_for_products<0>();
     pin(scores_);
     pin(queries_);
@@ -350,18 +377,22 @@ class Weigher {
 
   __device__ void run() {
     for (int flags = 0; !(flags & PageNote::kIsLast); ring_.advance()) {
-      ring_.weighed().wait(ring_.lap());
+      ring_.weighed(side()).wait(ring_.lap());
       flags = warp_uniform(ring_.note().flags);
       const bool adds = !(flags & PageNote::kStartsSegment);
       const float shrinks[2] = {row_note(0).shrink, row_note(1).shrink};
       if (adds && __any_sync(kWholeWarp, shrinks[0] != 1 || shrinks[1] != 1)) scale(shrinks);
       add_page(adds);
-      ring_.empty().arrive();
+      __syncwarp();
+      ring_.empty(side())
+          .in_block(threadIdx.x % 2)
+          .arrive_in_cluster(threadIdx.x % 32 < p_.sharers);
       if (flags & PageNote::kEndsSegment) end_segment(flags);
     }
   }
 
  private:
+  __device__ static int side() { return warp_index() / 4 - 1; }
   __device__ const RowNote& row_note(int half) const { return ring_.row_note(row_of(half)); }
 
   __device__ void scale(const float (&factors)[2]) {
@@ -371,7 +402,7 @@ class Weigher {
 
   __device__ void add_page(bool adds) {
     const uint64_t weights = describe(ring_.weights());
-    const uint64_t latents = describe(ring_.latents(warp_index() / 4 - 1), kLatentBlockBytes);
+    const uint64_t latents = describe(ring_.latents(side()), kLatentBlockBytes);
     pin(values_);
     begin_products();
 #pragma unroll
@@ -464,7 +495,7 @@ __device__ void latent_decode(const LatentDecodeParams& p) {
   extern __shared__ __align__(1024) char shared[];
   const Ring ring(warp_uniform(shared_address(shared)));
   let_next_kernel_start();
-  if (!work_list(p).has(0)) {
+  if (!has_work(p, 0)) {
     if (blockIdx.x == 0) wait_for_previous_kernel();
     return;
   }
@@ -473,14 +504,17 @@ __device__ void latent_decode(const LatentDecodeParams& p) {
     for (int i = 0; i < kStages; ++i, stage.advance()) {
       stage.full(0).init(2);
       stage.full(1).init(1);
-      stage.weighed().init(kScorers);
-      stage.empty().init(kWeighers);
+      for (int side = 0; side < 2; ++side) {
+        stage.weighed(side).init(kScorers);
+        stage.empty(side).init(4 * p.sharers);
+      }
     }
     Barrier::publish();
     prefetch_map(p.latents);
     prefetch_map(p.rotary_keys);
   }
   __syncthreads();
+  if (p.sharers > 1) sync_cluster();
 
   const int warp = warp_index();
   if (warp < 4) {

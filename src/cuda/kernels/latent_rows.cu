@@ -56,10 +56,10 @@ __device__ void merge_latent_parts(const LatentDecodeParams& p) {
   for (int index = blockIdx.x; index < count * p.heads; index += gridDim.x) {
     const AttentionItem item = items[index / p.heads];
     const int head = index % p.heads;
-    const float4 out = merge_parts<kLatentRank>(
-        latent_part(p, item.first_part, head), p.heads, 4 * threadIdx.x,
-        item.first_position / (kKeyTile * latent_segment_tiles(p.heads)) + 1, p.scale_log2,
-        nullptr);
+    const int segments = item.first_position / (kKeyTile * latent_segment_tiles(p.heads)) + 1;
+    const float4 out =
+        merge_parts<kLatentRank>(latent_part(p, item.part(), head), p.heads, 4 * threadIdx.x,
+                                 1 + segments - item.segments, p.scale_log2, nullptr);
     *reinterpret_cast<uint2*>(head_at<T>(p.out, item.first_row, head) + 4 * threadIdx.x) = {
         pack<T>(out.x, out.y), pack<T>(out.z, out.w)};
   }
