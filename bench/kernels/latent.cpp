@@ -43,6 +43,7 @@ AttentionTime time_latent_decode(int heads, int tokens) {
       .scratch = scratch.get()};
 
   Stream stream;
+  stream.clear(scratch.get(), LatentDecode::scratch_bytes(heads));
   StepQueue queue(limits, 1);
   AttentionPlan plan;
   plan.replace(step, PagedLatents::shape(heads, limits));

@@ -61,7 +61,7 @@ void AttentionPlan::plan_absorbed(const Step& step, const AttentionShape& shape)
     add_items(decode_, sequence, sequence.prompt_rows, sequence.rows, rule.item_rows);
     if (sequence.prompt_rows < sequence.rows) generated_end_ = sequence.first_row + sequence.rows;
   }
-  deal_items(rule, shape.decode_blocks / rule.ways, kMaxParts, decode_, split_);
+  pooled_ = deal_items(rule, shape.decode_blocks / rule.ways, kMaxParts, decode_, split_);
 }
 
 void AttentionPlan::plan_expanded(const Step& step, const AttentionShape& shape) {

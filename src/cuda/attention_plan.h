@@ -31,14 +31,16 @@ struct GraphShape {
   auto operator<=>(const GraphShape&) const = default;
 };
 
-// There are at most as many items as the step's rows, plus kMaxParts, plus one for each block.
+// There are at most as many items as the step's rows, plus twice kMaxParts, plus one for each
+// block.
 class AttentionPlan {
  public:
   void replace(const Step& step, const AttentionShape& shape);
 
   std::span<const AttentionItem> decode() const { return decode_; }
   std::span<const AttentionItem> prefill() const { return prefill_; }
-  // These three are as in DeviceStep.
+  // These four are as in DeviceStep. `decode` ends with those that are pooled.
+  int pooled() const { return pooled_; }
   std::span<const AttentionItem> split() const { return split_; }
   std::span<const ContextPage> context() const { return context_; }
   int generated_end() const { return generated_end_; }
@@ -58,6 +60,7 @@ class AttentionPlan {
   std::vector<AttentionItem> prefill_;
   std::vector<AttentionItem> split_;
   std::vector<ContextPage> context_;
+  int pooled_ = 0;
   int generated_end_ = 0;
   bool decodes_alone_ = false;
   std::vector<bool> filling_;  // By page; all false between calls.

@@ -22,11 +22,11 @@ int routed_rows(ExpertsShape shape, int tokens) {
 }
 
 // While weights bound the time, a span has room for twice the mean, so that few are read twice.
-// Two blocks share a weight only where the last span's empty rows hardly count.
+// Two blocks share a weight, which spares L2, where that outweighs the last span's empty rows.
 Spans plan_spans(int experts, int choices, bool unfolds) {
   const int mean = ceil_div(choices, experts);
   int rows = std::clamp(static_cast<int>(std::bit_ceil(2U * mean)), kShortestSpan, 64);
-  if (mean > 48) rows = mean >= 1024 && !unfolds ? 256 : 128;
+  if (mean > 48) rows = mean >= 512 && !unfolds ? 256 : 128;
   return {.rows = rows, .expected = std::max(std::min(experts, choices), ceil_div(choices, rows))};
 }
 

@@ -47,18 +47,28 @@ void describe_tensors(const Product& product, const GemmPlan& plan, GemmParams& 
   const int chunks = params.chunks;
   const int heads = weight.head_rows > 0 ? weight.weight_rows / weight.head_rows : 1;
   const DeviceCodes x = codes_of(in);
+  // Experts with many rows keep L2 so busy that fetching ahead costs more than it saves.
+  const Fetch fetch =
+      tile.stages_results() && plan.weight_sharers > 1 ? Fetch::kExact : Fetch::kAhead;
   params.x = map_of_operand(x.data != nullptr ? x.data : in.data,
                             x.data != nullptr ? x.stride : in.stride * size_of(in.dtype),
                             {max_rows, (heads - 1) * params.head_chunks + chunks},
-                            slice_of(tile, plan.x_rows, plan.x_sharers));
+                            slice_of(tile, plan.x_rows, plan.x_sharers), fetch);
   if (!tile.unfolds()) {
     params.weight = map_of_operand(weight.weight, weight.stride * size_of(weight.dtype),
                                    {weight.stacked_rows(), chunks},
-                                   slice_of(tile, tile.cols, plan.weight_sharers));
+                                   slice_of(tile, tile.cols, plan.weight_sharers), fetch);
   }
   if (tile.scaling == Scaling::kBlocks) {
     params.x_scales =
         map_of_scales(x.scales, x.scale_stride, {max_rows, chunks}, {plan.x_rows, tile.chunks});
+  }
+  constexpr int kChunkCols = kGemmChunkBytes / 2;
+  params.stages_results = tile.stages_results() && !weight.adds && weight.outputs >= kStagedCols;
+  if (params.stages_results) {
+    params.staged_out =
+        map_of_operand(out.data, out.stride * size_of(out.dtype),
+                       {max_rows, weight.outputs / kChunkCols}, {16, kStagedCols / kChunkCols});
   }
   if (params.has_run_scales) {
     const int floats = kRunScalesFloats * ceil_div(weight.stacked_rows(), kScaleRunRows);

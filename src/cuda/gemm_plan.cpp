@@ -76,8 +76,11 @@ double cost_of(const GemmPlan& plan, const GemmShape& shape, int multiprocessors
   if (tile.unfolds()) multiply = std::max(multiply, cols + tile.warpgroups * (64 + cols));
   const double loaded = 1.0 * tile.weight_bytes() / (tile.chunks * kGemmChunkBytes);
   const double from_l2 = 4.0 * plan.x_rows / plan.x_sharers + 4 * loaded / plan.weight_sharers;
-  const double from_memory =
-      6 * loaded / (shape.expert_spans * ceil_div(shape.max_rows, 64 * tile.warpgroups));
+  // A ring of few stages keeps less of memory's latency covered.
+  const double shallowness =
+      tile.stack != Stack::kOne && tile.warpgroups == 2 ? 1 + 1.0 / plan.stages : 1;
+  const double from_memory = 6 * shallowness * loaded /
+                             (shape.expert_spans * ceil_div(shape.max_rows, 64 * tile.warpgroups));
   return waves * (std::max({multiply, from_l2, from_memory}) + 0.1 * from_l2 + 4 * plan.cluster());
 }
 

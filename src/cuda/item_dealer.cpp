@@ -44,20 +44,23 @@ class Hands {
 
 }  // namespace
 
-void deal_items(const ItemRule& rule, int hands, int max_parts, std::vector<AttentionItem>& items,
-                std::vector<AttentionItem>& split) {
+int deal_items(const ItemRule& rule, int hands, int max_parts, std::vector<AttentionItem>& items,
+               std::vector<AttentionItem>& split) {
   const auto tiles_in = [&](const AttentionItem& item) { return rule.tiles_in(item); };
   std::vector<AttentionItem> whole = std::exchange(items, {});
   std::ranges::stable_sort(whole, std::greater{}, tiles_in);
   int64_t all_tiles = 0;
   for (const AttentionItem& item : whole) all_tiles += tiles_of(item);
+  // Memory serves some blocks a tenth faster than others, so the last of long hands is pooled.
   const auto fair_tiles = ceil_div<int64_t>(all_tiles, hands);
+  const bool pools = rule.ways == 1 && fair_tiles >= int64_t{4} * rule.segment_tiles;
+  const int64_t hand_tiles = pools ? fair_tiles - fair_tiles / 10 : fair_tiles;
 
   Hands dealer(hands, ceil_div(static_cast<int>(whole.size()) + max_parts, hands), items);
   std::vector<AttentionItem> later;
   int parts = 0;
   for (AttentionItem item : whole) {
-    const int64_t room = fair_tiles - dealer.fewest_tiles();
+    const int64_t room = hand_tiles - dealer.fewest_tiles();
     const int segments = ceil_div(tiles_of(item), rule.segment_tiles);
     const auto kept = static_cast<int>(std::max<int64_t>(room / rule.segment_tiles, 1));
     const int own_parts = 1 + segments - kept;
@@ -74,7 +77,13 @@ void deal_items(const ItemRule& rule, int hands, int max_parts, std::vector<Atte
     dealer.deal(item, tiles_in(item));
   }
   std::ranges::stable_sort(later, std::greater{}, tiles_in);
-  for (const AttentionItem& part : later) dealer.deal(part, tiles_in(part));
+  auto part = later.begin();
+  for (; part != later.end(); ++part) {
+    if (pools && dealer.fewest_tiles() + tiles_in(*part) > hand_tiles) break;
+    dealer.deal(*part, tiles_in(*part));
+  }
+  items.insert(items.end(), part, later.end());
+  return static_cast<int>(later.end() - part);
 }
 
 }  // namespace warploom::cuda

@@ -15,6 +15,7 @@ namespace {
 // The expanded form takes so many heads at a time, which bounds the memory for keys and values.
 constexpr int kPassHeads = 16;
 constexpr size_t kValueBytes = 2;
+constexpr size_t kCounterBytes = 256;  // It keeps what follows aligned.
 constexpr int kChunkValues = kGemmChunkBytes / kValueBytes;
 
 // In bytes, in the order in which they lie.
@@ -107,13 +108,14 @@ PackedExpansion load_expansion(WeightLoader& loader, const MatrixSource& weight)
 }
 
 size_t LatentDecode::scratch_bytes(int heads, int parts) {
-  return sizeof(float) * (running_floats() + size_t{1} * parts * heads * part_floats(kLatentRank));
+  return kCounterBytes +
+         sizeof(float) * (running_floats() + size_t{1} * parts * heads * part_floats(kLatentRank));
 }
 
 void LatentDecode::launch(Stream& stream, const DeviceStep* step) const {
   const int blocks = Gpu::use().multiprocessors();
   const int ways = latent_ways(heads);
-  auto* floats = reinterpret_cast<float*>(scratch);
+  auto* floats = reinterpret_cast<float*>(scratch + kCounterBytes);
   const LatentDecodeParams params{
       .latents = map_of(cache, cache.rows, {kPageTokens, kLatentRank / 2 / kChunkValues}),
       .rotary_keys =
@@ -124,6 +126,7 @@ void LatentDecode::launch(Stream& stream, const DeviceStep* step) const {
       .out = out,
       .parts = floats + running_floats(),
       .running = floats,
+      .taken = reinterpret_cast<int32_t*>(scratch),
       .heads = heads,
       .sharers = 2 - ways % 2,
       .per_head = ceil_div(kPerHeadUnit, static_cast<unsigned>(heads)),

@@ -24,7 +24,7 @@ struct LatentDecode {
   HeadRows out;  // May be `latent_queries`.
   int heads;
   float scale;
-  std::byte* scratch;
+  std::byte* scratch;  // Zeros at first, if a step may have pooled items.
 
   static size_t scratch_bytes(int heads, int parts = kMaxParts);
   void launch(Stream& stream, const DeviceStep* step) const;

@@ -18,7 +18,7 @@ size_t capacity_for(const StepLimits& limits) {
   return bytes_of<DeviceStep>(1) + bytes_of<DeviceRow>(limits.rows) +
          bytes_of<PageId>(slots * ceil_div(limits.sequence_tokens, kPageTokens)) +
          bytes_of<AttentionItem>(limits.rows + Gpu::use().multiprocessors()) +
-         2 * bytes_of<AttentionItem>(kMaxParts + 1) +
+         3 * bytes_of<AttentionItem>(kMaxParts + 1) +
          bytes_of<ContextPage>(context_tokens(limits) / kPageTokens) +
          bytes_of<StepOutput>(limits.outputs) + bytes_of<LogitBias>(slots * kMaxLogitBiases) +
          bytes_of<SlotReset>(slots) + bytes_of<TokenId>(limits.sequence_tokens);
@@ -69,13 +69,13 @@ void StepQueue::begin(Stream& stream, const Step& step, const AttentionPlan& att
     std::ranges::copy(values, reinterpret_cast<Value*>(entry.staging.get() + at));
     return reinterpret_cast<const Value*>(device_.get() + at);
   };
-  const auto stage_items = [&](std::span<const AttentionItem> items) {
-    return AttentionItems{stage(items), static_cast<int32_t>(items.size())};
+  const auto stage_items = [&](std::span<const AttentionItem> items, int pooled = 0) {
+    return AttentionItems{stage(items), static_cast<int32_t>(items.size()) - pooled};
   };
   *reinterpret_cast<DeviceStep*>(entry.staging.get()) = {
       .row_count = static_cast<int32_t>(rows_.size()),
       .output_count = static_cast<int32_t>(step.outputs.size()),
-      .decode = stage_items(attention.decode()),
+      .decode = stage_items(attention.decode(), attention.pooled()),
       .prefill = stage_items(attention.prefill()),
       .rows = stage(rows_),
       .pages = stage(step.pages),
@@ -85,6 +85,7 @@ void StepQueue::begin(Stream& stream, const Step& step, const AttentionPlan& att
       .history = stage(step.history),
       .results = reinterpret_cast<SampleResult*>(entry.results.get()),
       .split = stage_items(attention.split()),
+      .pooled = attention.pooled(),
       .context = stage(attention.context()),
       .context_rows = static_cast<int32_t>(attention.context().size()) * kPageTokens,
       .generated_end = attention.generated_end()};

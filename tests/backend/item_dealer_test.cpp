@@ -16,6 +16,7 @@ struct Deal {
   std::vector<AttentionItem> split;
   std::vector<int> hand_tiles;
   std::set<int> parts;
+  int pooled = 0;
 
   // Reads the items as the kernel's blocks do, and expects every tile of every row once.
   Deal(const std::vector<int>& lengths, int heads, int hands, int max_parts)
@@ -25,15 +26,20 @@ struct Deal {
       items.push_back({static_cast<int>(items.size()), 1, length - 1, 0, kAllSegments, 0});
       visits.emplace_back(tiles_of(items.back()));
     }
-    deal_items(rule, hands, max_parts, items, split);
-    EXPECT_LE(items.size(), lengths.size() + max_parts + hands);
+    pooled = deal_items(rule, hands, max_parts, items, split);
+    const size_t dealt = items.size() - pooled;
+    EXPECT_LE(items.size(), lengths.size() + size_t{2} * max_parts + hands);
     for (int hand = 0; hand < hands; ++hand) {
       for (size_t round = 0;; ++round) {
         const size_t place = round * hands + (round % 2 == 0 ? hand : hands - 1 - hand);
-        if (place >= items.size() || items[place].rows == 0) break;
+        if (place >= dealt || items[place].rows == 0) break;
         visit(items[place], visits[items[place].first_row], max_parts);
         hand_tiles[hand] += rule.tiles_in(items[place]);
       }
+    }
+    for (size_t place = dealt; place < items.size(); ++place) {
+      visit(items[place], visits[items[place].first_row], max_parts);
+      *std::ranges::min_element(hand_tiles) += rule.tiles_in(items[place]);
     }
     for (const std::vector<int>& row : visits) EXPECT_EQ(row, std::vector(row.size(), 1));
   }
@@ -63,8 +69,9 @@ TEST(ItemDealer, EvensOutALargeBatchWithFewParts) {
   std::vector<int> lengths(128);
   for (int i = 0; i < 128; ++i) lengths[i] = 4096 + 64 * i;
   const Deal deal(lengths, 16, 132, 2048);
+  EXPECT_GT(deal.pooled, 132);
   EXPECT_LE(std::ranges::max(deal.hand_tiles), 65);  // The mean is 62.
-  EXPECT_LT(deal.parts.size(), 350);                 // Of 1,080 segments.
+  EXPECT_LT(deal.parts.size(), 400);                 // Of 1,080 segments.
 }
 
 TEST(ItemDealer, SpreadsALoneRowBySegment) {

@@ -227,6 +227,16 @@ TEST_P(LatentDecodeTest, KeepsItsBitsWhenItSplitsOffTheEnd) {
   check_bits(128, in_chunks(generated(longer, far(50)), {1}), crowd(far(50), longer, 1));
 }
 
+TEST_P(LatentDecodeTest, KeepsItsBitsWhenFreeBlocksTakeTheRest) {
+  const int length = far(5120) + 100;
+  check_bits(16, in_chunks(generated(length, far(120)), {1}), crowd(far(120), length, 1));
+}
+
+// On a GPU, five blocks take each item, and then four pairs.
+TEST_P(LatentDecodeTest, TakesHundredsOfHeads) {
+  for (const int heads : {320, 512}) check(heads, {generated(far(2100)), generated(70, 2, 1)});
+}
+
 class LatentPrefillTest : public LatentTest {};
 
 TEST_P(LatentPrefillTest, AttendsToItselfAlone) { check(16, {prompt(1)}); }

@@ -115,6 +115,20 @@ def test_masked_groups_follow_their_counts_in_a_graph(ops, scaling, expected_m):
 
 
 @HALVES
+@HALVES
+def test_wide_groups_write_only_their_own_rows_and_columns(ops, dtype):
+    """Whole tiles are stored by the copy engine, and those at an edge are not."""
+    a, b = noise(8, 2100, 128, dtype=dtype), noise(8, 1088, 128, dtype=dtype)
+    rows = [2100, 0, 1031, 15, 16, 17, 2047, 600]
+    whole = torch.zeros(8, 2100, 1160, dtype=dtype, device=DEVICE)
+    out = ops.grouped_gemm_masked(a, b, ints(rows), 2000, out=whole[..., 8:1096])
+    for group, count in enumerate(rows):
+        if count:
+            assert_close(out[group, :count], a[group, :count].double() @ b[group].double().T)
+        out[group, :count] = 0
+    assert not whole.any()
+
+
 @pytest.mark.parametrize("per_row", [False, True])
 def test_quantize(ops, dtype, per_row):
     x = noise(21, 384, dtype=dtype)

@@ -35,9 +35,10 @@ class WorkList {
   __device__ bool has(int round) const { return index(round) < items_.count * ways_; }
 
   // A segment that lies behind the window has no tiles.
-  __device__ Work operator[](int round) const {
+  __device__ Work operator[](int round) const { return at(index(round)); }
+  __device__ Work at(unsigned index) const {
     __builtin_assume(__isGlobal(items_.items));  // Or else it may differ between lanes.
-    Work work{items_.items[index(round) / ways_], static_cast<int>(index(round) % ways_)};
+    Work work{items_.items[index / ways_], static_cast<int>(index % ways_)};
     work.first_key = max(0, work.item.first_position + 1 - window_);
     work.first_tile = work.first_key / kKeyTile;
     work.end_tile = work.last_position() / kKeyTile + 1;
@@ -48,11 +49,11 @@ class WorkList {
     return work;
   }
 
- private:
   __device__ static unsigned index(int round) {
     return round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
   }
 
+ private:
   const AttentionItems& items_;
   unsigned ways_;
   int window_;

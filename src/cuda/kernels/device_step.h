@@ -61,6 +61,7 @@ struct DeviceStep {
 
   // For latent attention.
   AttentionItems split;  // The first item of each row that `decode` has by segment.
+  int32_t pooled;        // Items that follow those of `decode`, for whichever block is free.
   const ContextPage* context;
   int32_t context_rows;   // Its pages, times kPageTokens.
   int32_t generated_end;  // No row from here on is a generated one.

@@ -278,9 +278,9 @@ class Gemm {
     }
     for_each_tile(kWarpgroups == 1 && p_.handover.rehearses && warp == 0, [&](Tile tile) {
       if (kScaling == Scaling::kRows && !tile.is_rehearsal) wait_for_previous_kernel();
-      const Finish<T, kScaling, kCols, kExperts> finish(p_, tile.is_rehearsal ? 0 : tile.end_row,
-                                                        tile.row + 16 * warp, tile.weight_row,
-                                                        tile.stack_row, scales);
+      const Finish<T, kScaling, kCols, kExperts, shape().stages_results()> finish(
+          p_, tile.is_rehearsal ? 0 : tile.end_row, tile.row + 16 * warp, tile.weight_row,
+          tile.stack_row, scales);
       float sums[kCols / 2];
       if (tile.is_rehearsal) {
 #pragma unroll
@@ -292,6 +292,7 @@ class Gemm {
       }
       if (finish.has_work() || tile.is_rehearsal) finish(sums);
     });
+    if constexpr (shape().stages_results()) wait_for_boxes();
   }
 
   // Starts one chunk's products with the weight rows from `first_col`.

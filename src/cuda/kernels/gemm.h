@@ -74,8 +74,11 @@ inline constexpr int kRunScalesFloats = sizeof(RunScales) / sizeof(float);
 // What W is.
 enum class Stack : uint8_t { kOne, kExperts, kMxExperts };
 
+inline constexpr int kStagedCols =
+    128;  // Of a warp's 16 rows, that the copy engine stores at once.
+
 // Shared memory holds the stages' operands, then the stages' scales or MXFP4, then each warp's copy
-// of the scales that finish a tile.
+// of the scales that finish a tile, or its staged results.
 struct GemmTile {
   Scaling scaling;
   int warpgroups;
@@ -115,7 +118,15 @@ struct GemmTile {
   constexpr int stage_bytes(int x_rows) const {
     return operand_bytes(x_rows) + scale_bytes(x_rows);
   }
-  constexpr int warp_bytes() const { return scaling == Scaling::kNone ? 0 : 4 * (cols + 16); }
+  // The copy engine stores the results while the next tile begins. Experts have few inputs, so the
+  // stores are much of their time.
+  constexpr bool stages_results() const {
+    return stack == Stack::kExperts && scaling == Scaling::kNone && cols == kGemmMaxCols;
+  }
+  constexpr int warp_bytes() const {
+    if (stages_results()) return 2 * 16 * kStagedCols;
+    return scaling == Scaling::kNone ? 0 : 4 * (cols + 16);
+  }
 };
 
 enum class GemmOutput : uint8_t { kFloat16, kBFloat16, kFloat32, kCodes };
@@ -148,6 +159,7 @@ struct GemmParams {
   CUtensorMap weight;
   CUtensorMap x_scales;    // [chunk, 1, row], with Scaling::kBlocks.
   CUtensorMap run_scales;  // [chunk, 1, floats of RunScales], if `has_run_scales`.
+  CUtensorMap staged_out;  // [chunk, row, byte], if `stages_results`.
   const int32_t* rows;
   // In W's order, with kGemmMaxCols zeros after them, or null.
   const float* bias;
@@ -176,6 +188,7 @@ struct GemmParams {
   bool gated;
   bool adds;  // To a 16-bit `out`.
   bool has_run_scales;
+  bool stages_results;
   bool stream_weights;  // Each is read once, so it should not displace anything in L2.
 
   // If not 0, W is a 16-bit weight for each head, of so many rows. They are whole tiles, and head h

@@ -40,12 +40,13 @@ __device__ void store_row_codes(const DeviceCodes& codes, int row, int col, bool
 
 // For one warp's 16 rows of one tile. It is made before the sums, so that its scales arrive
 // meanwhile.
-template <typename T, Scaling kScaling, int kCols, bool kExperts>
+template <typename T, Scaling kScaling, int kCols, bool kExperts, bool kStagesResults>
 class Finish {
  public:
   using Sums = float[kCols / 2];
 
   // `scales` is this warp's own shared memory: the scales of kCols weight rows, then of its rows.
+  // With kStagesResults, it is for those instead.
   // `stack_row` is `weight_row` among the rows of all experts.
   __device__ Finish(const GemmParams& params, int rows, int first_row, int weight_row,
                     int stack_row, uint32_t scales)
@@ -80,7 +81,7 @@ class Finish {
     if (p_.output == GemmOutput::kFloat32) {
       store_floats(sums);
     } else if constexpr (kScaling == Scaling::kNone) {
-      store<T>(sums);
+      if (!kStagesResults || !store_staged(sums)) store<T>(sums);
     } else if (kCols == kCodesTileCols && p_.output == GemmOutput::kCodes) {
       if constexpr (kCols == kCodesTileCols) store_as_codes(sums);
     } else if (p_.output == GemmOutput::kFloat16) {
@@ -201,6 +202,40 @@ class Finish {
         });
       }
     }
+  }
+
+  // Returns false where the warp's rows or columns end early, as a box would write past them.
+  __device__ bool store_staged(const Sums& sums) const {
+    if (!p_.stages_results || first_row_ + 16 > rows_ || weight_row_ + kCols > p_.weight_rows) {
+      return false;
+    }
+    const int lane = threadIdx.x % 32;
+    const uint32_t own = scales_ + lane % 16 * kGemmChunkBytes + (lane / 16 ^ lane % 8) * 16;
+    // `first(j)` is where the sums of the box's column group j begin.
+    const auto store_from = [&](int col, auto first) {
+      wait_for_boxes();
+      __syncwarp();
+#pragma unroll
+      for (int j = 0; j < kStagedCols / 8; j += 2) {
+        const auto pair_at = [&](int i) { return pack<T>(sums[i], sums[i + 1]); };
+        store_matrices((own ^ j % 8 * 16) + j / 8 * 16 * kGemmChunkBytes,
+                       {pair_at(first(j)), pair_at(first(j) + 2), pair_at(first(j + 1)),
+                        pair_at(first(j + 1) + 2)});
+      }
+      publish_shared();
+      __syncwarp();
+      if (elect_one())
+        store_box(p_.staged_out, {0, first_row_, 2 * col / kGemmChunkBytes}, scales_);
+    };
+    if constexpr (kStagesResults) {
+      if (p_.gated) {
+        store_from(first_col(), [](int j) { return 8 * j; });
+      } else {
+        store_from(first_col(), [](int j) { return 4 * j; });
+        store_from(first_col() + kStagedCols, [](int j) { return kStagedCols / 2 + 4 * j; });
+      }
+    }
+    return true;
   }
 
   // Weight rows past the last are zeros, so they fill the last block with zeros.

@@ -82,6 +82,7 @@ struct LatentDecodeParams {
   HeadRows out;    // Of kLatentRank. It may be `latent_queries`.
   float* parts;    // [part, heads, part_floats(kLatentRank)]
   float* running;  // [blocks, kLatentQueryTile * kLatentRank]: the segments that have been merged.
+  int32_t* taken;  // Of DeviceStep::pooled. Zero, if there are any, and again after the merge.
   int32_t heads;
   int32_t sharers;    // The size of a cluster: 2 if the ways are even, or else 1.
   uint32_t per_head;  // ceil(kPerHeadUnit / heads), as a division takes too many registers.

@@ -39,9 +39,11 @@ struct alignas(16) PageNote {
   int part;     // Where the work's one segment goes, or kWhole.
   int first_row;
   int first_head;
+  int next_work;  // At a work's end.
 };
 
 constexpr int kWhole = -1;
+constexpr int kNoWork = -1;
 
 // What the scorers tell the weighers about a query row. All but `shrink` only at a segment's end.
 struct alignas(16) RowNote {
@@ -60,6 +62,7 @@ struct Shared {
   RowNote rows[kNotes][kLatentQueryTile];
   PageNote pages[kNotes];
   uint64_t barriers[6 * kStages];
+  uint64_t noted[kNotes];
 };
 static_assert(sizeof(Shared) <= kLatentDecodeSharedBytes);
 
@@ -83,6 +86,13 @@ class Ring {
   __device__ void wait_for_room() const {
     empty(0).wait(lap() ^ 1);
     empty(1).wait(lap() ^ 1);
+  }
+
+  // For the copiers, which read a note only to learn the next work.
+  __device__ Barrier noted() const { return Barrier::at(shared().noted + count_ % kNotes); }
+  __device__ int next_work() const {
+    noted().wait(count_ / kNotes % 2);
+    return note().next_work;
   }
 
   __device__ uint32_t latents(int side) const {
@@ -110,8 +120,19 @@ __device__ WorkList work_list(const LatentDecodeParams& p) {
   return {p.step->decode, latent_ways(p.heads), INT32_MAX, latent_segment_tiles(p.heads)};
 }
 
-__device__ bool has_work(const LatentDecodeParams& p, int round) {
-  return work_list(p).has(round) && work_list(p)[round].item.rows > 0;
+// The index of the block's own work of that round, or kNoWork.
+__device__ int dealt_work(const LatentDecodeParams& p, int round) {
+  const WorkList list = work_list(p);
+  return list.has(round) && list[round].item.rows > 0 ? static_cast<int>(list.index(round))
+                                                      : kNoWork;
+}
+
+// Only where each item is taken once.
+__device__ int pooled_work(const LatentDecodeParams& p) {
+  if (p.step->pooled == 0) return kNoWork;
+  wait_for_previous_kernel();
+  const int taken = atomicAdd(p.taken, 1);
+  return taken < p.step->pooled ? p.step->decode.count + taken : kNoWork;
 }
 
 // The pages of a work, counted within its sequence.
@@ -127,22 +148,25 @@ struct Pages {
 __device__ void write_notes(const LatentDecodeParams& p, Ring ring) {
   const int segment_pages = 2 * latent_segment_tiles(p.heads);  // A power of two.
 #pragma unroll 1
-  for (int round = 0; has_work(p, round); ++round) {
-    const Work work = work_list(p)[round];
+  for (int round = 0, next = dealt_work(p, 0); next != kNoWork;) {
+    const Work work = work_list(p).at(next);
     const auto [first, last] = Pages(work);
-    const int final_flags = PageNote::kEndsWork | PageNote::kEndsSegment |
-                            (has_work(p, round + 1) ? 0 : PageNote::kIsLast);
+    next = dealt_work(p, ++round);
     const int part = work.item.segment == kAllSegments ? kWhole : work.item.part();
 #pragma unroll 1
     for (int page = first; page <= last; ++page, ring.advance()) {
-      int flags = page == last ? final_flags : 0;
+      if (page == last && next == kNoWork) next = pooled_work(p);
+      int flags = page == last ? PageNote::kEndsWork | PageNote::kEndsSegment : 0;
+      if (page == last && next == kNoWork) flags |= PageNote::kIsLast;
       if (page == first) flags |= PageNote::kStartsWork;
       if ((page & (segment_pages - 1)) == 0) flags |= PageNote::kStartsSegment;
       if ((~page & (segment_pages - 1)) == 0) flags |= PageNote::kEndsSegment;
       if (page - first >= segment_pages) flags |= PageNote::kFollowsSegment;
       ring.wait_for_room();
       ring.note() = {flags, work.item.rows,      work.item.first_position - page * kPageTokens,
-                     part,  work.item.first_row, work.way * kLatentQueryTile};
+                     part,  work.item.first_row, work.way * kLatentQueryTile,
+                     next};
+      ring.noted().arrive();
       ring.full(0).arrive();
     }
   }
@@ -152,8 +176,8 @@ template <int kSide>
 __device__ void copy_pages(const LatentDecodeParams& p, Ring ring) {
   wait_for_previous_kernel();
 #pragma unroll 1
-  for (int round = 0; has_work(p, round); ++round) {
-    const Work work = work_list(p)[round];
+  for (int index = blockIdx.x; index != kNoWork; index = ring.previous().next_work()) {
+    const Work work = work_list(p).at(index);
     const auto [first, last] = Pages(work);
 #pragma unroll 1
     for (int page = work.item.first_page + first; page <= work.item.first_page + last; ++page) {
@@ -165,7 +189,7 @@ __device__ void copy_pages(const LatentDecodeParams& p, Ring ring) {
       } else {
         ring.empty(0).wait(ring.lap() ^ 1);
       }
-      const uint64_t policy = l2_policy(p.heads < kLatentQueryTile);
+      const uint64_t policy = l2_policy(true);  // Or else pages would push `running` out of L2.
       const Barrier full = own.full(kSide);
       full.arrive_expecting(kSideBytes + (kSide == 0 ? kLatentBlockBytes : 0));
       if (p.sharers > 1 && blockIdx.x % 2 != kSide) continue;
@@ -495,7 +519,7 @@ __device__ void latent_decode(const LatentDecodeParams& p) {
   extern __shared__ __align__(1024) char shared[];
   const Ring ring(warp_uniform(shared_address(shared)));
   let_next_kernel_start();
-  if (!has_work(p, 0)) {
+  if (dealt_work(p, 0) == kNoWork) {
     if (blockIdx.x == 0) wait_for_previous_kernel();
     return;
   }
@@ -509,6 +533,7 @@ __device__ void latent_decode(const LatentDecodeParams& p) {
         stage.empty(side).init(4 * p.sharers);
       }
     }
+    for (int i = 0; i < kNotes; ++i, stage.advance()) stage.noted().init(1);
     Barrier::publish();
     prefetch_map(p.latents);
     prefetch_map(p.rotary_keys);

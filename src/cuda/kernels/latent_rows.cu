@@ -53,6 +53,7 @@ __device__ void merge_latent_parts(const LatentDecodeParams& p) {
   let_next_kernel_start();
   const auto [items, count] = p.step->split;
   if (blockIdx.x < count * p.heads || blockIdx.x == 0) wait_for_previous_kernel();
+  if (blockIdx.x == 0 && threadIdx.x == 0) *p.taken = 0;
   for (int index = blockIdx.x; index < count * p.heads; index += gridDim.x) {
     const AttentionItem item = items[index / p.heads];
     const int head = index % p.heads;

@@ -125,6 +125,7 @@ extern "C" __global__ __launch_bounds__(kOpsThreads) void plan_attention(
   if (row > 0) return;
   p.step->row_count = p.sequences.rows;
   p.step->rows = p.rows;
+  p.step->pooled = 0;
   p.step->pages = p.sequences.pages;
 }
 

@@ -233,6 +233,19 @@ __device__ inline void copy_box(uint32_t to, const CUtensorMap& map, int3 at, Ba
   }
 }
 
+// From shared memory, which may be written again once this thread has called `wait_for_boxes`.
+__device__ inline void store_box(const CUtensorMap& map, int3 at, uint32_t from) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(at.x), "r"(at.y), "r"(at.z), "r"(from)
+      : "memory");
+}
+
+__device__ inline void wait_for_boxes() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
 // A thread's own copy of 16 bytes, which needs no register to wait in.
 __device__ inline void start_copy_16(uint32_t to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
