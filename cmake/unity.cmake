@@ -33,11 +33,11 @@ warploom_batch(warploom_server src/server/tgi answer call routes)
 warploom_batch(warploom src/cli batch bench main options run serve tgi_flags)
 
 warploom_batch(backend_test tests/backend codes linear_test norm_test rig sample_test)
-warploom_batch(checkpoint_test tests/checkpoint checkpoint_test config_test model_test)
+warploom_batch(checkpoint_test tests/checkpoint checkpoint_test config_test cut_test model_test)
 warploom_batch(scheduler_test tests/scheduler page_pool_test scheduler_test simulation_test
   token_filter_test)
 warploom_batch(text_test tests/text chat_dialect_test chat_grammar_test chat_template_test
   reply_parser_test reply_text_test)
 warploom_batch(text_test tests/text grammar_test tokenizer_test)
-warploom_batch(engine_test tests/engine loop_test memory_plan_test requests_test rig same_bits_test
-  validation_test)
+warploom_batch(engine_test tests/engine loop_test memory_plan_test replicas_test requests_test rig
+  same_bits_test validation_test)

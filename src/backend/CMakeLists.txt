@@ -1,2 +1,2 @@
 add_library(warploom_backend INTERFACE)
-target_link_libraries(warploom_backend INTERFACE warploom_base)
+target_link_libraries(warploom_backend INTERFACE warploom_comm)

@@ -13,6 +13,7 @@
 
 #include "backend/activation.h"
 #include "backend/experts.h"
+#include "backend/parallel.h"
 #include "backend/quantization.h"
 #include "backend/step.h"
 #include "base/dtype.h"
@@ -46,7 +47,8 @@ struct LinearSource {
   // How the back end holds it. kFloat8 keeps the codes and scales of a weight that has them.
   // kMxFloat4 is only for experts that are stored so.
   Quantization quantization = Quantization::kNone;
-  // If not gated: y is added to a Role::kHidden matrix, perhaps after rounding to its dtype.
+  // If not gated: y is added to a Role::kHidden matrix, perhaps after rounding to its dtype. So is
+  // the y of every other tensor rank, in rank order.
   bool adds = false;
 };
 
@@ -79,7 +81,7 @@ struct Matrix {
   int stride = 0;  // Elements from one row to the next.
   Codes codes;     // If it has them, they are its content, and `data` is only the writer's scratch.
 
-  // A view of a Role::kHidden matrix, for `normalize` and `latent_attention`.
+  // A view of a matrix without codes.
   Matrix columns(int first, int count) const {
     return {static_cast<std::byte*>(data) + size_of(dtype) * first, dtype, rows, count, stride};
   }
@@ -166,7 +168,8 @@ struct CacheSpec {
   }
 };
 
-// Everything that a back end must know before the first weight arrives.
+// Everything that a back end must know before the first weight arrives. Layers and heads are those
+// of its own rank.
 struct BackendOptions {
   DType dtype = DType::kBFloat16;  // Of the weights and the cache, where they are not quantized.
   bool float8_cache = false;
@@ -176,7 +179,8 @@ struct BackendOptions {
   int vocabulary = 0;
   ExpertsShape experts;
   int threads = 1;             // Host threads, for kernels or for loading.
-  double memory_fraction = 1;  // Of a GPU's memory, for everything together.
+  double memory_fraction = 1;  // Of the device's memory, for everything together.
+  Peers peers;
 
   DType cache_dtype() const { return float8_cache ? DType::kFloat8 : dtype; }
 };
@@ -206,7 +210,8 @@ class Backend {
 
   virtual size_t free_bytes() const = 0;  // What the calls below may still take.
   virtual const Linear& pack(const LinearSource& source) = 0;
-  // For Rows::kRouted: one source for each expert. They are alike but for their values.
+  // For Rows::kRouted: one source for each of the rank's `share_of` the experts. They are alike
+  // but for their values.
   virtual const Linear& pack_experts(std::span<const LinearSource> experts) = 0;
   // weight: [query_heads * (plain + value), rank], each head's key and then its value. It is held
   // in the dtype, however it is stored.
@@ -262,8 +267,19 @@ class Backend {
   virtual void latent_attention(const LatentAttention& layer, const Matrix& queries,
                                 const Matrix& latents, const Matrix& angles, const Matrix& out) = 0;
 
+  // Between ranks. Those of a group run the same operations on the same step.
+
+  // The columns that this tensor rank writes, and the exchange that gives it those of the others.
+  virtual Matrix own_columns(const Matrix& matrix) const = 0;
+  virtual void share_columns(Rows rows, const Matrix& matrix) = 0;
+  // The tokens' rows, to the next stage and from the one before.
+  virtual void send_on(const Matrix& residual) = 0;
+  virtual void take_over(const Matrix& residual) = 0;
+
   // Experts take `route`, `dispatch`, a `linear` on Rows::kRouted for each of their products, and
-  // `combine`, in this order. Operations on other rows may come in between.
+  // `combine`, in this order. Operations on other rows may come in between. Where ranks hold whole
+  // experts, each tensor rank sends its `share_of` the rows to them. Where they hold parts,
+  // `combine` sums over the tensor ranks, as a linear layer does.
 
   // Chooses each row's experts, as experts.h defines it. logits: [rows, experts]
   virtual void route(Rows rows, const Routing& routing, const Matrix& logits) = 0;

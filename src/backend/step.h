@@ -62,8 +62,9 @@ struct SlotReset {
 };
 
 struct Step {
-  std::vector<StepSequence> sequences;  // In row order, without gaps. Never empty.
-  std::vector<TokenId> tokens;          // One a row.
+  // In row order, without gaps. Empty only where a replica runs experts for the others.
+  std::vector<StepSequence> sequences;
+  std::vector<TokenId> tokens;  // One a row.
   std::vector<PageId> pages;
   std::vector<StepOutput> outputs;  // In row order. May be empty.
   std::vector<LogitBias> biases;

@@ -10,6 +10,7 @@
 
 #include "base/error.h"
 #include "base/excerpt.h"
+#include "checkpoint/cut.h"
 #include "checkpoint/mxfp4_weights.h"
 
 namespace warploom {
@@ -67,6 +68,21 @@ MatrixSource dense_matrix(const TensorSpec& tensor, const StoredTensor& stored) 
                       dtype, count);
               stored.file->release(chunk);
             }
+          }};
+}
+
+// It touches no more of a row than the pages of its columns.
+MatrixSource dense_columns(const TensorSpec& tensor, const StoredTensor& stored, Share cols) {
+  const DType from = dtype_of(tensor, stored);
+  const size_t row_bytes = tensor.cols * size_of(from);
+  return {tensor.rows, cols.count, [=](int first_row, int rows, DType dtype, void* out) {
+            const auto bytes = stored.bytes.subspan(first_row * row_bytes, rows * row_bytes);
+            for (int row = 0; row < rows; ++row) {
+              convert(&bytes[row * row_bytes + cols.first * size_of(from)], from,
+                      static_cast<std::byte*>(out) + size_of(dtype) * cols.count * row, dtype,
+                      cols.count);
+            }
+            stored.file->release(bytes);
           }};
 }
 
@@ -195,7 +211,7 @@ bool Checkpoint::holds(const TensorSpec& tensor) const { return find(tensor.name
 
 bool Checkpoint::is_float8(const TensorSpec& tensor) const {
   if (is_noise_) return noise_form(tensor).float8 != Scaling::kNone;
-  return !is_mxfp4(tensor) && get(tensor).dtype == DType::kFloat8;
+  return !is_mxfp4(tensor) && get(tensor.whole()).dtype == DType::kFloat8;
 }
 
 bool Checkpoint::is_mxfp4(const TensorSpec& tensor) const {
@@ -253,6 +269,27 @@ std::optional<DType> Checkpoint::main_dtype() const {
 }
 
 MatrixSource Checkpoint::matrix(const TensorSpec& tensor) const {
+  if (!tensor.cut) return whole_matrix(tensor);
+  return cut_rows(columns(tensor.whole(), {tensor.cut->first_col, tensor.cols}),
+                  {tensor.cut->first_row, tensor.rows});
+}
+
+MatrixSource Checkpoint::columns(const TensorSpec& tensor, Share cols) const {
+  MatrixSource part = cut_columns(whole_matrix(tensor), cols);
+  if (is_noise_ || tensor.kind != TensorSpec::Kind::kMatrix || cols.count == tensor.cols) {
+    return part;
+  }
+  // Only codes that are to be scaled must pass through whole rows.
+  part.read = [through_rows = part.read, stored = *get(tensor).dtype,
+               direct = dense_columns(tensor, get(tensor), cols).read](int first_row, int rows,
+                                                                       DType dtype, void* out) {
+    const bool scales = stored == DType::kFloat8 && dtype != stored;
+    (scales ? through_rows : direct)(first_row, rows, dtype, out);
+  };
+  return part;
+}
+
+MatrixSource Checkpoint::whole_matrix(const TensorSpec& tensor) const {
   if (is_noise_) return noise_matrix(tensor, noise_form(tensor));
   if (is_mxfp4(tensor)) {
     return stored_mx_matrix(tensor, get(tensor.name + kMxCodesSuffix),
@@ -266,13 +303,15 @@ MatrixSource Checkpoint::matrix(const TensorSpec& tensor) const {
 }
 
 std::vector<float> Checkpoint::floats(const TensorSpec& tensor) const {
-  std::vector<float> values(tensor.values());
-  const MatrixSource source = matrix(tensor);
+  std::vector<float> values(tensor.whole().values());
+  const MatrixSource source = whole_matrix(tensor.whole());
   source.read(0, source.rows, DType::kFloat32, values.data());
   if (is_noise_ && tensor.kind == TensorSpec::Kind::kScale) {
     for (float& value : values) value += 1;
   }
-  return values;
+  if (!tensor.cut) return values;
+  const auto first = values.begin() + tensor.cut->first_col;
+  return {first, first + tensor.cols};
 }
 
 }  // namespace warploom

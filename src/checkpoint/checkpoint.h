@@ -51,6 +51,8 @@ class Checkpoint {
   const StoredTensor* find(const std::string& name) const;
   const StoredTensor& get(const std::string& name) const;
   const StoredTensor& get(const TensorSpec& tensor) const;  // With its dtype and shape checked.
+  MatrixSource whole_matrix(const TensorSpec& tensor) const;
+  MatrixSource columns(const TensorSpec& tensor, Share cols) const;
   std::string scales_name(const TensorSpec& tensor) const;
   WeightScales scales(const TensorSpec& tensor) const;
   NoiseForm noise_form(const TensorSpec& tensor) const;

@@ -15,6 +15,14 @@ struct TensorPart {
   int period = 1;
 };
 
+// Where a rank's part lies in a tensor, and the size of the whole.
+struct TensorCut {
+  int first_row = 0;
+  int first_col = 0;
+  int rows = 0;
+  int cols = 0;
+};
+
 // A tensor that a model needs.
 struct TensorSpec {
   enum class Kind {
@@ -28,8 +36,12 @@ struct TensorSpec {
   int rows = 0;
   int cols = 0;
   std::optional<TensorPart> part;  // Only of kTransposed and kBias.
+  std::optional<TensorCut> cut;    // With it, `rows` and `cols` are the part's.
 
   size_t values() const { return static_cast<size_t>(rows) * cols; }
+  TensorSpec whole() const {
+    return cut ? TensorSpec{name, kind, cut->rows, cut->cols, part} : *this;
+  }
 };
 
 }  // namespace warploom

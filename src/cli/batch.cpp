@@ -223,7 +223,9 @@ void add_batch_command(CLI::App& app) {
       .add_option("-o,--output", arguments->output,
                   "A result on each line; an interrupted run goes on in its file")
       ->required();
-  command.callback([arguments] { batch(*arguments); });
+  command.callback([arguments] {
+    if (!ran_as_follower(arguments->model)) batch(*arguments);
+  });
 }
 
 }  // namespace warploom

@@ -318,7 +318,9 @@ void add_bench_command(CLI::App& app) {
   add_count(step, "--batch", arguments->requests, "Sequences");
   add_count(step, "--length", arguments->input_tokens, "Tokens in each prompt");
   add_common_arguments(step, *arguments);
-  step.callback([arguments] { bench_step(*arguments); });
+  step.callback([arguments] {
+    if (!ran_as_follower(arguments->model)) bench_step(*arguments);
+  });
 
   CLI::App& throughput = *bench.add_subcommand(
       "throughput", "Count output tokens a second over many requests, all submitted at once");
@@ -329,7 +331,9 @@ void add_bench_command(CLI::App& app) {
   amount.add_option("--cache-fills", arguments->cache_fills,
                     "As many requests as fill the KV cache so many times");
   add_common_arguments(throughput, *arguments);
-  throughput.callback([arguments] { bench_throughput(*arguments); });
+  throughput.callback([arguments] {
+    if (!ran_as_follower(arguments->model)) bench_throughput(*arguments);
+  });
 
   add_bench_serve_command(bench);
 }

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <cstdio>
 
 #include "engine/option_names.h"
@@ -52,7 +53,7 @@ void add_model_arguments(CLI::App& command, ModelArguments& arguments) {
              "Convert the weights to 8 bits while they load; int8 is for the CPU");
   add_choice(command, "--kv-cache-dtype", engine.float8_cache, float8_cache_names(),
              "Type of the KV cache; auto is that of --dtype");
-  command.add_option("--threads", engine.threads, "CPU threads that run the model");
+  command.add_option("--threads", engine.threads, "CPU threads that run the model, for each rank");
   command.add_option("--max-model-len", engine.max_model_len,
                      "Most tokens in a prompt and its reply");
   command.add_option("--max-num-seqs", engine.max_num_seqs, "Most sequences that run at once");
@@ -65,8 +66,26 @@ void add_model_arguments(CLI::App& command, ModelArguments& arguments) {
       ->capture_default_str();
   command.add_flag("--enable-prefix-caching,!--no-enable-prefix-caching",
                    engine.enable_prefix_caching, "Reuse the KV cache of a prefix seen before");
+  Parallelism& parallelism = engine.parallelism;
+  command.add_option("--tensor-parallel-size", parallelism.tensor, "Ranks that share each layer");
+  command.add_option("--pipeline-parallel-size", parallelism.pipeline,
+                     "Stages that each run some of the layers");
+  command.add_option("--data-parallel-size", parallelism.data,
+                     "Replicas that each take some of the requests");
+  command.add_flag("--enable-expert-parallel", parallelism.experts,
+                   "Give each rank some whole experts, and not a part of every one");
   command.add_flag("--random-weights", engine.random_weights,
                    "Fill the weights with noise; needs only config.json");
+}
+
+// A child of some other MPI program inherits its environment, so one rank ignores that.
+bool ran_as_follower(ModelArguments& arguments) {
+  EngineOptions& engine = arguments.engine;
+  const auto [tensor, pipeline, data, experts] = engine.parallelism;
+  if (std::max({tensor, pipeline, data}) > 1) engine.launch = mpi_launch();
+  if (engine.launch.process == 0) return false;
+  follow_engine(engine, [&] { return resolve(arguments).folder; });
+  return true;
 }
 
 EngineOptions resolve(const ModelArguments& arguments) {

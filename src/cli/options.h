@@ -19,6 +19,10 @@ struct ModelArguments {
 // Adds MODEL and the engine's flags. `arguments` must outlive the parsing of `command`.
 void add_model_arguments(CLI::App& command, ModelArguments& arguments);
 
+// First in each such subcommand. In every process of mpirun but the first, it runs that process's
+// ranks to their end and returns true: the subcommand then has nothing to do.
+bool ran_as_follower(ModelArguments& arguments);
+
 // The engine's options with the model's folder, downloaded first if need be.
 EngineOptions resolve(const ModelArguments& arguments);
 

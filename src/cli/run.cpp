@@ -109,6 +109,7 @@ void add_run_command(CLI::App& app) {
   command.add_option("--top-p", arguments->top_p, "Sample within this share of the probability");
   command.add_option("--seed", arguments->seed, "The same seed gives the same reply");
   command.callback([arguments] {
+    if (ran_as_follower(arguments->model)) return;
     if (const int status = run(*arguments); status != 0) throw CLI::RuntimeError(status);
   });
 }

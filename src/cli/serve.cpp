@@ -66,6 +66,10 @@ void serve(const ServeArguments& arguments, bool as_tgi) {
   std::signal(SIGPIPE, SIG_IGN);  // The reader of the log may leave.
 
   const AccessPolicy access = complete(arguments.access);
+  if (arguments.model.engine.launch.processes > 1 &&
+      (arguments.model.model.empty() || access.enable_admin)) {
+    throw InputError("under mpirun the model cannot change; give MODEL, without --enable-admin");
+  }
   HttpServer server(arguments.http);
   if (!server.is_local() && access.api_keys.empty()) {
     log(LogLevel::kWarning, "without --api-key, anyone who reaches {} can use it", server.url());
@@ -152,7 +156,7 @@ void add_serve_command(CLI::App& app) {
   command.callback([arguments, &command] {
     set_log_level(LogLevel::kInfo);
     const bool as_tgi = apply_tgi_flags(command);
-    serve(*arguments, as_tgi);
+    if (!ran_as_follower(arguments->model)) serve(*arguments, as_tgi);
   });
 }
 

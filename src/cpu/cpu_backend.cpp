@@ -9,6 +9,8 @@
 #include "base/error.h"
 #include "base/os.h"
 #include "base/thread_pool.h"
+#include "cpu/collectives.h"
+#include "cpu/expert_exchange.h"
 #include "cpu/kernels.h"
 #include "cpu/matrices.h"
 #include "cpu/paged_attention.h"
@@ -28,14 +30,17 @@ class CpuBackend final : public Backend {
       : options_(options),
         title_(instructions.title),
         kernels_(instructions.make_kernels(options, instructions.extensions)),
-        memory_bytes_(available_memory_bytes()),
+        memory_bytes_(static_cast<size_t>(options.memory_fraction *
+                                          static_cast<double>(available_memory_bytes()))),
         pool_(options.threads),
         weights_(options.dtype, kernels_),
         matrices_(kernels_),
         sampler_(options, kernels_),
         products_(kernels_, pool_),
         router_(options.experts, kernels_, pool_),
-        attention_(options_, kernels_, pool_, matrices_) {}
+        attention_(options_, kernels_, pool_, matrices_) {
+    if (options.peers.experts.size() > 1) exchange_.emplace(options_, kernels_, matrices_, router_);
+  }
 
   std::string description() const override {
     return fmt::format("CPU, {}, {} thread{}", title_, pool_.threads(),
@@ -160,7 +165,11 @@ class CpuBackend final : public Backend {
 
   void linear(Rows rows, const Linear& linear, const Matrix& in, const Matrix& out) override {
     if (rows == Rows::kRouted) {
-      products_.multiply(static_cast<const PackedExperts&>(linear), router_.expert_rows(), in, out);
+      products_.multiply(static_cast<const PackedExperts&>(linear), expert_rows(), in, out);
+    } else if (packed(linear).adds) {
+      add_over_ranks(count_of(rows), out, [&](const Matrix& sum) {
+        products_.multiply(packed(linear), count_of(rows), in, sum);
+      });
     } else {
       products_.multiply(packed(linear), count_of(rows), in, out);
     }
@@ -179,14 +188,41 @@ class CpuBackend final : public Backend {
     quantize(Rows::kTokens, out);
   }
 
-  void route(Rows rows, const Routing& routing, const Matrix& logits) override {
-    router_.route(count_of(rows), routing, logits);
+  Matrix own_columns(const Matrix& matrix) const override {
+    return columns_for(peers().tensor, peers().tensor.index(), matrix);
   }
 
-  void dispatch(const Matrix& in, const Matrix& routed) override { router_.dispatch(in, routed); }
+  void share_columns(Rows rows, const Matrix& matrix) override {
+    cpu::share_columns(peers().tensor, matrix, count_of(rows));
+  }
+
+  void send_on(const Matrix& residual) override {
+    const Group& stages = peers().pipeline;
+    send_rows(stages, stages.index() + 1, residual, {0, count_of(Rows::kTokens)});
+  }
+
+  void take_over(const Matrix& residual) override {
+    const Group& stages = peers().pipeline;
+    receive_rows(stages, stages.index() - 1, residual, {0, count_of(Rows::kTokens)});
+  }
+
+  void route(Rows rows, const Routing& routing, const Matrix& logits) override {
+    const int count = routed_tokens_ = count_of(rows);
+    router_.route(count, exchange_ ? share_of(count, peers().tensor) : Share{0, count}, routing,
+                  logits);
+  }
+
+  void dispatch(const Matrix& in, const Matrix& routed) override {
+    exchange_ ? exchange_->dispatch(in, routed) : router_.dispatch(in, routed);
+  }
 
   void combine(const Matrix& routed, const Matrix& residual) override {
-    router_.combine(routed, residual);
+    if (exchange_) {
+      exchange_->combine(routed, residual);
+      return share_rows(peers().tensor, residual, routed_tokens_);
+    }
+    add_over_ranks(routed_tokens_, residual,
+                   [&](const Matrix& sum) { router_.combine(routed, sum); });
   }
 
   void sample(const Matrix& logits) override { logits_ = logits; }
@@ -204,13 +240,32 @@ class CpuBackend final : public Backend {
     return static_cast<const PackedLinear&>(linear);
   }
 
+  const Peers& peers() const { return options_.peers; }
+
+  const ExpertRows& expert_rows() const {
+    return exchange_ ? exchange_->expert_rows() : router_.expert_rows();
+  }
+
+  // `add` adds this rank's part to the matrix that it is given.
+  template <typename Add>
+  void add_over_ranks(int rows, const Matrix& sum, const Add& add) {
+    if (peers().tensor.size() == 1) return add(sum);
+    if (partial_.cols != sum.cols) {
+      partial_ = matrices_.allocate(options_.limits.rows, sum.cols, DType::kFloat32);
+    }
+    std::fill(row_floats(partial_, 0), row_floats(partial_, rows), 0.0F);
+    add(partial_);
+    add_partials(peers().tensor, kernels_, partial_, sum, rows);
+  }
+
   int capacity_of(Rows rows) const {
-    if (rows == Rows::kRouted) return options_.limits.rows * options_.experts.top_k;
+    const int replicas = ceil_div(peers().experts.size(), peers().tensor.size());
+    if (rows == Rows::kRouted) return replicas * options_.limits.rows * options_.experts.top_k;
     return rows == Rows::kTokens ? options_.limits.rows : options_.limits.outputs;
   }
 
   int count_of(Rows rows) const {
-    if (rows == Rows::kRouted) return router_.routed_rows();
+    if (rows == Rows::kRouted) return expert_rows().rows();
     return static_cast<int>(rows == Rows::kTokens ? places_.size() : step_->outputs.size());
   }
 
@@ -246,11 +301,14 @@ class CpuBackend final : public Backend {
   Products products_;
   Router router_;
   PagedAttention attention_;
+  std::optional<ExpertExchange> exchange_;  // Where other ranks hold other experts.
+  Matrix partial_;                          // This rank's part of a sum over tensor ranks.
   std::function<void()> forward_;
 
   // Valid inside `submit`.
   const Step* step_ = nullptr;
   std::vector<Place> places_;
+  int routed_tokens_ = 0;  // Of the last `route`.
 
   Matrix logits_;                 // Without data if `forward` does not sample.
   std::optional<Step> deferred_;  // The last step, until it has its masks.

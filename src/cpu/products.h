@@ -23,6 +23,7 @@ class ExpertRows {
   void append(int expert, Range rows);
 
   const std::vector<Block>& blocks() const { return blocks_; }
+  int rows() const { return blocks_.empty() ? 0 : blocks_.back().rows.end; }
   int cost() const { return cost_; }  // Of one panel of every block.
 
  private:

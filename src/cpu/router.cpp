@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bitset>
 #include <cmath>
 #include <limits>
 #include <numeric>
@@ -95,33 +96,37 @@ void Router::choose(const Routing& routing, const float* logits, Choice* choices
   }
 }
 
-void Router::route(int rows, const Routing& routing, const Matrix& logits) {
+void Router::route(int rows, Share own, const Routing& routing, const Matrix& logits) {
   const int top_k = shape_.top_k;
-  rows_ = rows;
+  own_ = own;
   choices_.resize(static_cast<size_t>(rows) * top_k);
-  sources_.resize(choices_.size());
   for_each_row(pool_, rows, 4,
                [&](int row) { choose(routing, row_floats(logits, row), &choices_[row * top_k]); });
+  std::bitset<kMaxExperts> touched;
+  for (const Choice& choice : choices_) touched.set(choice.expert);
+  load_.touched += static_cast<int64_t>(touched.count());
+  if (rows > 0) ++load_.routings;
 
   // A counting sort: each expert's count of rows becomes its next free row.
+  const Share choices = own.times(top_k);
   std::array<int, kMaxExperts> next{};
-  for (const Choice& choice : choices_) ++next[choice.expert];
+  for (int i = choices.first; i < choices.end(); ++i) ++next[choices_[i].expert];
+  first_rows_.assign(1, 0);
   expert_rows_.clear();
-  for (int expert = 0, first = 0; expert < shape_.experts; ++expert) {
-    const int count = std::exchange(next[expert], first);
-    expert_rows_.append(expert, {first, first + count});
-    first += count;
-    if (count > 0) ++load_.touched;
+  for (int expert = 0; expert < shape_.experts; ++expert) {
+    const int first = first_rows_.back();
+    first_rows_.push_back(first + std::exchange(next[expert], first));
+    expert_rows_.append(expert, {first, first_rows_.back()});
   }
-  for (int i = 0; i < routed_rows(); ++i) {
+  sources_.resize(choices.count);
+  for (int i = choices.first; i < choices.end(); ++i) {
     choices_[i].routed_row = next[choices_[i].expert]++;
     sources_[choices_[i].routed_row] = i / top_k;
   }
-  if (rows > 0) ++load_.routings;
 }
 
 void Router::dispatch(const Matrix& in, const Matrix& routed) {
-  for_each_row(pool_, routed_rows(), 4, [&](int row) {
+  for_each_row(pool_, expert_rows_.rows(), 4, [&](int row) {
     convert(rows_from(in, sources_[row]).data, in.dtype, rows_from(routed, row).data, routed.dtype,
             routed.cols);
     if (routed.codes.data != nullptr) kernels_.quantize_row(routed, row);
@@ -129,7 +134,8 @@ void Router::dispatch(const Matrix& in, const Matrix& routed) {
 }
 
 void Router::combine(const Matrix& routed, const Matrix& residual) {
-  for_each_row(pool_, rows_, 1, [&](int row) {
+  for_each_row(pool_, own_.count, 1, [&](int index) {
+    const int row = own_.first + index;
     for (const Choice& choice : std::span(choices_).subspan(row * shape_.top_k, shape_.top_k)) {
       kernels_.add_scaled(row_floats(routed, choice.routed_row), choice.weight, residual.cols,
                           row_floats(residual, row));

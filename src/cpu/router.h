@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "base/thread_pool.h"
@@ -13,12 +14,12 @@ class Router {
  public:
   Router(ExpertsShape shape, const Kernels& kernels, ThreadPool& pool);
 
-  // As Backend's.
-  void route(int rows, const Routing& routing, const Matrix& logits);
+  // As Backend's, but that only the `own` rows are dispatched and combined.
+  void route(int rows, Share own, const Routing& routing, const Matrix& logits);
   void dispatch(const Matrix& in, const Matrix& routed);
   void combine(const Matrix& routed, const Matrix& residual);
 
-  int routed_rows() const { return static_cast<int>(sources_.size()); }
+  std::span<const int> first_rows() const { return first_rows_; }  // [experts + 1]
   const ExpertRows& expert_rows() const { return expert_rows_; }
   ExpertLoad load() const { return load_; }
 
@@ -34,9 +35,10 @@ class Router {
   ExpertsShape shape_;
   const Kernels& kernels_;
   ThreadPool& pool_;
-  int rows_ = 0;
+  Share own_;
   std::vector<Choice> choices_;  // [rows, top_k]
   std::vector<int> sources_;     // For each routed row, the row that it copies.
+  std::vector<int> first_rows_;
   ExpertRows expert_rows_;
   ExpertLoad load_;
 };

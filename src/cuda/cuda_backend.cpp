@@ -231,6 +231,12 @@ class CudaBackend final : public Backend {
     latents_->launch(stream_, steps_.device_step(), graph_, {layer, queries, latents, angles, out});
   }
 
+  // make_cuda_backend refuses peers.
+  Matrix own_columns(const Matrix& matrix) const override { return matrix; }
+  void share_columns(Rows, const Matrix&) override {}
+  void send_on(const Matrix&) override { throw Error("the GPU has no next stage"); }
+  void take_over(const Matrix&) override { throw Error("the GPU has no stage before it"); }
+
   void route(Rows rows, const Routing& routing, const Matrix& logits) override {
     experts_->route(stream_, count_of(rows), max_rows(rows), routing, logits);
   }

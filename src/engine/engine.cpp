@@ -7,33 +7,22 @@
 #include "engine/validation.h"
 
 namespace warploom {
-namespace {
-
-Worker worker_of(Backend& backend) {
-  return {.steps_in_flight = backend.steps_in_flight(),
-          .submit = [&backend](const Step& step) { backend.submit(step); },
-          .sample_masked =
-              [&backend](std::span<const MaskWord> masks) { backend.sample_masked(masks); },
-          .wait = [&backend] { return backend.wait(); },
-          .expert_load = [&backend] { return backend.expert_load(); }};
-}
-
-}  // namespace
 
 struct Engine::Parts {
-  explicit Parts(const EngineOptions& options)
-      : loaded(load_model(options)), loop(loaded.scheduling, worker_of(*loaded.backend)) {}
+  explicit Parts(LoadedModel loaded)
+      : info(std::move(loaded.info)), loop(loaded.scheduling, std::move(loaded.worker)) {}
 
-  LoadedModel loaded;
-  Loop loop;  // Stops before the model goes.
+  EngineInfo info;
+  Loop loop;
 };
 
-Engine::Engine(const EngineOptions& options) : parts_(std::make_unique<Parts>(options)) {}
+Engine::Engine(const EngineOptions& options)
+    : parts_(std::make_unique<Parts>(load_model(options))) {}
 
 // Sinks may call the engine while the loop ends, so parts_ must keep its value until then.
 Engine::~Engine() { parts_->loop.stop(); }
 
-const EngineInfo& Engine::info() const { return parts_->loaded.info; }
+const EngineInfo& Engine::info() const { return parts_->info; }
 
 EngineStats Engine::stats() const { return parts_->loop.stats(); }
 

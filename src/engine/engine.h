@@ -10,7 +10,9 @@
 #include <vector>
 
 #include "backend/experts.h"
+#include "backend/parallel.h"
 #include "base/dtype.h"
+#include "comm/launch.h"
 #include "models/model.h"
 #include "scheduler/request.h"
 #include "scheduler/stats.h"
@@ -35,11 +37,14 @@ struct EngineOptions {
   std::optional<int> threads;
   double gpu_memory_utilization = 0.95;
   bool enable_prefix_caching = true;
+  // The sizes above are for each replica, and the threads for each rank.
+  Parallelism parallelism;
+  Launch launch;  // With several processes, the first has the engine and the others follow it.
   // May change the end tokens of the configs. Called once the weights have loaded.
   std::function<void(std::vector<TokenId>&)> correct_end_tokens;
 };
 
-// What the options came to.
+// What the options came to. Sequences and cache are summed over the replicas.
 struct EngineInfo {
   ModelInfo model;
   std::string device;
@@ -93,5 +98,9 @@ class Engine {
   struct Parts;
   std::unique_ptr<Parts> parts_;
 };
+
+// Runs a later process's ranks until the first one's engine is destroyed. `find` gives the model's
+// folder, and is called once the first process has found its own.
+void follow_engine(EngineOptions options, const std::function<std::filesystem::path()>& find);
 
 }  // namespace warploom

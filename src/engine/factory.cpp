@@ -1,56 +1,17 @@
-// The one place that names the back ends.
 #include "engine/factory.h"
 
 #include <algorithm>
 #include <chrono>
-#include <optional>
+#include <functional>
+#include <memory>
 #include <string>
 #include <utility>
 
-#include "base/error.h"
 #include "base/log.h"
-#include "cpu/cpu_backend.h"
-#include "cuda/cuda_backend.h"
-#include "engine/memory_plan.h"
+#include "engine/crew.h"
 
 namespace warploom {
 namespace {
-
-struct OpenDevice {
-  Device device;
-  BackendOptions options;
-  std::unique_ptr<Backend> backend;
-};
-
-// Nothing if the CPU is to run the model instead.
-std::optional<OpenDevice> open_gpu(const EngineOptions& options, const ModelInfo& model) {
-  if (options.device == Device::kCpu) return std::nullopt;
-  const bool required = options.device == Device::kCuda;
-  if (options.quantization == Quantization::kInt8) {
-    if (!required) return std::nullopt;
-    throw InputError(
-        "--quantization int8 runs only on the CPU; use --quantization fp8 or --device cpu");
-  }
-  if (const auto reason = cuda_unavailable()) {
-    if (required) throw InputError("--device cuda cannot be used: {}", *reason);
-    return std::nullopt;
-  }
-  const BackendOptions planned = plan_backend(options, model, Device::kCuda);
-  try {
-    return OpenDevice{Device::kCuda, planned, make_cuda_backend(planned)};
-  } catch (const InputError& error) {
-    if (required) throw;
-    log(LogLevel::kWarning, "running on the CPU, as the GPU cannot run this model: {}",
-        error.what());
-    return std::nullopt;
-  }
-}
-
-OpenDevice open_device(const EngineOptions& options, const ModelInfo& model) {
-  if (auto gpu = open_gpu(options, model)) return std::move(*gpu);
-  const BackendOptions planned = plan_backend(options, model, Device::kCpu);
-  return {Device::kCpu, planned, make_cpu_backend(planned)};
-}
 
 Quantization quantization_of(const EngineOptions& options, const ModelInfo& model) {
   if (options.quantization != Quantization::kNone) return options.quantization;
@@ -94,41 +55,76 @@ void log_loaded(const EngineOptions& options, const EngineInfo& info, double sec
       info.max_num_batched_tokens);
 }
 
+struct Started {
+  RankPlan plan;
+  std::string device;
+  Worker worker;
+};
+
+// One rank runs on the engine's own thread.
+Started start_alone(const EngineOptions& options, const Model& model) {
+  const auto rank = std::make_shared<Rank>(options, model, Peers{});
+  rank->start(rank->plan().cache.pages);
+  return {rank->plan(),
+          rank->backend().description(),
+          {.steps_in_flight = rank->plan().steps_in_flight,
+           .submit = [rank](int, const Step& step) { rank->backend().submit(step); },
+           .sample_masked = [rank](int, auto masks) { rank->backend().sample_masked(masks); },
+           .wait = [rank] { return StepResults{0, rank->backend().wait()}; },
+           .expert_load = [rank] { return rank->backend().expert_load(); }}};
+}
+
+Started start_crew(const EngineOptions& options, std::shared_ptr<const Model> model) {
+  const Parallelism& parallelism = options.parallelism;
+  const auto crew = std::make_shared<Crew>(options, std::move(model));
+  const LoadReport all = crew->await_loading();
+  crew->start(all.plan.cache.pages);
+  return {all.plan,
+          all.device,
+          {.steps_in_flight =
+               parallelism.pipeline > 1 ? parallelism.pipeline : all.plan.steps_in_flight,
+           .replicas = parallelism.data,
+           .in_lockstep = parallelism.experts,
+           .submit = std::bind_front(&Crew::submit, crew),
+           .sample_masked = std::bind_front(&Crew::sample_masked, crew),
+           .wait = std::bind_front(&Crew::wait, crew),
+           .expert_load = std::bind_front(&Crew::expert_load, crew)}};
+}
+
 }  // namespace
 
 LoadedModel load_model(const EngineOptions& options) {
   const auto start = std::chrono::steady_clock::now();
-  const Model model(options.folder, options.random_weights);
-  auto [device, planned, backend] = open_device(options, model.info());
+  check_parallel_options(options);
+  const auto model = std::make_shared<const Model>(options.folder, options.random_weights);
+  const Parallelism& parallelism = options.parallelism;
+  model->check(parallelism);
+  auto [plan, device, worker] =
+      parallelism.ranks() == 1 ? start_alone(options, *model) : start_crew(options, model);
 
-  check_weights_fit(model.info(), planned.dtype, options.quantization, device,
-                    backend->free_bytes());
-  std::unique_ptr<Decoder> decoder = model.load(*backend, options.quantization);
-  const CachePlan cache = plan_cache(options, planned, device, backend->free_bytes());
-  backend->start(cache.pages, [&decoder = *decoder] { decoder.forward(); });
-
-  SchedulerOptions scheduling{.limits = planned.limits,
-                              .pages = cache.pages,
-                              .idle_budget = cache.idle_budget,
+  SchedulerOptions scheduling{.limits = plan.limits,
+                              .pages = plan.cache.pages,
+                              .idle_budget = plan.cache.idle_budget,
                               .prefix_caching = options.enable_prefix_caching,
-                              .prompt_context_tokens = backend->prompt_context_tokens(),
-                              .row_tile = backend->row_tile(),
-                              .end_tokens = end_tokens_of(options, model.info()),
-                              .vocabulary = model.info().vocabulary};
-  scheduling.limits.sequence_tokens = cache.context_tokens;
-  EngineInfo info{.model = model.info(),
-                  .device = backend->description(),
-                  .dtype = planned.dtype,
-                  .quantization = quantization_of(options, model.info()),
-                  .cache_dtype = planned.cache_dtype(),
-                  .max_model_len = cache.context_tokens,
-                  .max_num_seqs = planned.limits.slots,
-                  .max_num_batched_tokens = planned.limits.rows,
-                  .kv_cache_tokens = int64_t{cache.pages} * kPageTokens,
+                              .prompt_context_tokens = plan.prompt_context_tokens,
+                              .row_tile = plan.row_tile,
+                              .stages = parallelism.pipeline,
+                              .end_tokens = end_tokens_of(options, model->info()),
+                              .vocabulary = model->info().vocabulary};
+  scheduling.limits.sequence_tokens = plan.cache.context_tokens;
+  EngineInfo info{.model = model->info(),
+                  .device = std::move(device),
+                  .dtype = plan.dtype,
+                  .quantization = quantization_of(options, model->info()),
+                  .cache_dtype = plan.cache_dtype,
+                  .max_model_len = plan.cache.context_tokens,
+                  .max_num_seqs = parallelism.data * plan.limits.slots,
+                  .max_num_batched_tokens = plan.limits.rows,
+                  .kv_cache_tokens = int64_t{plan.cache.pages} * kPageTokens * parallelism.data,
                   .end_tokens = scheduling.end_tokens};
   log_loaded(options, info,
              std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
-  return {std::move(backend), std::move(decoder), std::move(info), std::move(scheduling)};
+  return {std::move(worker), std::move(info), std::move(scheduling)};
 }
 
 }  // namespace warploom

@@ -1,23 +1,18 @@
 #pragma once
 
-#include <memory>
-
-#include "backend/backend.h"
 #include "engine/engine.h"
-#include "layers/decoder.h"
+#include "engine/worker.h"
 #include "scheduler/scheduler.h"
 
 namespace warploom {
 
-// A model on its device, with its cache, ready for steps.
+// A model on its devices, with its cache, ready for steps.
 struct LoadedModel {
-  std::unique_ptr<Backend> backend;
-  std::unique_ptr<Decoder> decoder;
+  Worker worker;  // It owns them.
   EngineInfo info;
   SchedulerOptions scheduling;
 };
 
-// Chooses the device and whatever else the options leave open.
 LoadedModel load_model(const EngineOptions& options);
 
 }  // namespace warploom

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/os.h"
+#include "scheduler/replicas.h"
 
 namespace warploom {
 namespace {
@@ -24,18 +25,25 @@ bool try_sink(const EventSink& sink, RequestId id, Event event) {
   }
 }
 
+std::deque<Scheduler> make_schedulers(const SchedulerOptions& options, int count) {
+  std::deque<Scheduler> schedulers;
+  while (std::ssize(schedulers) < count) schedulers.emplace_back(options);
+  return schedulers;
+}
+
 }  // namespace
 
-Loop::Loop(SchedulerOptions options, Worker worker)
+Loop::Loop(const SchedulerOptions& options, Worker worker)
     : mask_words_(mask_words(options.vocabulary)),
-      scheduler_(std::move(options)),
       worker_(std::move(worker)),
+      schedulers_(make_schedulers(options, worker_.replicas)),
+      later_masks_(worker_.replicas),
       mask_threads_(mask_threads(),
                     [this](int index) {
-                      scheduler_.fill_mask(
+                      schedulers_[masked_replica_].fill_mask(
                           index, std::span(masks_).subspan(index * mask_words_, mask_words_));
                     }),
-      stats_{scheduler_.stats(), {}},
+      stats_{summed_stats(schedulers_), {}},
       thread_([this] { run(); }) {}
 
 void Loop::stop() {
@@ -88,8 +96,9 @@ std::chrono::steady_clock::duration Loop::stalled_for() const {
 void Loop::run() {
   try {
     while (take_mail()) advance();
+    for (const auto& [id, receiver] : receivers_) schedulers_[receiver.replica].cancel(id);
     finish_all({.finish = FinishReason::kCancelled});
-    for (int step = 0; step < scheduler_.steps_in_flight(); ++step) worker_.wait();
+    while (has_steps_in_flight()) retire_step();
   } catch (const std::exception& error) {
     log(LogLevel::kError, "the engine has stopped: {}", error.what());
     {
@@ -107,7 +116,7 @@ bool Loop::take_mail() {
   {
     std::unique_lock lock(mutex_);
     has_mail_.wait(lock, [&] {
-      return stopping_ || !scheduler_.idle() || !arrivals_.empty() || !cancellations_.empty();
+      return stopping_ || !idle() || !arrivals_.empty() || !cancellations_.empty();
     });
     if (stopping_) return false;
     arrivals.swap(arrivals_);
@@ -117,41 +126,82 @@ bool Loop::take_mail() {
   for (Arrival& arrival : arrivals)
     receivers_[arrival.id].sink = std::move(arrival.submission.sink);
   for (Arrival& arrival : arrivals) {
-    scheduler_.add(arrival.id, std::move(arrival.submission.request));
+    Request& request = arrival.submission.request;
+    const int replica = receivers_[arrival.id].replica = choose_replica(schedulers_, request);
+    schedulers_[replica].add(arrival.id, std::move(request));
   }
   std::vector<RequestEvent> cancelled;
   for (const RequestId id : cancellations) {
-    if (auto event = scheduler_.cancel(id)) cancelled.push_back({id, std::move(*event)});
+    const auto found = receivers_.find(id);
+    if (found == receivers_.end()) continue;
+    if (auto event = schedulers_[found->second.replica].cancel(id)) {
+      cancelled.push_back({id, std::move(*event)});
+    }
   }
   if (!cancelled.empty()) publish_stats();
   deliver(cancelled);
   return true;
 }
 
-// The worker already has step N + 1 while step N is awaited, retired and delivered. A step's masks
-// are filled as soon as the one before has retired, while its own forward pass runs.
+bool Loop::idle() const { return std::ranges::all_of(schedulers_, &Scheduler::idle); }
+
+bool Loop::has_steps_in_flight() const {
+  return std::ranges::any_of(schedulers_, [](const auto& it) { return it.steps_in_flight() > 0; });
+}
+
+// The worker already has step N + 1 while step N is awaited, retired and delivered.
 void Loop::advance() {
-  int later_masks = 0;  // Of step N + 1.
-  while (scheduler_.steps_in_flight() < worker_.steps_in_flight) {
-    const Step* step = scheduler_.plan();
-    if (step == nullptr) break;
-    for (const RequestId id : scheduler_.started()) receivers_.at(id).scheduled = Clock::now();
-    const bool is_oldest = scheduler_.steps_in_flight() == 1;
-    start_masks(is_oldest ? step->masks : 0);
-    worker_.submit(*step);
-    finish_masks();
-    if (!is_oldest) later_masks = step->masks;
+  while (submit_steps()) {
   }
-  if (scheduler_.idle()) return;
-  if (scheduler_.steps_in_flight() == 0) throw Error("requests wait, but no step can be planned");
-  const std::span<RequestEvent> events = scheduler_.retire(worker_.wait());
+  if (idle()) return;
+  if (!has_steps_in_flight()) throw Error("requests wait, but no step can be planned");
+  retire_step();
+}
+
+// One for each replica that has room and work. Returns whether there was any.
+bool Loop::submit_steps() {
+  const auto has_room = [&](const Scheduler& scheduler) {
+    return scheduler.steps_in_flight() < worker_.steps_in_flight;
+  };
+  if (worker_.in_lockstep && !std::ranges::all_of(schedulers_, has_room)) return false;
+  std::vector<int> without_step;
+  for (int replica = 0; replica < worker_.replicas; ++replica) {
+    Scheduler& scheduler = schedulers_[replica];
+    if (const Step* step = has_room(scheduler) ? scheduler.plan() : nullptr) {
+      submit_step(replica, *step);
+    } else {
+      without_step.push_back(replica);
+    }
+  }
+  if (std::ssize(without_step) == worker_.replicas) return false;
+  for (const int replica : without_step) {
+    if (worker_.in_lockstep) submit_step(replica, schedulers_[replica].plan_nothing());
+  }
+  return true;
+}
+
+// A step's masks are filled as soon as the tokens before them are known, while its forward pass
+// runs.
+void Loop::submit_step(int replica, const Step& step) {
+  const Scheduler& scheduler = schedulers_[replica];
+  for (const RequestId id : scheduler.started()) receivers_.at(id).scheduled = Clock::now();
+  if (!scheduler.knows_last_tokens()) later_masks_[replica] = step.masks;
+  start_masks(replica, scheduler.knows_last_tokens() ? step.masks : 0);
+  worker_.submit(replica, step);
+  finish_masks();
+}
+
+void Loop::retire_step() {
+  const auto [replica, samples] = worker_.wait();
+  const std::span<RequestEvent> events = schedulers_[replica].retire(samples);
   publish_stats();
-  start_masks(later_masks);
+  start_masks(replica, std::exchange(later_masks_[replica], 0));
   deliver(events);
   finish_masks();
 }
 
-void Loop::start_masks(int count) {
+void Loop::start_masks(int replica, int count) {
+  masked_replica_ = replica;
   masks_.resize(count * mask_words_);
   if (count > 0) mask_threads_.start(count);
 }
@@ -159,17 +209,17 @@ void Loop::start_masks(int count) {
 void Loop::finish_masks() {
   if (masks_.empty()) return;
   mask_threads_.finish();
-  worker_.sample_masked(masks_);
+  worker_.sample_masked(masked_replica_, masks_);
 }
 
 // Before events are delivered: whoever has seen one sees the statistics as they were after it.
 void Loop::publish_stats() {
-  const EngineStats stats{scheduler_.stats(), worker_.expert_load()};
+  const EngineStats stats{summed_stats(schedulers_), worker_.expert_load()};
   const std::scoped_lock lock(mutex_);
   stats_ = stats;
   stats_.waiting += static_cast<int>(arrivals_.size());
   busy_since_.reset();
-  if (!scheduler_.idle() || !arrivals_.empty()) busy_since_ = Clock::now();
+  if (!idle() || !arrivals_.empty()) busy_since_ = Clock::now();
 }
 
 void Loop::deliver(std::span<RequestEvent> events) {

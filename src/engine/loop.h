@@ -2,7 +2,7 @@
 
 #include <chrono>
 #include <condition_variable>
-#include <functional>
+#include <deque>
 #include <mutex>
 #include <optional>
 #include <span>
@@ -13,24 +13,16 @@
 
 #include "engine/engine.h"
 #include "engine/mask_threads.h"
+#include "engine/worker.h"
 #include "scheduler/scheduler.h"
 
 namespace warploom {
 
-// What runs steps: a back end with its model. The members are as in Backend.
-struct Worker {
-  int steps_in_flight = 1;  // Or 2.
-  std::function<void(const Step&)> submit;
-  std::function<void(std::span<const MaskWord>)> sample_masked;
-  std::function<std::span<const SampleResult>()> wait;
-  std::function<ExpertLoad()> expert_load;
-};
-
-// The engine's thread: it moves requests into the scheduler, steps to the worker, and events to
-// their sinks. The methods are as in Engine, for requests that have been validated.
+// The engine's thread: it moves requests into a replica's scheduler, steps to the worker, and
+// events to their sinks. The methods are as in Engine, for requests that have been validated.
 class Loop {
  public:
-  Loop(SchedulerOptions options, Worker worker);
+  Loop(const SchedulerOptions& options, Worker worker);
   ~Loop() { stop(); }
   Loop(const Loop&) = delete;
   Loop& operator=(const Loop&) = delete;
@@ -48,6 +40,7 @@ class Loop {
 
   struct Receiver {
     EventSink sink;
+    int replica = 0;
     std::optional<Clock::time_point> scheduled;
   };
 
@@ -58,8 +51,13 @@ class Loop {
 
   void run();
   bool take_mail();
+  bool idle() const;
+  bool has_steps_in_flight() const;
   void advance();
-  void start_masks(int count);
+  bool submit_steps();
+  void submit_step(int replica, const Step& step);
+  void retire_step();
+  void start_masks(int replica, int count);
   void finish_masks();
   void publish_stats();
   void deliver(std::span<RequestEvent> events);
@@ -67,11 +65,13 @@ class Loop {
 
   // The thread's own.
   size_t mask_words_;
-  Scheduler scheduler_;
   Worker worker_;
+  std::deque<Scheduler> schedulers_;  // These two, for each replica.
+  std::vector<int> later_masks_;      // Of the step after its oldest.
   std::unordered_map<RequestId, Receiver> receivers_;
   std::vector<MaskWord> masks_;
-  MaskThreads mask_threads_;  // They use the scheduler and masks_ from start_masks to finish_masks.
+  int masked_replica_ = 0;
+  MaskThreads mask_threads_;  // They use its scheduler and masks_ from start_masks to finish_masks.
 
   // Shared. No sink is called or destroyed under the mutex.
   mutable std::mutex mutex_;

@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "base/math.h"
 #include "base/os.h"
+#include "comm/mesh.h"
 #include "scheduler/sequence.h"
 
 namespace warploom {
@@ -97,6 +98,20 @@ int default_pages(const StepLimits& limits, Device device, int64_t free_pages) {
 
 }  // namespace
 
+void check_parallel_options(const EngineOptions& options) {
+  const auto [tensor, pipeline, data, experts] = options.parallelism;
+  check_count<int>("--tensor-parallel-size", tensor, kMaxRanks);
+  check_count<int>("--pipeline-parallel-size", pipeline, kMaxRanks);
+  check_count<int>("--data-parallel-size", data, kMaxRanks);
+  const int ranks = options.parallelism.ranks();
+  check_count<int>("the product of the parallel sizes", ranks, kMaxRanks);
+  if (ranks % options.launch.processes == 0) return;
+  throw InputError(
+      "mpirun started {} processes for {} ranks; give it a divisor of the product of the parallel "
+      "sizes",
+      options.launch.processes, ranks);
+}
+
 BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model, Device device) {
   check_options(options, model);
   const StepDefaults defaults = device == Device::kCuda ? kGpuStep : kCpuStep;
@@ -104,6 +119,8 @@ BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model
       options.max_num_seqs.value_or(std::clamp(options.least_num_seqs, defaults.slots, kMaxSlots));
   const bool narrows = device == Device::kCuda && model.stored_dtype == DType::kFloat32;
   const DType dtype = options.dtype.value_or(narrows ? DType::kFloat16 : model.stored_dtype);
+  const int host_ranks =
+      options.parallelism.ranks() / options.launch.processes * options.launch.on_this_host;
   BackendOptions planned{
       .dtype = dtype,
       .float8_cache = options.float8_cache,
@@ -115,8 +132,9 @@ BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model
       .query_heads = model.query_heads,
       .vocabulary = model.vocabulary,
       .experts = model.experts,
-      .threads = options.threads.value_or(usable_cores()),
-      .memory_fraction = options.gpu_memory_utilization};
+      .threads = options.threads.value_or(std::max(usable_cores() / host_ranks, 1)),
+      .memory_fraction =
+          device == Device::kCuda ? options.gpu_memory_utilization : 1.0 / host_ranks};
   if (options.kv_cache_tokens) {
     int& longest = planned.limits.sequence_tokens;
     longest = context_within(requested_pages(*options.kv_cache_tokens),

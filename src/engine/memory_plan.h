@@ -11,6 +11,10 @@ namespace warploom {
 
 // `device` is kCpu or kCuda throughout.
 
+// What needs no model. Nothing else may use the number of ranks before it.
+void check_parallel_options(const EngineOptions& options);
+
+// `model` is the rank's shard.
 BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model, Device device);
 
 // Before any weight is read.

@@ -1,5 +1,6 @@
 #include "layers/decoder.h"
 
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -28,18 +29,54 @@ AnyAttention pack_attention(const LayerSpec& layer, const ModelShape& shape, int
                         activations);
 }
 
+// From token ids to the residual.
+struct Entry {
+  Entry(const ModelSpec& spec, const Packer& packer)
+      : tokens(spec.tied ? packer.head(spec.token_embedding, true)
+                         : packer.embedding(spec.token_embedding)),
+        positions(spec.position_embedding ? &packer.embedding(*spec.position_embedding) : nullptr) {
+  }
+
+  void forward(Backend& backend, const Matrix& residual) const {
+    backend.embed(tokens, positions, backend.own_columns(residual));
+    backend.share_columns(Rows::kTokens, residual);
+  }
+
+  const Linear& tokens;
+  const Linear* positions;
+};
+
+// From the residual of the outputs to their samples.
+struct Exit {
+  Exit(const ModelSpec& spec, const Packer& packer, Backend& backend, const Linear& weight)
+      : norm(packer.norm(spec.final_norm)),
+        head(weight),
+        residual(backend.allocate(Rows::kOutputs, spec.shape.hidden, Role::kHidden)),
+        normed(packer.input_for(
+            head, backend.allocate(Rows::kOutputs, spec.shape.hidden, Role::kLinearInput),
+            Writer::kNorm)),
+        logits(backend.allocate(Rows::kOutputs, spec.shape.vocabulary, Role::kFloat32)) {}
+
+  void forward(Backend& backend) const {
+    backend.normalize(Rows::kOutputs, norm, residual, normed);
+    backend.linear(Rows::kOutputs, head, normed, backend.own_columns(logits));
+    backend.share_columns(Rows::kOutputs, logits);
+    backend.sample(logits);
+  }
+
+  Norm norm;
+  const Linear& head;
+  Matrix residual;
+  Matrix normed;
+  Matrix logits;
+};
+
 }  // namespace
 
 struct Decoder::Packed {
   Packed(const ModelSpec& spec, const Packer& packer, Backend& device)
-      : backend(device),
-        activations(spec, device),
-        gathered(device.allocate(Rows::kOutputs, spec.shape.hidden, Role::kHidden)),
-        final_hidden(device.allocate(Rows::kOutputs, spec.shape.hidden, Role::kLinearInput)),
-        logits(device.allocate(Rows::kOutputs, spec.shape.vocabulary, Role::kFloat32)),
-        tokens(spec.tied ? packer.head(spec.token_embedding, true)
-                         : packer.embedding(spec.token_embedding)) {
-    if (spec.position_embedding) positions = &packer.embedding(*spec.position_embedding);
+      : backend(device), activations(spec, device) {
+    if (spec.embeds) entry.emplace(spec, packer);
     if (spec.rope) {
       rotary = {device.pack_floats(rope_frequencies(*spec.rope, spec.shape.rotary_dim())),
                 spec.rope->amplitude};
@@ -50,23 +87,17 @@ struct Decoder::Packed {
                         pack_attention(layer, spec.shape, index, packer, activations),
                         FeedForward(layer, packer, activations)});
     }
-    final_norm = packer.norm(spec.final_norm);
-    head = spec.tied ? &tokens : &packer.head(spec.head, false);
-    final_hidden = packer.input_for(*head, final_hidden, Writer::kNorm);
+    if (!spec.samples) return;
+    exit.emplace(spec, packer, device,
+                 spec.tied ? entry.value().tokens : packer.head(spec.head, false));
   }
 
   Backend& backend;
   Activations activations;
-  Matrix gathered;  // The residual of the outputs.
-  Matrix final_hidden;
-  Matrix logits;
-
-  const Linear& tokens;
-  const Linear* positions = nullptr;
+  std::optional<Entry> entry;
   Rotary rotary;
   std::vector<Layer> layers;
-  Norm final_norm;
-  const Linear* head = nullptr;
+  std::optional<Exit> exit;
 };
 
 Decoder::Decoder(const ModelSpec& spec, const Checkpoint& checkpoint, Backend& backend,
@@ -80,7 +111,7 @@ void Decoder::forward() const {
   const Activations& x = model.activations;
   Backend& backend = model.backend;
 
-  backend.embed(model.tokens, model.positions, x.residual);
+  model.entry ? model.entry->forward(backend, x.residual) : backend.take_over(x.residual);
   if (x.angles) backend.rotary_angles(model.rotary, *x.angles);
 
   for (const Layer& layer : model.layers) {
@@ -91,15 +122,13 @@ void Decoder::forward() const {
     std::visit(attend, layer.attention);
 
     // After the last attention, no row matters to another.
-    const bool is_last = &layer == &model.layers.back();
-    if (is_last) backend.gather(x.residual, model.gathered);
+    const bool is_last = model.exit && &layer == &model.layers.back();
+    if (is_last) backend.gather(x.residual, model.exit->residual);
     layer.feed_forward.forward(backend, is_last ? Rows::kOutputs : Rows::kTokens,
-                               is_last ? model.gathered : x.residual);
+                               is_last ? model.exit->residual : x.residual);
   }
 
-  backend.normalize(Rows::kOutputs, model.final_norm, model.gathered, model.final_hidden);
-  backend.linear(Rows::kOutputs, *model.head, model.final_hidden, model.logits);
-  backend.sample(model.logits);
+  model.exit ? model.exit->forward(backend) : backend.send_on(x.residual);
 }
 
 }  // namespace warploom

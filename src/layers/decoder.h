@@ -19,7 +19,7 @@ class Decoder {
   Decoder(const Decoder&) = delete;
   Decoder& operator=(const Decoder&) = delete;
 
-  // From embedding to sampling. Pass it to Backend::start.
+  // From embedding to sampling, or one stage of that. Pass it to Backend::start.
   void forward() const;
 
  private:

@@ -6,8 +6,10 @@ namespace {
 class TensorLists {
  public:
   explicit TensorLists(const ModelSpec& model) {
-    add(model.token_embedding, model.position_embedding, model.layers, model.final_norm);
-    if (!model.tied) add(model.head);
+    if (model.embeds) add(model.token_embedding, model.position_embedding);
+    add(model.layers);
+    if (model.samples) add(model.final_norm);
+    if (model.samples && !model.tied) add(model.head);
   }
 
   std::vector<TensorSpec> all;

@@ -101,6 +101,9 @@ struct ModelSpec {
   TensorSpec head;
   bool tied = false;  // token_embedding serves as the head.
   NamingRules naming;
+  // Of a pipeline's stages, only the first embeds and only the last samples.
+  bool embeds = true;
+  bool samples = true;
 };
 
 // Every tensor that the decoder reads, once.

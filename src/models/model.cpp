@@ -9,6 +9,7 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/hf_config.h"
 #include "checkpoint/model_file.h"
+#include "layers/shard.h"
 #include "models/families.h"
 #include "models/quantization_config.h"
 #include "models/random_weights.h"
@@ -111,11 +112,24 @@ SamplingParams read_sampling(const HfConfig& config) {
   };
 }
 
+void measure(const ModelSpec& spec, const Checkpoint& checkpoint, ModelInfo& info) {
+  const ModelShape& shape = spec.shape;
+  info.cache = {shape.layers, shape.kv_heads, shape.head_dim, shape.latent};
+  info.query_heads = shape.query_heads;
+  info.parameters = info.layer_parameters = info.float8_parameters = info.mxfp4_parameters = 0;
+  for (const TensorSpec& tensor : tensors_of(spec)) info.parameters += tensor.values();
+  for (const TensorSpec& matrix : layer_matrices(spec)) {
+    info.layer_parameters += matrix.values();
+    if (checkpoint.is_float8(matrix)) info.float8_parameters += matrix.values();
+    if (checkpoint.is_mxfp4(matrix)) info.mxfp4_parameters += matrix.values();
+  }
+}
+
 }  // namespace
 
 struct Model::Opened {
   ModelSpec spec;
-  Checkpoint checkpoint;
+  std::shared_ptr<const Checkpoint> checkpoint;
   ModelInfo info;
 };
 
@@ -134,33 +148,40 @@ Model::Model(const fs::path& folder, bool random_weights) {
       .family = config.get_string("model_type"),
       .vocabulary = spec.shape.vocabulary,
       .max_positions = spec.shape.max_positions,
-      .cache = {spec.shape.layers, spec.shape.kv_heads, spec.shape.head_dim, spec.shape.latent},
-      .query_heads = spec.shape.query_heads,
       .experts = spec.shape.experts,
       .stored_dtype = stored_dtype ? *stored_dtype : read_dtype(config, usual_dtype),
   };
-  for (const TensorSpec& tensor : tensors_of(spec)) info.parameters += tensor.values();
-  for (const TensorSpec& matrix : layer_matrices(spec)) {
-    info.layer_parameters += matrix.values();
-    if (checkpoint.is_float8(matrix)) info.float8_parameters += matrix.values();
-    if (checkpoint.is_mxfp4(matrix)) info.mxfp4_parameters += matrix.values();
-  }
+  measure(spec, checkpoint, info);
   add_end_tokens(config, info);
   if (const fs::path path = folder / "generation_config.json"; is_listed(path)) {
     const HfConfig generation(path);
     add_end_tokens(generation, info);
     info.default_sampling = read_sampling(generation);
   }
-  opened_ =
-      std::make_unique<Opened>(Opened{std::move(spec), std::move(checkpoint), std::move(info)});
+  opened_ = std::make_unique<Opened>(Opened{
+      std::move(spec), std::make_shared<const Checkpoint>(std::move(checkpoint)), std::move(info)});
 }
+
+Model::Model(std::unique_ptr<Opened> opened) : opened_(std::move(opened)) {}
 
 Model::~Model() = default;
 
 const ModelInfo& Model::info() const { return opened_->info; }
 
+void Model::check(const Parallelism& parallelism) const {
+  check_parallelism(opened_->spec, parallelism);
+}
+
+Model Model::shard(const Peers& peers) const {
+  const auto& [spec, checkpoint, info] = *opened_;
+  const int mlp_unit = info.float8_parameters > 0 ? kFloat8Block : kMxBlock;
+  auto own = std::make_unique<Opened>(Opened{shard_of(spec, peers, mlp_unit), checkpoint, info});
+  measure(own->spec, *checkpoint, own->info);
+  return Model(std::move(own));
+}
+
 std::unique_ptr<Decoder> Model::load(Backend& backend, Quantization quantization) const {
-  return std::make_unique<Decoder>(opened_->spec, opened_->checkpoint, backend, quantization);
+  return std::make_unique<Decoder>(opened_->spec, *opened_->checkpoint, backend, quantization);
 }
 
 }  // namespace warploom

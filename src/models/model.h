@@ -39,11 +39,17 @@ class Model {
 
   const ModelInfo& info() const;
 
+  // As in layers/shard.h. A shard's sizes are its own, but for its vocabulary and experts.
+  void check(const Parallelism& parallelism) const;
+  Model shard(const Peers& peers) const;
+
   // The decoder does not need the Model afterwards.
   std::unique_ptr<Decoder> load(Backend& backend, Quantization quantization) const;
 
  private:
   struct Opened;
+  explicit Model(std::unique_ptr<Opened> opened);
+
   std::unique_ptr<Opened> opened_;
 };
 

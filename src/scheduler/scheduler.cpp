@@ -53,7 +53,7 @@ Scheduler::Scheduler(SchedulerOptions options)
     : options_(std::move(options)),
       pool_(options_.pages, options_.idle_budget),
       free_slots_(options_.limits.slots),
-      rota_(options_.row_tile) {
+      rota_(options_.stages == 1 ? options_.row_tile : 1) {
   const StepLimits& limits = options_.limits;
   if (limits.slots < 1 || limits.rows < 1 || limits.outputs < limits.slots ||
       options_.pages < pages_for(limits.sequence_tokens)) {
@@ -109,16 +109,23 @@ const Step* Scheduler::plan() {
   return &step_;
 }
 
+const Step& Scheduler::plan_nothing() {
+  in_flight_.emplace_back();
+  return step_;
+}
+
 // Returns whether others may join. A sequence joins only a step with a row to spare, so there is
-// always a row, and an output, for each that decodes.
+// always a row, and an output, for each that decodes in one stage.
 bool Scheduler::plan_running() {
   const auto due = static_cast<int>(std::ranges::count_if(running_, has_rows_left));
   rota_.start_step(last_step_decoded_alone_ ? due : 0);
+  const int most = std::min(ceil_div(due, options_.stages), options_.limits.rows);
   int index = 0;
   for (Sequence& sequence : running_) {
     if (!has_rows_left(sequence)) continue;
     if (!sequence.decoding) return plan_prefill(sequence);
-    if (rota_.rests(index++)) continue;
+    if (rota_.rests(index++) || count(step_.tokens) == most) continue;
+    if (options_.stages > 1 && sequence.planned_rows >= sequence.known_tokens()) continue;
     if (!make_room(sequence)) return false;
     plan_rows(sequence, 1);
   }
@@ -300,7 +307,8 @@ void Scheduler::plan_sample(Sequence& sequence) {
 }
 
 void Scheduler::fill_mask(int index, std::span<MaskWord> mask) {
-  const auto found = sequences_.find(in_flight_.front().masked[index]);
+  const PlannedStep& step = options_.stages > 1 ? in_flight_.back() : in_flight_.front();
+  const auto found = sequences_.find(step.masked[index]);
   if (found == sequences_.end()) return allow_all(mask, options_.vocabulary);
   Sequence& sequence = *found->second;
   sequence.filter.fill(std::span(sequence.tokens).subspan(sequence.prompt_tokens),
@@ -337,11 +345,12 @@ Event Scheduler::retire_chunk(Sequence& sequence, const Chunk& chunk,
     event.prompt.push_back(scored_token(result, top_logprobs_of_prompt(sequence)));
   }
   if (chunk.is_last) event.finish = FinishReason::kLength;
+  if (!chunk.samples) return event;
   if (const auto& ending = sequence.filter.ending()) {  // What was sampled is then dropped.
     event.finish = ending->reason;
     event.error = ending->error;
     event.request_at_fault = ending->reason == FinishReason::kError;
-  } else if (chunk.samples) {
+  } else {
     ++totals_.generated_tokens;
     const SampleResult& sample = results.back();
     event.generated.push_back(scored_token(sample, sequence.sampling.top_logprobs));

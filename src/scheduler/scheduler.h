@@ -20,7 +20,12 @@
 // Roles:      where given and generated tokens have different bits, a page is shared only if each
 //             of its tokens has the same role. A step's prompts then also share a bound on their
 //             lengths. The first always fits, and one that is cut short is first in the next step.
-// Masks:      depend on the token before, so a step's are filled once it is the oldest in flight.
+// Stages:     a pipeline's first stage cannot see the last one's slots. So a sequence waits until
+// its
+//             token has retired, and the sequences that decode are spread over a step for each
+//             stage.
+// Masks:      depend on the token before, so a step's are filled once it is the oldest in flight,
+//             or at once in a pipeline.
 #pragma once
 
 #include <deque>
@@ -47,6 +52,7 @@ struct SchedulerOptions {
   bool prefix_caching = true;
   int prompt_context_tokens = 0;  // As in Backend,
   int row_tile = 1;               // and so is this.
+  int stages = 1;
   std::vector<TokenId> end_tokens;
   int vocabulary = 0;  // Of the model. Only masks need it.
 };
@@ -69,11 +75,15 @@ class Scheduler {
 
   // The next step, valid until the next plan; null if nothing can run before a retire or an add.
   const Step* plan();
+  // After a null: a step without rows, for a replica that must keep pace with others.
+  const Step& plan_nothing();
   // The requests whose first step that was.
   std::span<const RequestId> started() const { return started_; }
-  // Fills a mask of the oldest step in flight; each needs that once before the step retires. Calls
-  // for different masks may run at once, while no other method does. A failure of the request's
-  // constraint is not thrown, but becomes its final event.
+  // Whether the masks of the step just planned can be filled already.
+  bool knows_last_tokens() const { return options_.stages > 1 || in_flight_.size() == 1; }
+  // Fills a mask of that step, or else of the oldest in flight; each needs that once before its
+  // step retires. Calls for different masks may run at once, while no other method does. A failure
+  // of the request's constraint is not thrown, but becomes its final event.
   void fill_mask(int index, std::span<MaskWord> mask);
   // Takes the results of the oldest step in flight. The events are valid until the next retire,
   // and the caller may move from them.

@@ -49,9 +49,9 @@ class LoopTest : public testing::Test {
   Replies replies;
   Loop loop{{.limits = kLimits, .pages = kPages, .vocabulary = kFakeVocabulary},
             {.steps_in_flight = 2,
-             .submit = [this](const Step& step) { submit(step); },
-             .sample_masked = [this](auto masks) { device.sample_masked(masks); },
-             .wait = [this] { return wait(); },
+             .submit = [this](int, const Step& step) { submit(step); },
+             .sample_masked = [this](int, auto masks) { device.sample_masked(masks); },
+             .wait = [this] { return StepResults{0, wait()}; },
              .expert_load = [] { return ExpertLoad{}; }}};
 };
 

@@ -15,14 +15,14 @@ ModelFolder::ModelFolder(const Shape& shape)
             fmt::format("warploom-engine-test-{:x}", std::random_device()())) {
   std::filesystem::create_directory(path_);
   std::ofstream(path_ / "config.json") << fmt::format(
-      R"({{"model_type": "mistral", "architectures": ["MistralForCausalLM"], "hidden_act": "silu",
+      R"({{"model_type": "{}", "num_local_experts": {}, "hidden_act": "silu",
           "num_hidden_layers": 2, "hidden_size": {}, "intermediate_size": {},
           "num_attention_heads": {}, "num_key_value_heads": {}, "head_dim": {}, "vocab_size": {},
           "max_position_embeddings": {}, "sliding_window": {}, "rms_norm_eps": 1e-5,
           "rope_theta": 10000.0, "tie_word_embeddings": false, "eos_token_id": 2,
           "torch_dtype": "bfloat16", "quantization_config": {}}})",
-      shape.hidden, shape.intermediate, shape.query_heads, shape.kv_heads, shape.head_dim,
-      shape.vocabulary, shape.max_positions,
+      shape.experts > 0 ? "mixtral" : "mistral", shape.experts, shape.hidden, shape.intermediate,
+      shape.query_heads, shape.kv_heads, shape.head_dim, shape.vocabulary, shape.max_positions,
       shape.window > 0 ? std::to_string(shape.window) : "null",
       shape.float8_blocks ? R"({"quant_method": "fp8", "weight_block_size": [128, 128]})" : "null");
 }

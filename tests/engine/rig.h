@@ -29,6 +29,7 @@ struct Shape {
   int max_positions = 4096;
   int window = 0;
   bool float8_blocks = false;  // As if stored so.
+  int experts = 0;             // Of which a token takes two.
 };
 
 // A temporary folder with a config.json.

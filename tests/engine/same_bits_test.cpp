@@ -23,6 +23,7 @@ struct Case {
   int prompt_tokens = 150;  // Of the shortest probe.
   Quantization quantization = Quantization::kNone;
   bool float8_cache = false;
+  Parallelism parallelism;
 };
 
 void PrintTo(const Case& tested, std::ostream* out) { *out << tested.name; }
@@ -48,6 +49,7 @@ std::vector<Case> all_cases() {
           {"cpu_fp8_weights_and_cache", kCpu, kBrain, {}, 150, kFloat8, true},
           {"cpu_fp8_blocks_and_cache_window", kCpu, kHalf, kBlocks, 150, kNone, true},
           {"cpu_int8", kCpu, kBrain, {}, 150, Quantization::kInt8},
+          {"cpu_ranks", kCpu, kBrain, {.experts = 3}, 150, kNone, false, {2, 2, 1, true}},
           {"cuda_bfloat16", kCuda, kBrain, {}},
           {"cuda_float16_window", kCuda, kHalf, {.window = 77}},
           {"cuda_long", kCuda, kBrain, {.head_dim = 128}, 2450},
@@ -101,6 +103,8 @@ class SameBits : public testing::TestWithParam<Case> {
     options.dtype = GetParam().dtype;
     options.quantization = GetParam().quantization;
     options.float8_cache = GetParam().float8_cache;
+    options.parallelism = GetParam().parallelism;
+    if (options.parallelism.ranks() > 1) options.threads = 1;
     options.max_model_len = context_tokens();
     options.max_num_seqs = kNeighbours + std::ssize(probes());
     options.kv_cache_tokens = 48 * context_tokens();

@@ -46,7 +46,7 @@ def test_the_manual_names_every_flag(warploom, command):
         ("serve MODEL --max-queued-requests -1", 2, "--max-queued-requests"),
         ("serve MODEL --allowed-origins example.com", 1, "https://example.com"),
         ("serve MODEL --quantize awq", 1, "--quantize"),
-        ("serve MODEL --num-shard 2", 1, "--num-shard"),
+        ("serve MODEL --num-shard 2", 1, "only 1 heads"),
         ("serve MODEL --ngrok", 1, "--ngrok"),
         ("serve MODEL --max-total-tokens many", 1, "--max-total-tokens"),
         ("serve MODEL --model-id other", 1, "--model-id"),

@@ -23,6 +23,7 @@ from harness.quantized import (
     write_float8,
     write_mxfp4,
 )
+from harness.ranks import layout
 from harness.server import Server
 
 CLOSE = 1e-4
@@ -165,11 +166,23 @@ def run(warploom, original, tmp_path):
     `stored` are the modules that the file has in FP8, and `modules` those that run in 8 bits.
     """
 
-    def start(device, dtype, family, weights, *, cache="auto", modules=LAYER_MATRICES, stored=None):
+    def start(
+        device,
+        dtype,
+        family,
+        weights,
+        *,
+        cache="auto",
+        modules=LAYER_MATRICES,
+        stored=None,
+        ranks=None,
+    ):
         family, _, mxfp4 = family.partition("-")
         folder = source = original(family)
         flags = ["--device", device, "--dtype", dtype, "--kv-cache-dtype", cache, *TINY_FLAGS]
         settings = {"modules": modules, "float8_cache": cache == "fp8"}
+        if ranks:
+            flags += layout(ranks)[1]
         if mxfp4:
             source = shutil.copytree(source, tmp_path / "source")
             folder = write_mxfp4(source, tmp_path / "mxfp4")
@@ -229,6 +242,10 @@ SETTINGS = {
         "fp8",
         {"modules": BUT_THE_EXPANSION["modules"]},
     ),
+    # Cut between blocks, a rank's inputs have the scales that they have in the whole.
+    "blocks-on-ranks": ("qwen3", "deepseek", {"cache": "fp8", "ranks": "tp2"}),
+    "rows-on-ranks": ("qwen3", "compressed-channel", {"modules": WITH_HEAD, "ranks": "tp2-pp2"}),
+    "experts-blocks-on-ranks": ("deepseek_v3", "deepseek", BUT_THE_EXPANSION | {"ranks": "tp2-ep"}),
     "experts-converted-int8": ("qwen3_moe", "int8", {"modules": WITH_HEAD}),
     "experts-mxfp4-beside-int8": ("gpt_oss-mxfp4", "int8", {"modules": r"([qkvo]_proj|lm_head)$"}),
     "experts-clamped-converted-fp8": ("gpt_oss", "fp8", {}),

@@ -52,6 +52,7 @@ void FakeDevice::check(const Step& step) const {
   ASSERT_LE(std::ssize(step.outputs), limits_.outputs);
   ASSERT_LE(std::ssize(step.history), limits_.sequence_tokens);
   ASSERT_TRUE(std::ranges::is_sorted(step.outputs, {}, &StepOutput::row));
+  ASSERT_FALSE(is_pipeline_ && std::ranges::count(step.tokens, kTokenFromSlot) > 0);
   std::set<int> slots;
   int rows = 0;
   int prompt_context = 0;
@@ -122,7 +123,8 @@ void FakeDevice::submit(const Step& step) {
 }
 
 void FakeDevice::sample_masked(std::span<const MaskWord> masks) {
-  ASSERT_TRUE(deferred_ && unread_.empty()) << "masks came for a step that is not the oldest";
+  ASSERT_TRUE(deferred_ && (is_pipeline_ || unread_.empty()))
+      << "masks came for a step that is not the oldest";
   ASSERT_EQ(std::ssize(masks), deferred_->masks * mask_words(kFakeVocabulary));
   sample(*deferred_, masks);
   deferred_.reset();

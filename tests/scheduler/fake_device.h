@@ -22,6 +22,9 @@ class FakeDevice {
  public:
   FakeDevice(StepLimits limits, int pages, int prompt_context_tokens = 0);
 
+  // Its first stage cannot see the slots, and its last takes a step's masks at once.
+  void act_as_pipeline() { is_pipeline_ = true; }
+
   void submit(const Step& step);
   void sample_masked(std::span<const MaskWord> masks);
   std::span<const SampleResult> wait();
@@ -46,6 +49,7 @@ class FakeDevice {
   int prompt_context_tokens_;
   std::vector<Cell> cells_;
   std::vector<Slot> slots_;
+  bool is_pipeline_ = false;
   int steps_ = 0;
   std::vector<uint64_t> logits_;
   std::optional<Step> deferred_;  // Until it has its masks.

@@ -13,7 +13,7 @@ namespace {
 constexpr int kRequests = 40;
 
 // A crowd has enough sequences at once for some to rest.
-enum class Load : uint8_t { kMixed, kFixedLengths, kCrowd };
+enum class Load : uint8_t { kMixed, kFixedLengths, kCrowd, kPipeline };
 
 class Simulation {
  public:
@@ -21,10 +21,13 @@ class Simulation {
       : only_fixed_lengths_(load == Load::kFixedLengths),
         crowd_(load == Load::kCrowd),
         random_(seed),
+        stages_(load == Load::kPipeline ? between(2, 4) : 1),
         options_(crowd_ ? crowd_options() : random_options()),
         scheduler_(options_),
         device_(options_.limits, options_.pages, options_.prompt_context_tokens),
-        steps_in_flight_(between(1, only_fixed_lengths_ ? 2 : 3)) {}
+        steps_in_flight_(stages_ > 1 ? stages_ : between(1, only_fixed_lengths_ ? 2 : 3)) {
+    if (stages_ > 1) device_.act_as_pipeline();
+  }
 
   SchedulerStats run() {
     while (requests_.size() < kRequests || !scheduler_.idle()) {
@@ -70,6 +73,7 @@ class Simulation {
         .idle_budget = one_in(3) ? between(0, 4) : kUnlimitedPages,
         .prefix_caching = !one_in(5),
         .prompt_context_tokens = one_in(2) ? 0 : pages_for(context) * kPageTokens + between(0, 200),
+        .stages = stages_,
         .vocabulary = kFakeVocabulary};
   }
 
@@ -137,7 +141,7 @@ class Simulation {
   }
 
   void give_masks_if_due() {
-    if (missing_masks_ == 0 || scheduler_.steps_in_flight() > 1) return;
+    if (missing_masks_ == 0 || !scheduler_.knows_last_tokens()) return;
     const size_t words = mask_words(kFakeVocabulary);
     std::vector<MaskWord> masks(missing_masks_ * words);
     for (int i = 0; i < missing_masks_; ++i)
@@ -174,6 +178,7 @@ class Simulation {
   bool only_fixed_lengths_;
   bool crowd_;
   std::mt19937 random_;
+  int stages_;
   SchedulerOptions options_;
   Scheduler scheduler_;
   FakeDevice device_;
@@ -205,6 +210,29 @@ TEST(Simulation, RestsChangeNoToken) {
     preemptions += Simulation(seed, Load::kCrowd).run().preemptions;
   }
   EXPECT_GT(preemptions, 50);
+}
+
+TEST(Simulation, StagesChangeNoToken) {
+  int64_t preemptions = 0;
+  for (int seed = 0; seed < 50 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    preemptions += Simulation(seed, Load::kPipeline).run().preemptions;
+  }
+  EXPECT_GT(preemptions, 50);
+}
+
+TEST(Stages, EachHasAStepOfItsShareOfTheSequences) {
+  Scheduler scheduler({.limits = {9, 64, 9, 64}, .pages = 18, .stages = 3});
+  for (RequestId id = 0; id < 9; ++id) scheduler.add(id, {.prompt = {1}, .max_tokens = 20});
+  ASSERT_EQ(scheduler.plan()->sequences.size(), 9);
+  EXPECT_EQ(scheduler.plan(), nullptr);  // No token is known yet.
+  scheduler.retire(std::vector<SampleResult>(9));
+  for (int step = 0; step < 12; ++step) {
+    if (step >= 3) scheduler.retire(std::vector<SampleResult>(3));
+    const Step* planned = scheduler.plan();
+    ASSERT_EQ(planned->sequences.size(), 3);
+    EXPECT_EQ(planned->sequences[0].first_position, 1 + step / 3);
+  }
 }
 
 TEST(Simulation, FixedLengthsDoNotPreemptEachOther) {

@@ -26,6 +26,7 @@ BUILD_PACKAGES = (
     "nlohmann-json3-dev",
     "pkg-config",
 )
+TEST_PACKAGES = ("iproute2", "openmpi-bin")
 
 
 def available() -> bool:

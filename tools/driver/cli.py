@@ -108,7 +108,7 @@ def _install_packages(args: argparse.Namespace) -> None:
     """All at once, so that someone without root has one command to pass on."""
     wanted = [*apt.missing(apt.BUILD_PACKAGES), *rust.missing_packages()]
     if args.command == "test" and not (args.gpu or args.sanitize):
-        wanted += apt.missing_browser()
+        wanted += [*apt.missing(apt.TEST_PACKAGES), *apt.missing_browser()]
     if wanted or args.command not in ("run", "build", "install"):
         apt.ensure([*wanted, *python_env.missing_packages()])
 

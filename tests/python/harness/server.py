@@ -6,8 +6,11 @@ import signal
 import subprocess
 import threading
 import time
+import uuid
 
 import httpx
+
+from .ranks import processes_of
 
 LISTENING = re.compile(r"listening on (http://\S+:\d+)")
 TIMEOUT_S = 300
@@ -29,14 +32,17 @@ def wait_until(condition):
 class Server:
     """Serves `model`, or none, on a free port for the length of a `with` block."""
 
-    def __init__(self, warploom, model, *flags, env=None):
-        parts = (warploom, "serve", model, "--port", 0, *flags)
+    def __init__(self, warploom, model, *flags, env=None, launcher=()):
+        parts = (*launcher, warploom, "serve", model, "--port", 0, *flags)
         self._command = [str(part) for part in parts if part is not None]
         ambient = ("MODEL_ID", "VLLM_API_KEY", "WARPLOOM_API_KEY")
         self._env = os.environ | dict.fromkeys(ambient, "") | (env or {})
+        self._env["WARPLOOM_TEST"] = self._marker = uuid.uuid4().hex
         self._lines = []
         self._settled = threading.Event()
+        self._is_launched = bool(launcher)
         self.url = None
+        self.expects_failure = False
 
     def __enter__(self):
         self.process = subprocess.Popen(
@@ -64,13 +70,19 @@ class Server:
         self._stop()
         if error_type is not None:
             print(self.log)
-        else:  # A crash or a sanitizer's report at shutdown must fail the test.
+        elif (
+            not self.expects_failure
+        ):  # A crash or a sanitizer's report at shutdown must fail the test.
             assert self.process.returncode == 0, f"exit {self.process.returncode}: {self.log}"
 
     @property
     def log(self):
         """What the program has written to stderr so far."""
         return "".join(self._lines)
+
+    def ranks(self):
+        """Under mpirun, the id of each process that is alive."""
+        return processes_of(self._marker)
 
     def request(self, method, path, **options):
         return self._client.request(method, path, **options)
@@ -108,7 +120,11 @@ class Server:
         self._settled.set()
 
     def _stop(self):
-        self.process.send_signal(signal.SIGINT)
+        if self._is_launched:  # mpirun would kill the ranks, where the first ends them in order.
+            if self.url and (pid := self.ranks().get(0)):
+                os.kill(pid, signal.SIGINT)
+        else:
+            self.process.send_signal(signal.SIGINT)
         try:
             self.process.wait(timeout=30)
         except subprocess.TimeoutExpired:

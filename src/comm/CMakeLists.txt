@@ -1,0 +1,1 @@
+warploom_library(comm SOURCES group.cpp mesh.cpp mpi_link.cpp USES base)

@@ -1,0 +1,23 @@
+#include "comm/group.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "comm/mesh.h"
+
+namespace warploom {
+
+Group::Group(Mesh& mesh, std::vector<int> ranks, int own_rank)
+    : mesh_(&mesh),
+      ranks_(std::move(ranks)),
+      index_(static_cast<int>(std::ranges::find(ranks_, own_rank) - ranks_.begin())) {}
+
+void Group::send(int member, Message message) const {
+  mesh_->send({ranks_[index_], ranks_[member], Channel::kData}, std::move(message));
+}
+
+Message Group::receive(int member) const {
+  return mesh_->receive({ranks_[member], ranks_[index_], Channel::kData});
+}
+
+}  // namespace warploom

@@ -1,0 +1,131 @@
+#include "engine/crew.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace warploom {
+namespace {
+
+std::vector<std::jthread> run_local_ranks(Mesh& mesh, const EngineOptions& options,
+                                          const Model& model) {
+  std::vector<std::jthread> threads;
+  try {
+    for (int i = 0; i < mesh.local_ranks(); ++i) {
+      threads.emplace_back(obey_orders, std::ref(mesh), mesh.first_local_rank() + i,
+                           std::cref(options), std::cref(model));
+    }
+  } catch (const std::exception& error) {
+    mesh.fail(error.what());
+  }
+  return threads;
+}
+
+}  // namespace
+
+void follow_engine(EngineOptions options, const std::function<std::filesystem::path()>& find) {
+  check_parallel_options(options);
+  Mesh mesh(options.parallelism.ranks(), options.launch);
+  try {
+    options.folder = find();
+    const Model model(options.folder, options.random_weights);
+    model.check(options.parallelism);
+    run_local_ranks(mesh, options, model);
+  } catch (const std::exception& error) {
+    mesh.fail(fmt::format("process {} failed: {}", options.launch.process, error.what()));
+  }
+}
+
+Crew::Crew(EngineOptions options, std::shared_ptr<const Model> model)
+    : options_(std::move(options)),
+      model_(std::move(model)),
+      mesh_(options_.parallelism.ranks(), options_.launch),
+      replicas_(options_.parallelism.data),
+      threads_(run_local_ranks(mesh_, options_, *model_)) {}
+
+Crew::~Crew() { order({0, options_.parallelism.ranks()}, pack_message(Order::kStop)); }
+
+LoadReport Crew::await_loading() {
+  std::vector<LoadReport> reports(options_.parallelism.ranks());
+  for (int rank = 0; auto& [plan, device, error, is_input_error] : reports) {
+    MessageReader(mesh_.receive({rank++, 0, Channel::kReports}))
+        .read(plan, device, error, is_input_error);
+  }
+  LoadReport all = reports.front();
+  for (int rank = 0; const auto& [plan, device, error, is_input_error] : reports) {
+    if (is_input_error) throw InputError("rank {}: {}", rank, error);
+    if (!error.empty()) throw Error("rank {}: {}", rank, error);
+    if (device != all.device) {  // Or their bits would differ.
+      throw InputError(
+          "rank 0 runs on {} and rank {} on {}; make them alike with --threads and "
+          "WARPLOOM_CPU_ISA",
+          all.device, rank, device);
+    }
+    CachePlan& cache = all.plan.cache;
+    cache = {std::min(cache.pages, plan.cache.pages),
+             std::min(cache.context_tokens, plan.cache.context_tokens),
+             std::min(cache.idle_budget, plan.cache.idle_budget)};
+    ++rank;
+  }
+  all.device = fmt::format("{} ranks of {}", reports.size(), all.device);
+  return all;
+}
+
+void Crew::start(int pages) {
+  const int ranks = options_.parallelism.ranks();
+  order({0, ranks}, pack_message(Order::kStart, pages));
+  for (int rank = 0; rank < ranks; ++rank) mesh_.receive({rank, 0, Channel::kReports});
+}
+
+// A pipeline's last stage reports each step before it takes the next, which has yet to reach it.
+void Crew::submit(int replica, const Step& step) {
+  order(replica, visit_parts(step, [](const auto&... parts) {
+          return pack_message(Order::kStep, parts...);
+        }));
+  ++replicas_[replica].unread;
+  if (options_.parallelism.pipeline > 1 && step.masks == 0) ask(replica);
+}
+
+void Crew::sample_masked(int replica, std::span<const MaskWord> masks) {
+  order(replica, pack_message(Order::kMasks, masks));
+  if (options_.parallelism.pipeline > 1) ask(replica);
+}
+
+StepResults Crew::wait() {
+  for (int index = 0; index < std::ssize(replicas_); ++index) {
+    if (replicas_[index].unread > 0 && replicas_[index].asked == 0) ask(index);
+  }
+  Address address{.to = 0, .channel = Channel::kReports};
+  MessageReader report(mesh_.receive_any(address));
+  const int index = address.from / options_.parallelism.replica_ranks();
+  Replica& replica = replicas_[index];
+  report.read(samples_, replica.load);
+  --replica.unread;
+  --replica.asked;
+  return {index, samples_};
+}
+
+ExpertLoad Crew::expert_load() const {
+  ExpertLoad total;
+  for (const Replica& replica : replicas_) {
+    total.routings += replica.load.routings;
+    total.touched += replica.load.touched;
+  }
+  return total;
+}
+
+void Crew::order(Share ranks, const Message& message) {
+  for (int rank = ranks.first; rank < ranks.end(); ++rank) {
+    mesh_.send({0, rank, Channel::kOrders}, message);
+  }
+}
+
+void Crew::order(int replica, const Message& message) {
+  order(Share{replica, 1}.times(options_.parallelism.replica_ranks()), message);
+}
+
+void Crew::ask(int replica) {
+  order(replica, pack_message(Order::kWait));
+  ++replicas_[replica].asked;
+}
+
+}  // namespace warploom

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "engine/orders.h"
+#include "engine/worker.h"
+
+namespace warploom {
+
+// Several ranks, from the engine's side. It runs those of its own process.
+class Crew {
+ public:
+  Crew(EngineOptions options, std::shared_ptr<const Model> model);
+  ~Crew();
+  Crew(const Crew&) = delete;
+  Crew& operator=(const Crew&) = delete;
+
+  // In this order. The report is of what all ranks can run; the first rank's error is thrown.
+  LoadReport await_loading();
+  void start(int pages);
+
+  // As in Worker.
+  void submit(int replica, const Step& step);
+  void sample_masked(int replica, std::span<const MaskWord> masks);
+  StepResults wait();
+  ExpertLoad expert_load() const;
+
+ private:
+  struct Replica {
+    int unread = 0;  // Of its steps,
+    int asked = 0;   // and of those, with their kWait.
+    ExpertLoad load;
+  };
+
+  void order(Share ranks, const Message& message);
+  void order(int replica, const Message& message);
+  void ask(int replica);
+
+  EngineOptions options_;
+  std::shared_ptr<const Model> model_;
+  Mesh mesh_;
+  std::vector<Replica> replicas_;
+  std::vector<SampleResult> samples_;
+  std::vector<std::jthread> threads_;  // Last, as they use the rest.
+};
+
+}  // namespace warploom

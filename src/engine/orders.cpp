@@ -1,0 +1,91 @@
+#include "engine/orders.h"
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+namespace warploom {
+namespace {
+
+Peers peers_of(Mesh& mesh, const Parallelism& parallelism, int rank) {
+  const int replica = rank / parallelism.replica_ranks();
+  const int stage = rank / parallelism.tensor % parallelism.pipeline;
+  const int index = rank % parallelism.tensor;
+  const auto group = [&](int size, const auto& rank_at) {
+    std::vector<int> ranks(size);
+    for (int i = 0; i < size; ++i) ranks[i] = rank_at(i);
+    return Group(mesh, std::move(ranks), rank);
+  };
+  const int tensor = parallelism.tensor;
+  Peers peers{
+      group(tensor, [&](int i) { return parallelism.rank_of(replica, stage, i); }),
+      group(parallelism.pipeline, [&](int i) { return parallelism.rank_of(replica, i, index); })};
+  if (!parallelism.experts) return peers;
+  peers.experts = group(parallelism.data * tensor,
+                        [&](int i) { return parallelism.rank_of(i / tensor, stage, i % tensor); });
+  return peers;
+}
+
+class Obeyer {
+ public:
+  Obeyer(Mesh& mesh, int rank, const EngineOptions& options, const Model& model)
+      : mesh_(mesh),
+        number_(rank),
+        reports_(rank ==
+                 reports_for(options.parallelism, rank / options.parallelism.replica_ranks())) {
+    LoadReport loaded;
+    try {
+      const Peers peers = peers_of(mesh, options.parallelism, rank);
+      rank_.emplace(options, model.shard(peers), peers);
+      loaded = {rank_->plan(), rank_->backend().description()};
+    } catch (const std::exception& error) {
+      loaded.error = error.what();
+      loaded.is_input_error = dynamic_cast<const InputError*>(&error) != nullptr;
+    }
+    report(pack_message(loaded.plan, loaded.device, loaded.error, loaded.is_input_error));
+  }
+
+  // Returns false after kStop.
+  bool obey_next() {
+    MessageReader message(mesh_.receive({0, number_, Channel::kOrders}));
+    const auto order = message.next<Order>();
+    if (order == Order::kStop) return false;
+    Backend& backend = rank_.value().backend();
+    if (order == Order::kStart) {
+      rank_->start(message.next<int>());
+      report({});
+    } else if (order == Order::kStep) {
+      visit_parts(step_, [&](auto&... parts) { message.read(parts...); });
+      backend.submit(step_);
+    } else if (order == Order::kMasks) {
+      backend.sample_masked(message.next<std::vector<MaskWord>>());
+    } else {
+      const std::span<const SampleResult> samples = backend.wait();
+      if (reports_) report(pack_message(samples, backend.expert_load()));
+    }
+    return true;
+  }
+
+ private:
+  void report(Message message) { mesh_.send({number_, 0, Channel::kReports}, std::move(message)); }
+
+  Mesh& mesh_;
+  int number_;
+  bool reports_;
+  std::optional<Rank> rank_;
+  Step step_;
+};
+
+}  // namespace
+
+void obey_orders(Mesh& mesh, int rank, const EngineOptions& options, const Model& model) {
+  try {
+    Obeyer obeyer(mesh, rank, options, model);
+    while (obeyer.obey_next()) {
+    }
+  } catch (const std::exception& error) {
+    mesh.fail(fmt::format("rank {} failed: {}", rank, error.what()));
+  }
+}
+
+}  // namespace warploom

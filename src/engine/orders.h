@@ -1,0 +1,43 @@
+// What the engine tells its ranks, and what they report.
+//
+// A rank first reports a LoadReport. It is then given kStart, unless some rank has failed, and
+// reports an empty message. Each later order is one call of its back end. It ends with kStop.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "comm/mesh.h"
+#include "engine/rank.h"
+
+namespace warploom {
+
+// The first part of a message.
+enum class Order : uint8_t {
+  kStart,  // Then the pages.
+  kStep,   // Then `visit_parts`.
+  kMasks,  // Then the words.
+  kWait,   // The rank that `reports_for` a replica answers with the samples and the ExpertLoad.
+  kStop,
+};
+
+auto visit_parts(auto& step, const auto& visit) {
+  auto& [sequences, tokens, pages, outputs, biases, resets, history, masks] = step;
+  return visit(sequences, tokens, pages, outputs, biases, resets, history, masks);
+}
+
+struct LoadReport {
+  RankPlan plan;
+  std::string device;
+  std::string error;  // Empty if it has loaded.
+  bool is_input_error = false;
+};
+
+constexpr int reports_for(const Parallelism& parallelism, int replica) {
+  return parallelism.rank_of(replica, parallelism.pipeline - 1, 0);
+}
+
+// Runs one rank until kStop, or until the mesh fails. Its own failure in a step fails the mesh.
+void obey_orders(Mesh& mesh, int rank, const EngineOptions& options, const Model& model);
+
+}  // namespace warploom

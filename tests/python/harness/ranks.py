@@ -1,0 +1,41 @@
+"""Several ranks, as threads of one process or under Open MPI's mpirun."""
+
+import re
+from pathlib import Path
+
+# Over shared memory and loopback alone, whatever the machine's other interfaces.
+MPIRUN = [
+    *["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"],
+    *["--mca", "pml", "ob1", "--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"],
+]
+FLAGS = {
+    "tp": "--tensor-parallel-size",
+    "pp": "--pipeline-parallel-size",
+    "dp": "--data-parallel-size",
+    "ep": "--enable-expert-parallel",
+}
+
+
+def layout(name):
+    """Server's `launcher` and flags for a name like "tp2-pp2-ep-n2", where n counts processes."""
+    launcher, flags = [], ["--threads", 1]
+    for word, count in re.findall(r"([a-z]+)(\d*)", name):
+        if word == "n":
+            launcher = [*MPIRUN, "-n", count]
+        else:
+            flags += [FLAGS[word], *filter(None, [count])]
+    return launcher, flags
+
+
+def processes_of(marker):
+    """By MPI rank, the ids of the live processes whose environment has WARPLOOM_TEST=marker."""
+    found = {}
+    for path in Path("/proc").glob("[0-9]*/environ"):
+        try:
+            variables = path.read_bytes()
+        except OSError:
+            continue
+        rank = re.search(rb"(?:^|\0)OMPI_COMM_WORLD_RANK=(\d+)", variables)
+        if rank and f"WARPLOOM_TEST={marker}".encode() in variables.split(b"\0"):
+            found[int(rank[1])] = int(path.parent.name)
+    return found
