@@ -180,6 +180,8 @@ struct BackendOptions {
   ExpertsShape experts;
   int threads = 1;             // Host threads, for kernels or for loading.
   double memory_fraction = 1;  // Of the device's memory, for everything together.
+  int gpu = 0;                 // Among those that are visible.
+  int gpu_sharers = 1;         // The ranks on it.
   Peers peers;
 
   DType cache_dtype() const { return float8_cache ? DType::kFloat8 : dtype; }
@@ -269,8 +271,7 @@ class Backend {
 
   // Between ranks. Those of a group run the same operations on the same step.
 
-  // The columns that this tensor rank writes, and the exchange that gives it those of the others.
-  virtual Matrix own_columns(const Matrix& matrix) const = 0;
+  // Each tensor rank has written its `columns_of` the matrix, and gets those of the others.
   virtual void share_columns(Rows rows, const Matrix& matrix) = 0;
   // The tokens' rows, to the next stage and from the one before.
   virtual void send_on(const Matrix& residual) = 0;

@@ -1,9 +1,7 @@
 // How a model is spread over ranks.
 #pragma once
 
-#include <cstdint>
-
-#include "base/math.h"
+#include "backend/shares.h"
 #include "comm/group.h"
 
 namespace warploom {
@@ -29,34 +27,13 @@ struct Peers {
   Group tensor;    // They have the same rows, and each a part of every layer.
   Group pipeline;  // They have the same steps, and each some of the layers.
   Group experts;   // Whole tensor groups, unless it is of one rank.
+
+  // Whose tokens may come to this rank's experts.
+  int replicas() const { return ceil_div(experts.size(), tensor.size()); }
 };
-
-struct Share {
-  int first = 0;
-  int count = 0;
-
-  constexpr int end() const { return first + count; }
-  constexpr Share times(int unit) const { return {first * unit, count * unit}; }
-};
-
-// One of `parts` nearly equal parts. The first are the largest.
-constexpr Share share_of(int count, int parts, int index) {
-  const auto edge = [&](int64_t i) {
-    return static_cast<int>(ceil_div<int64_t>(count * i, parts));
-  };
-  return {edge(index), edge(index + 1) - edge(index)};
-}
 
 inline Share share_of(int count, const Group& group) {
   return share_of(count, group.size(), group.index());
-}
-
-// Likewise, but from a multiple of `unit`, a power of two that shrinks until each part has one.
-constexpr Share columns_of(int width, int parts, int index, int unit = 32) {
-  while (unit > 1 && width / unit < parts) unit /= 2;
-  Share share = share_of(width / unit, parts, index).times(unit);
-  if (index == parts - 1) share.count = width - share.first;
-  return share;
 }
 
 }  // namespace warploom

@@ -74,6 +74,9 @@ void add_model_arguments(CLI::App& command, ModelArguments& arguments) {
                      "Replicas that each take some of the requests");
   command.add_flag("--enable-expert-parallel", parallelism.experts,
                    "Give each rank some whole experts, and not a part of every one");
+  command.add_option("--devices", engine.devices, "The GPU of each rank, with commas")
+      ->delimiter(',')
+      ->allow_extra_args(false);
   command.add_flag("--random-weights", engine.random_weights,
                    "Fill the weights with noise; needs only config.json");
 }

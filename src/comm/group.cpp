@@ -12,6 +12,10 @@ Group::Group(Mesh& mesh, std::vector<int> ranks, int own_rank)
       ranks_(std::move(ranks)),
       index_(static_cast<int>(std::ranges::find(ranks_, own_rank) - ranks_.begin())) {}
 
+Group Group::part(int first, int count) const {
+  return {*mesh_, {ranks_.begin() + first, ranks_.begin() + first + count}, ranks_[index_]};
+}
+
 void Group::send(int member, Message message) const {
   mesh_->send({ranks_[index_], ranks_[member], Channel::kData}, std::move(message));
 }

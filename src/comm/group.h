@@ -17,6 +17,8 @@ class Group {
   int size() const { return static_cast<int>(ranks_.size()); }
   int index() const { return index_; }
 
+  Group part(int first, int count) const;  // Of members that include this one.
+
   // As in Mesh.
   void send(int member, std::vector<std::byte> message) const;
   std::vector<std::byte> receive(int member) const;

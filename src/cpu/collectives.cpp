@@ -9,6 +9,11 @@ namespace {
 
 size_t row_bytes(const Matrix& matrix) { return size_of(matrix.dtype) * matrix.cols; }
 
+Matrix columns_for(const Group& group, int member, const Matrix& matrix) {
+  const Share share = columns_of(matrix.cols, group.size(), member);
+  return matrix.columns(share.first, share.count);
+}
+
 template <typename Visit>
 void for_each_other(const Group& group, const Visit& visit) {
   for (int i = 1; i < group.size(); ++i) visit((group.index() + i) % group.size());
@@ -45,11 +50,6 @@ void send_rows(const Group& group, int member, const Matrix& matrix, Share rows)
 void receive_rows(const Group& group, int member, const Matrix& matrix, Share rows) {
   Message message = group.receive(member);
   copy_rows(rows_in(message, matrix), matrix, rows);
-}
-
-Matrix columns_for(const Group& group, int member, const Matrix& matrix) {
-  const Share share = columns_of(matrix.cols, group.size(), member);
-  return matrix.columns(share.first, share.count);
 }
 
 void share_columns(const Group& group, const Matrix& matrix, int rows) {

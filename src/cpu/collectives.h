@@ -16,9 +16,7 @@ void copy_rows(const Matrix& from, const Matrix& to, Share to_rows);
 void send_rows(const Group& group, int member, const Matrix& matrix, Share rows);
 void receive_rows(const Group& group, int member, const Matrix& matrix, Share rows);
 
-Matrix columns_for(const Group& group, int member, const Matrix& matrix);
-
-// Each member has written those columns, or its `share_of` the rows. Afterwards it has all.
+// Each member has written its `columns_of`, or its `share_of` the rows. Afterwards it has all.
 void share_columns(const Group& group, const Matrix& matrix, int rows);
 void share_rows(const Group& group, const Matrix& matrix, int rows);
 

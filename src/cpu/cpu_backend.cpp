@@ -188,10 +188,6 @@ class CpuBackend final : public Backend {
     quantize(Rows::kTokens, out);
   }
 
-  Matrix own_columns(const Matrix& matrix) const override {
-    return columns_for(peers().tensor, peers().tensor.index(), matrix);
-  }
-
   void share_columns(Rows rows, const Matrix& matrix) override {
     cpu::share_columns(peers().tensor, matrix, count_of(rows));
   }
@@ -259,7 +255,7 @@ class CpuBackend final : public Backend {
   }
 
   int capacity_of(Rows rows) const {
-    const int replicas = ceil_div(peers().experts.size(), peers().tensor.size());
+    const int replicas = peers().replicas();
     if (rows == Rows::kRouted) return replicas * options_.limits.rows * options_.experts.top_k;
     return rows == Rows::kTokens ? options_.limits.rows : options_.limits.outputs;
   }

@@ -27,7 +27,7 @@ endif()
 set(kernel_list "")
 set(images "")
 foreach(kernel decode dispatch gemm gemm_experts gemm_fp8 latent_decode latent_prefill latent_rows
-               ops ops_plan prefill route rows sample store_kv)
+               ops ops_plan peers prefill route rows sample store_kv)
   set(image "${CMAKE_CURRENT_BINARY_DIR}/${kernel}.fatbin")
   add_custom_command(
     OUTPUT "${image}"
@@ -51,10 +51,10 @@ set(embedded "${CMAKE_CURRENT_BINARY_DIR}/kernel_images.cpp")
 set_source_files_properties("${embedded}" PROPERTIES OBJECT_DEPENDS "${images}")
 
 warploom_library(cuda
-  SOURCES attention.cpp attention_plan.cpp cuda_backend.cpp driver.cpp experts.cpp gemm.cpp
-          gemm_plan.cpp gpu.cpp item_dealer.cpp latent_attention.cpp matrices.cpp step_queue.cpp
-          stream.cpp tensor_map.cpp weights.cpp ops/attention.cpp ops/call.cpp ops/products.cpp
-          ops/rows.cpp ops/run.cpp ops/staging.cpp "${embedded}"
+  SOURCES attention.cpp attention_plan.cpp collectives.cpp cuda_backend.cpp driver.cpp experts.cpp
+          gemm.cpp gemm_plan.cpp gpu.cpp item_dealer.cpp latent_attention.cpp matrices.cpp
+          peer_group.cpp step_queue.cpp stream.cpp tensor_map.cpp weights.cpp ops/attention.cpp
+          ops/call.cpp ops/products.cpp ops/rows.cpp ops/run.cpp ops/staging.cpp "${embedded}"
   USES backend)
 target_include_directories(warploom_cuda SYSTEM PRIVATE "${cuda_include}")
 

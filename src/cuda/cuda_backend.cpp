@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "cuda/attention.h"
+#include "cuda/collectives.h"
 #include "cuda/experts.h"
 #include "cuda/gemm.h"
 #include "cuda/gpu.h"
@@ -29,6 +30,7 @@ constexpr size_t kReserveBytes = size_t{48} << 20;
 constexpr size_t kLaunchReserveBytes = size_t{128} << 10;
 constexpr int kDenseLaunches = 8;
 constexpr int kExpertsLaunches = 7;
+constexpr int kExchangeLaunches = 5;
 
 constexpr int kRowTile = 128;         // Of a product with two warpgroups.
 constexpr int kFewestMixedRows = 32;  // Steps with prefill are too rare for a finer ladder.
@@ -42,16 +44,16 @@ int next_graph_rows(int rows) {
 // What `start` takes besides the cache.
 size_t reserve_bytes(const BackendOptions& options) {
   const bool latent = options.cache.latent.has_value();
-  const int launches = kDenseLaunches + (options.experts.experts > 0 ? kExpertsLaunches : 0) +
+  const int launches = kDenseLaunches + (options.experts.experts > 0 ? kExpertsLaunches : 0) + (options.peers.experts.size() > 1 ? kExchangeLaunches : 0) +
                        (latent ? PagedLatents::layer_launches(options) : 0);
-  return kReserveBytes + kLaunchReserveBytes * launches * options.cache.layers +
+  return kReserveBytes + Collectives::bytes(options) + kLaunchReserveBytes * launches * options.cache.layers +
          (latent ? PagedLatents::scratch_bytes(options) : PagedAttention::scratch_bytes(options));
 }
 
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(const BackendOptions& options)
-      : gpu_(Gpu::use()),
+      : gpu_(Gpu::use(options.gpu)),
         options_(options),
         at_start_(gpu_.memory()),
         loader_(std::make_unique<WeightLoader>(options.dtype, options.threads, memory_)),
@@ -60,13 +62,13 @@ class CudaBackend final : public Backend {
     const int stride = round_up(options.vocabulary, kStrideMultiple);
     slots_ = {zeroed<TokenId>(slots), zeroed<TokenCount>(slots * stride), stride};
     if (options.experts.experts > 0) {
-      experts_ = std::make_unique<Experts>(stream_, options.experts, options.limits.rows);
+      experts_ = std::make_unique<Experts>(stream_, options);
     }
   }
 
   ~CudaBackend() override {
     try {
-      Gpu::use();
+      gpu_.bind();
       stream_.synchronize();
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a failed step has reported it.
     }
@@ -79,28 +81,31 @@ class CudaBackend final : public Backend {
     const auto budget =
         static_cast<size_t>(options_.memory_fraction * static_cast<double>(at_start_.total));
     const size_t taken = at_start_.free - std::min(free, at_start_.free);
-    const size_t left = std::min(free, budget - std::min(taken, budget));
+    const size_t left = std::min(free, budget - std::min(taken, budget)) / options_.gpu_sharers;
     return left - std::min(reserve_bytes(options_), left);
   }
 
   const Linear& pack(const LinearSource& source) override {
-    Gpu::use();
+    gpu_.bind();
+    if (source.adds && options_.peers.tensor.size() > 1 && partial_.data == nullptr) {
+      partial_ = allocate(Rows::kTokens, source.weight.rows, Role::kHidden);
+    }
     return linears_.emplace_back(loader_->load(source));
   }
 
   const Linear& pack_experts(std::span<const LinearSource> experts) override {
-    Gpu::use();
+    gpu_.bind();
     experts_->expect(linears_.emplace_back(loader_->load_experts(experts)));
     return linears_.back();
   }
 
   const Expansion& pack_expansion(const MatrixSource& weight) override {
-    Gpu::use();
+    gpu_.bind();
     return expansions_.emplace_back(load_expansion(*loader_, weight));
   }
 
   const float* pack_floats(std::span<const float> values) override {
-    Gpu::use();
+    gpu_.bind();
     return loader_->load_floats(values);
   }
 
@@ -109,7 +114,7 @@ class CudaBackend final : public Backend {
                   .rows = rows == Rows::kOutputs ? options_.limits.outputs : options_.limits.rows,
                   .cols = cols,
                   .stride = round_up(cols, kStrideMultiple)};
-    if (rows == Rows::kRouted) matrix.rows = routed_rows(options_.experts, matrix.rows);
+    if (rows == Rows::kRouted) matrix.rows = routed_rows(options_.experts, matrix.rows * options_.peers.replicas());
     matrix.data = zeroed<std::byte>(size_of(matrix.dtype) * matrix.rows * matrix.stride);
     return matrix;
   }
@@ -129,8 +134,15 @@ class CudaBackend final : public Backend {
   }
 
   void start(int pages, std::function<void()> forward) override {
-    Gpu::use();
+    gpu_.bind();
     loader_.reset();
+    if (options_.gpu_sharers > 1) {
+      // Streams take the GPU's queues in turn, and a rank must not queue behind one that waits for it.
+      stream_.synchronize();
+      stream_ = Stream();
+    }
+    collectives_.emplace(stream_, options_);
+    if (experts_ && collectives_->experts() != nullptr) experts_->join(*collectives_->experts());
     gpu_.kernel("reset_slots");  // No graph loads these two.
     gpu_.kernel("sample");
     if (options_.cache.latent) {
@@ -161,7 +173,7 @@ class CudaBackend final : public Backend {
 
   void submit(const Step& step) override {
     const ProfilerRange range("warploom: submit step");
-    Gpu::use();
+    gpu_.bind();
     const auto rows = static_cast<int>(step.tokens.size());
     plan_.replace(step, latents_ ? PagedLatents::shape(options_.query_heads, options_.limits)
                                  : attention_->shape());
@@ -181,14 +193,14 @@ class CudaBackend final : public Backend {
 
   void sample_masked(std::span<const MaskWord> masks) override {
     const ProfilerRange range("warploom: sample masked step");
-    Gpu::use();
+    gpu_.bind();
     steps_.upload_masks(stream_, masks);
     end_step();
   }
 
   std::span<const SampleResult> wait() override {
     const ProfilerRange range("warploom: wait for step");
-    Gpu::use();
+    gpu_.bind();
     const std::span<const SampleResult> results = steps_.wait();
     if (experts_) experts_->read_step();
     return results;
@@ -208,17 +220,26 @@ class CudaBackend final : public Backend {
   }
 
   void gather(const Matrix& tokens, const Matrix& outputs) override {
+    collectives_->settle(stream_);
     stream_.launch("gather", {max_rows(Rows::kOutputs), threads_for_row(outputs)},
                    GatherParams{steps_.device_step(), tokens.data, outputs.data, outputs.stride});
   }
 
   void normalize(Rows rows, const Norm& norm, const Matrix& in, const Matrix& out) override {
+    if (collectives_->settle(stream_, norm, &out)) return;
     launch_normalize(stream_, count_of(rows), max_rows(rows), norm, in, out);
   }
 
   void linear(Rows rows, const Linear& weight, const Matrix& in, const Matrix& out) override {
     if (rows == Rows::kRouted) return experts_->multiply(stream_, packed(weight), in, out);
-    launch_gemm(stream_, {packed(weight), in, out, count_of(rows), max_rows(rows)});
+    PackedLinear product = packed(weight);
+    Matrix to = out;
+    if (product.adds) {
+      const auto [matrix, adds] = collectives_->destination(row_count(rows), partial_, out);
+      to = matrix;
+      product.adds = adds;
+    }
+    launch_gemm(stream_, {product, in, to, count_of(rows), max_rows(rows)});
   }
 
   void attention(const Attention& layer, const Matrix& qkv, const Matrix* angles,
@@ -231,14 +252,20 @@ class CudaBackend final : public Backend {
     latents_->launch(stream_, steps_.device_step(), graph_, {layer, queries, latents, angles, out});
   }
 
-  // make_cuda_backend refuses peers.
-  Matrix own_columns(const Matrix& matrix) const override { return matrix; }
-  void share_columns(Rows, const Matrix&) override {}
-  void send_on(const Matrix&) override { throw Error("the GPU has no next stage"); }
-  void take_over(const Matrix&) override { throw Error("the GPU has no stage before it"); }
+  void share_columns(Rows rows, const Matrix& matrix) override {
+    share(row_count(rows), matrix, PeerGroup::Parts::kColumns);
+  }
+
+  void send_on(const Matrix& residual) override {
+    collectives_->send_on(stream_, row_count(Rows::kTokens), residual);
+  }
+
+  void take_over(const Matrix& residual) override {
+    collectives_->take_over(stream_, row_count(Rows::kTokens), residual);
+  }
 
   void route(Rows rows, const Routing& routing, const Matrix& logits) override {
-    experts_->route(stream_, count_of(rows), max_rows(rows), routing, logits);
+    experts_->route(stream_, row_count(rows), routing, logits);
   }
 
   void dispatch(const Matrix& in, const Matrix& routed) override {
@@ -246,19 +273,25 @@ class CudaBackend final : public Backend {
   }
 
   void combine(const Matrix& routed, const Matrix& residual) override {
-    experts_->combine(stream_, routed, residual);
+    if (collectives_->experts() == nullptr) {
+      const auto [to, adds] = collectives_->destination(experts_->rows(), partial_, residual);
+      return experts_->combine(stream_, routed, to, adds);
+    }
+    collectives_->settle(stream_);
+    experts_->combine(stream_, routed, residual, true);
+    share(experts_->rows(), residual, PeerGroup::Parts::kRows);
   }
 
   // Sampling stays out of the graphs, so that masks can come after the forward pass has begun.
   void sample(const Matrix& logits) override { logits_ = logits; }
 
   void write(const Matrix& matrix, std::span<const float> values) override {
-    Gpu::use();
+    gpu_.bind();
     write_matrix(stream_, matrix, values);
   }
 
   std::vector<float> read(const Matrix& matrix, int rows) override {
-    Gpu::use();
+    gpu_.bind();
     return read_matrix(stream_, matrix, rows);
   }
 
@@ -280,7 +313,7 @@ class CudaBackend final : public Backend {
 
   template <typename T>
   T* zeroed(size_t count) {
-    Gpu::use();
+    gpu_.bind();
     std::byte* memory = memory_.emplace_back(allocate_device(count * sizeof(T))).get();
     stream_.clear(memory, count * sizeof(T));
     return reinterpret_cast<T*>(memory);
@@ -300,6 +333,12 @@ class CudaBackend final : public Backend {
     return rows == Rows::kTokens ? graph_.rows : std::min(graph_.rows, options_.limits.outputs);
   }
 
+  RowCount row_count(Rows rows) const { return {count_of(rows), max_rows(rows)}; }
+
+  void share(RowCount rows, const Matrix& matrix, PeerGroup::Parts parts) {
+    if (const PeerGroup* group = collectives_->tensor()) group->share(stream_, rows, matrix, parts);
+  }
+
   const Gpu& gpu_;
   BackendOptions options_;
   Gpu::Memory at_start_;
@@ -313,6 +352,8 @@ class CudaBackend final : public Backend {
   std::unique_ptr<PagedAttention> attention_;
   std::unique_ptr<PagedLatents> latents_;
   std::unique_ptr<Experts> experts_;  // Null for a dense model.
+  std::optional<Collectives> collectives_;  // From `start`.
+  Matrix partial_;                          // This rank's part of a sum over tensor ranks.
   SlotState slots_{};
   Matrix logits_;  // Without data if `forward` does not sample.
 
@@ -325,9 +366,9 @@ class CudaBackend final : public Backend {
 }  // namespace
 }  // namespace cuda
 
-std::optional<std::string> cuda_unavailable() {
+std::optional<std::string> cuda_unavailable(int gpu) {
   try {
-    cuda::Gpu::use();
+    cuda::Gpu::use(gpu);
     return std::nullopt;
   } catch (const Error& error) {
     return error.what();
@@ -339,6 +380,7 @@ std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& options) {
     throw InputError("the GPU does not run float32; pass --dtype bfloat16 or --device cpu");
   }
   check_options(options);
+  cuda::Collectives::check(options.peers);
   if (options.cache.latent) {
     cuda::PagedLatents::check(*options.cache.latent);
   } else {

@@ -10,9 +10,9 @@ namespace warploom {
 
 // Why this program cannot use a GPU here (no kernels built in, no driver, no Hopper card), with the
 // remedy; nothing when it can.
-std::optional<std::string> cuda_unavailable();
+std::optional<std::string> cuda_unavailable(int gpu = 0);
 
-// Runs on the first visible GPU, in float16 or bfloat16, with heads of 64 or 128.
+// Runs in float16 or bfloat16, with heads of 64 or 128. Its peers must be in this process.
 std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& options);
 
 }  // namespace warploom

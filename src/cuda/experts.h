@@ -3,6 +3,7 @@
 
 #include "cuda/gemm.h"
 #include "cuda/kernels/experts.h"
+#include "cuda/peer_group.h"
 
 namespace warploom::cuda {
 
@@ -15,16 +16,18 @@ Spans plan_spans(int experts, int choices, bool unfolds);
 // The operations are those of Backend, and the later ones cover the rows of the last `route`.
 class Experts {
  public:
-  Experts(Stream& stream, ExpertsShape shape, int max_tokens);
+  Experts(Stream& stream, const BackendOptions& options);
 
   // Before any launch, for each weight that `product` will be given.
   void expect(const PackedLinear& weight);
+  // Likewise, where other ranks hold other experts. `combine` then covers this rank's rows only.
+  void join(const PeerGroup& holders) { holders_ = &holders; }
 
-  void route(Stream& stream, const int32_t* rows, int max_rows, const Routing& routing,
-             const Matrix& logits);
+  RowCount rows() const { return {state_.rows, max_rows_}; }
+  void route(Stream& stream, RowCount rows, const Routing& routing, const Matrix& logits);
   void dispatch(Stream& stream, const Matrix& in, const Matrix& routed);
   void multiply(Stream& stream, const PackedLinear& weight, const Matrix& in, const Matrix& out);
-  void combine(Stream& stream, const Matrix& routed, const Matrix& residual) const;
+  void combine(Stream& stream, const Matrix& routed, const Matrix& residual, bool adds) const;
 
   // Once for each step: after its kernels, and after the host has waited for it.
   void end_step(Stream& stream);
@@ -36,10 +39,17 @@ class Experts {
     ExpertLoad load;
     SpanCounts spans;
     int32_t rows[kMaxExperts];
+    int32_t first_rows[kMaxExperts];
   };
 
   Counters* counters() const { return reinterpret_cast<Counters*>(counters_.get()); }
 
+  int own_rows() const { return ceil_div(max_rows_, state_.parts); }
+  Spans plan_own_spans() const;
+  std::vector<Matrix> of_holders(const Matrix& own) const;
+
+  int replicas_;
+  const PeerGroup* holders_ = nullptr;
   DeviceMemory counters_;
   DeviceMemory choices_;
   DeviceMemory span_list_;

@@ -1,27 +1,73 @@
 #include "cuda/gpu.h"
 
 #include <array>
+#include <map>
+#include <memory>
 #include <vector>
 
 #include "base/error.h"
 #include "cuda/kernel_images.h"
 
 namespace warploom::cuda {
+namespace {
 
-const Gpu& Gpu::use() {
-  static const Gpu gpu;
-  check(driver().cuCtxSetCurrent(gpu.context_));
-  return gpu;
+thread_local const Gpu* current_gpu = nullptr;  // As the driver keeps a context for each thread.
+
+}  // namespace
+
+// Each card has a mutex of its own, so that several start at once.
+const Gpu& Gpu::use(int index) {
+  struct Entry {
+    std::mutex mutex;
+    std::unique_ptr<const Gpu> gpu;
+  };
+  static std::mutex mutex;
+  static std::map<int, Entry> entries;
+  std::unique_lock finding(mutex);
+  Entry& entry = entries[index];
+  finding.unlock();
+  const std::scoped_lock starting(entry.mutex);
+  if (!entry.gpu) entry.gpu.reset(new Gpu(index));
+  entry.gpu->bind();
+  return *entry.gpu;
 }
 
-Gpu::Gpu() {
+const Gpu& Gpu::use() {
+  if (current_gpu == nullptr) return use(0);
+  current_gpu->bind();
+  return *current_gpu;
+}
+
+void Gpu::bind() const {
+  check(driver().cuCtxSetCurrent(context_));
+  current_gpu = this;
+}
+
+void Gpu::reach(const Gpu& other) const {
+  if (&other == this) return;
+  bind();
+  const CUresult result = driver().cuCtxEnablePeerAccess(other.context_, 0);
+  if (result == CUDA_ERROR_PEER_ACCESS_UNSUPPORTED) {
+    throw InputError("GPU {} cannot reach the memory of GPU {}; see `nvidia-smi topo -p2p r`",
+                     index_, other.index_);
+  }
+  if (result != CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) check(result);
+}
+
+Gpu::Gpu(int index) : index_(index) {
   const CUresult started = driver().cuInit(0);
   if (started == CUDA_ERROR_NO_DEVICE) {
     throw InputError("no GPU is visible; check CUDA_VISIBLE_DEVICES, or pass --device cpu");
   }
   check(started);
+  int count = 0;
+  check(driver().cuDeviceGetCount(&count));
+  if (index >= count) {
+    throw InputError("there is no GPU {}, as {} are visible; lower the parallel sizes or set --devices",
+                     index, count);
+  }
   CUdevice device = 0;
-  check(driver().cuDeviceGet(&device, 0));
+  check(driver().cuDeviceGet(&device, index));
   std::array<char, 256> name{};
   check(driver().cuDeviceGetName(name.data(), name.size(), device));
   name_ = name.data();
@@ -62,7 +108,7 @@ void Gpu::load(const void* image) {
 
 Gpu::Memory Gpu::memory() const {
   Memory memory{};
-  check(driver().cuCtxSetCurrent(context_));
+  bind();
   check(driver().cuMemGetInfo(&memory.free, &memory.total));
   return memory;
 }

@@ -9,12 +9,16 @@
 
 namespace warploom::cuda {
 
-// The first visible card, with our kernels loaded into its primary context. Both stay for the life
-// of the process.
+// A card, with our kernels loaded into its primary context. Both stay for the life of the process.
 class Gpu {
  public:
-  // Makes it current on this thread. Throws InputError if there is no card that we can run on.
-  static const Gpu& use();
+  // Each makes it current on this thread. Throws InputError if it is no card that we can run on.
+  static const Gpu& use(int index);  // Among those that are visible.
+  static const Gpu& use();           // The thread's last, or else the first.
+  void bind() const;
+
+  // Lets kernels here use the other's memory. Throws InputError if they cannot.
+  void reach(const Gpu& other) const;
 
   const std::string& name() const { return name_; }
   int multiprocessors() const { return multiprocessors_; }
@@ -30,9 +34,10 @@ class Gpu {
   CUfunction kernel(const std::string& name) const;
 
  private:
-  Gpu();
+  explicit Gpu(int index);
   void load(const void* image);
 
+  int index_;
   CUcontext context_ = nullptr;
   std::unordered_map<std::string, CUmodule> modules_;  // By the names of their kernels.
   mutable std::mutex mutex_;

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include "base/error.h"
-#include "cuda/kernels/rows.h"
 
 namespace warploom::cuda {
 namespace {
@@ -49,20 +48,24 @@ void launch_quantize(Stream& stream, const int32_t* rows, int max_rows, const Ma
                 QuantizeParams{rows, matrix.data, matrix.stride, matrix.cols, codes_of(matrix)});
 }
 
+NormParams norm_params(const int32_t* rows, const Norm& norm, const Matrix& in, const Matrix& out) {
+  return {.rows = rows,
+          .in = in.data,
+          .out = out.data,
+          .codes = codes_of(out),
+          .weight = norm.weight,
+          .bias = norm.bias,
+          .in_stride = in.stride,
+          .out_stride = out.stride,
+          .width = out.cols,
+          .epsilon = norm.epsilon,
+          .subtract_mean = norm.kind == Norm::Kind::kLayer};
+}
+
 void launch_normalize(Stream& stream, const int32_t* rows, int max_rows, const Norm& norm,
                       const Matrix& in, const Matrix& out) {
   stream.launch(fmt::format("normalize_{}", name_of(in.dtype)), {max_rows, threads_for_row(out)},
-                NormParams{.rows = rows,
-                           .in = in.data,
-                           .out = out.data,
-                           .codes = codes_of(out),
-                           .weight = norm.weight,
-                           .bias = norm.bias,
-                           .in_stride = in.stride,
-                           .out_stride = out.stride,
-                           .width = out.cols,
-                           .epsilon = norm.epsilon,
-                           .subtract_mean = norm.kind == Norm::Kind::kLayer});
+                norm_params(rows, norm, in, out));
 }
 
 void launch_rotary_angles(Stream& stream, const DeviceStep* step, int max_rows,

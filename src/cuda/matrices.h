@@ -5,8 +5,7 @@
 #include <vector>
 
 #include "backend/backend.h"
-#include "cuda/kernels/codes.h"
-#include "cuda/kernels/device_step.h"
+#include "cuda/kernels/rows.h"
 #include "cuda/stream.h"
 
 namespace warploom::cuda {
@@ -23,6 +22,7 @@ int threads_for_row(const Matrix& matrix);
 void launch_quantize(Stream& stream, const int32_t* rows, int max_rows, const Matrix& matrix);
 
 // As in Backend. `rows` and `step` are in device memory.
+NormParams norm_params(const int32_t* rows, const Norm& norm, const Matrix& in, const Matrix& out);
 void launch_normalize(Stream& stream, const int32_t* rows, int max_rows, const Norm& norm,
                       const Matrix& in, const Matrix& out);
 void launch_rotary_angles(Stream& stream, const DeviceStep* step, int max_rows,

@@ -11,7 +11,7 @@ constexpr const char* kReason =
 
 }  // namespace
 
-std::optional<std::string> cuda_unavailable() { return kReason; }
+std::optional<std::string> cuda_unavailable(int /*gpu*/) { return kReason; }
 
 std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& /*options*/) {
   throw InputError("{}", kReason);

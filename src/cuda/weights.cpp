@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "base/error.h"
-#include "cuda/gpu.h"
 #include "cuda/kernels/gemm.h"
 #include "cuda/matrices.h"
 
@@ -265,7 +264,7 @@ std::byte* WeightLoader::allocate(size_t bytes, bool zeroed) {
 }
 
 WeightLoader::Lane& WeightLoader::lane_of(int thread) {
-  Gpu::use();
+  gpu_.bind();
   Lane& lane = lanes_[thread];
   if (!lane.buffer) lane.buffer = allocate_pinned(kBufferBytes);
   return lane;

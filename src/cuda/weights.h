@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/thread_pool.h"
+#include "cuda/gpu.h"
 #include "cuda/packed_linear.h"
 #include "cuda/stream.h"
 
@@ -36,6 +37,7 @@ class WeightLoader {
   std::byte* allocate(size_t bytes, bool zeroed);
   Lane& lane_of(int thread);
 
+  const Gpu& gpu_ = Gpu::use();
   DType dtype_;
   std::vector<DeviceMemory>& memory_;
   ThreadPool pool_;

@@ -4,23 +4,6 @@
 #include <utility>
 
 namespace warploom {
-namespace {
-
-std::vector<std::jthread> run_local_ranks(Mesh& mesh, const EngineOptions& options,
-                                          const Model& model) {
-  std::vector<std::jthread> threads;
-  try {
-    for (int i = 0; i < mesh.local_ranks(); ++i) {
-      threads.emplace_back(obey_orders, std::ref(mesh), mesh.first_local_rank() + i,
-                           std::cref(options), std::cref(model));
-    }
-  } catch (const std::exception& error) {
-    mesh.fail(error.what());
-  }
-  return threads;
-}
-
-}  // namespace
 
 void follow_engine(EngineOptions options, const std::function<std::filesystem::path()>& find) {
   check_parallel_options(options);
@@ -29,7 +12,7 @@ void follow_engine(EngineOptions options, const std::function<std::filesystem::p
     options.folder = find();
     const Model model(options.folder, options.random_weights);
     model.check(options.parallelism);
-    run_local_ranks(mesh, options, model);
+    const LocalRanks ranks(mesh, options, model);
   } catch (const std::exception& error) {
     mesh.fail(fmt::format("process {} failed: {}", options.launch.process, error.what()));
   }
@@ -40,7 +23,7 @@ Crew::Crew(EngineOptions options, std::shared_ptr<const Model> model)
       model_(std::move(model)),
       mesh_(options_.parallelism.ranks(), options_.launch),
       replicas_(options_.parallelism.data),
-      threads_(run_local_ranks(mesh_, options_, *model_)) {}
+      ranks_(mesh_, options_, *model_) {}
 
 Crew::~Crew() { order({0, options_.parallelism.ranks()}, pack_message(Order::kStop)); }
 

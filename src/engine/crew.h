@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <thread>
 #include <vector>
 
 #include "engine/orders.h"
@@ -43,7 +42,7 @@ class Crew {
   Mesh mesh_;
   std::vector<Replica> replicas_;
   std::vector<SampleResult> samples_;
-  std::vector<std::jthread> threads_;  // Last, as they use the rest.
+  LocalRanks ranks_;  // Last, as they use the rest.
 };
 
 }  // namespace warploom

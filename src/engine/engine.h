@@ -39,6 +39,7 @@ struct EngineOptions {
   bool enable_prefix_caching = true;
   // The sizes above are for each replica, and the threads for each rank.
   Parallelism parallelism;
+  std::vector<int> devices;  // The GPU of each of this process's ranks. By default, one each.
   Launch launch;  // With several processes, the first has the engine and the others follow it.
   // May change the end tokens of the configs. Called once the weights have loaded.
   std::function<void(std::vector<TokenId>&)> correct_end_tokens;

@@ -63,7 +63,7 @@ struct Started {
 
 // One rank runs on the engine's own thread.
 Started start_alone(const EngineOptions& options, const Model& model) {
-  const auto rank = std::make_shared<Rank>(options, model, Peers{});
+  const auto rank = std::make_shared<Rank>(options, model, Peers{}, 0);
   rank->start(rank->plan().cache.pages);
   return {rank->plan(),
           rank->backend().description(),

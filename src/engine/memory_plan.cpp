@@ -105,11 +105,20 @@ void check_parallel_options(const EngineOptions& options) {
   check_count<int>("--data-parallel-size", data, kMaxRanks);
   const int ranks = options.parallelism.ranks();
   check_count<int>("the product of the parallel sizes", ranks, kMaxRanks);
-  if (ranks % options.launch.processes == 0) return;
-  throw InputError(
+  const int processes = options.launch.processes;
+  if (ranks % processes != 0) {
+    throw InputError(
       "mpirun started {} processes for {} ranks; give it a divisor of the product of the parallel "
       "sizes",
-      options.launch.processes, ranks);
+      processes, ranks);
+  }
+  const std::vector<int>& devices = options.devices;
+  if (devices.empty()) return;
+  if (options.device == Device::kCpu) throw InputError("--devices names GPUs; leave --device out");
+  if (std::ssize(devices) != ranks / processes || std::ranges::min(devices) < 0) {
+    throw InputError("--devices is {}; give a GPU's number for each of the process's {} ranks",
+                     fmt::join(devices, ","), ranks / processes);
+  }
 }
 
 BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model, Device device) {

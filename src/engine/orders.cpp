@@ -28,15 +28,16 @@ Peers peers_of(Mesh& mesh, const Parallelism& parallelism, int rank) {
 
 class Obeyer {
  public:
-  Obeyer(Mesh& mesh, int rank, const EngineOptions& options, const Model& model)
+  Obeyer(Mesh& mesh, int rank, const EngineOptions& options, const Model& model, std::optional<Rank>& loaded_rank)
       : mesh_(mesh),
+ rank_(loaded_rank),
         number_(rank),
         reports_(rank ==
                  reports_for(options.parallelism, rank / options.parallelism.replica_ranks())) {
     LoadReport loaded;
     try {
       const Peers peers = peers_of(mesh, options.parallelism, rank);
-      rank_.emplace(options, model.shard(peers), peers);
+      rank_.emplace(options, model.shard(peers), peers, rank - mesh.first_local_rank());
       loaded = {rank_->plan(), rank_->backend().description()};
     } catch (const std::exception& error) {
       loaded.error = error.what();
@@ -70,21 +71,30 @@ class Obeyer {
   void report(Message message) { mesh_.send({number_, 0, Channel::kReports}, std::move(message)); }
 
   Mesh& mesh_;
+  std::optional<Rank>& rank_;
   int number_;
   bool reports_;
-  std::optional<Rank> rank_;
   Step step_;
 };
 
 }  // namespace
 
-void obey_orders(Mesh& mesh, int rank, const EngineOptions& options, const Model& model) {
-  try {
-    Obeyer obeyer(mesh, rank, options, model);
-    while (obeyer.obey_next()) {
+LocalRanks::LocalRanks(Mesh& mesh, const EngineOptions& options, const Model& model)
+    : ranks_(mesh.local_ranks()) {
+  const auto obey = [this, &mesh, &options, &model](int local_rank) {
+    const int rank = mesh.first_local_rank() + local_rank;
+    try {
+      Obeyer obeyer(mesh, rank, options, model, ranks_[local_rank]);
+      while (obeyer.obey_next()) {
+      }
+    } catch (const std::exception& error) {
+      mesh.fail(fmt::format("rank {} failed: {}", rank, error.what()));
     }
+  };
+  try {
+    for (int i = 0; i < mesh.local_ranks(); ++i) threads_.emplace_back(obey, i);
   } catch (const std::exception& error) {
-    mesh.fail(fmt::format("rank {} failed: {}", rank, error.what()));
+    mesh.fail(error.what());
   }
 }
 

@@ -5,7 +5,10 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
+#include <thread>
+#include <vector>
 
 #include "comm/mesh.h"
 #include "engine/rank.h"
@@ -37,7 +40,15 @@ constexpr int reports_for(const Parallelism& parallelism, int replica) {
   return parallelism.rank_of(replica, parallelism.pipeline - 1, 0);
 }
 
-// Runs one rank until kStop, or until the mesh fails. Its own failure in a step fails the mesh.
-void obey_orders(Mesh& mesh, int rank, const EngineOptions& options, const Model& model);
+// This process's ranks, each on a thread that runs until kStop or until the mesh fails. A failure in
+// a step fails the mesh. The arguments must outlive it.
+class LocalRanks {
+ public:
+  LocalRanks(Mesh& mesh, const EngineOptions& options, const Model& model);
+
+ private:
+  std::vector<std::optional<Rank>> ranks_;  // They outlive all threads, which use each other's memory.
+  std::vector<std::jthread> threads_;
+};
 
 }  // namespace warploom

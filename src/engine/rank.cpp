@@ -1,6 +1,7 @@
 // The one place that names the back ends.
 #include "engine/rank.h"
 
+#include <algorithm>
 #include <optional>
 #include <utility>
 
@@ -18,23 +19,37 @@ struct OpenDevice {
   std::unique_ptr<Backend> backend;
 };
 
-// Nothing if the CPU is to run the model instead.
-std::optional<OpenDevice> open_gpu(const EngineOptions& options, const ModelInfo& model) {
+// GPUs reach each other only through memory.
+void check_peers_are_local(const EngineOptions& options) {
+  const Parallelism& parallelism = options.parallelism;
+  const int linked = parallelism.experts ? parallelism.ranks() : parallelism.replica_ranks();
+  if (parallelism.ranks() / options.launch.processes % linked == 0) return;
+  throw InputError(
+      "GPUs that share a model must be in one process; leave mpirun out, or pass --device cpu");
+}
+
+// Nothing if the CPU is to run the model instead. Several ranks cannot each choose for themselves,
+// so they take GPUs if the machine has any.
+std::optional<OpenDevice> open_gpu(const EngineOptions& options, const ModelInfo& model,
+                                   const Peers& peers, int local_rank) {
   if (options.device == Device::kCpu) return std::nullopt;
-  const bool required = options.device == Device::kCuda;
+  bool required = options.device == Device::kCuda || !options.devices.empty();
   if (options.quantization == Quantization::kInt8) {
     if (!required) return std::nullopt;
     throw InputError(
         "--quantization int8 runs only on the CPU; use --quantization fp8 or --device cpu");
   }
-  if (const auto reason = cuda_unavailable()) {
-    if (required) throw InputError("--device cuda cannot be used: {}", *reason);
-    return std::nullopt;
+  const int gpu = options.devices.empty() ? local_rank : options.devices[local_rank];
+  if (const auto reason = cuda_unavailable(gpu)) {
+    if (!required && cuda_unavailable()) return std::nullopt;
+    throw InputError("--device cuda cannot be used: {}", *reason);
   }
-  if (options.parallelism.ranks() > 1) {
-    throw InputError("several ranks run only on CPUs; pass --device cpu, or use one GPU");
-  }
-  const BackendOptions planned = plan_backend(options, model, Device::kCuda);
+  check_peers_are_local(options);
+  required = required || options.parallelism.ranks() > 1;
+  BackendOptions planned = plan_backend(options, model, Device::kCuda);
+  planned.gpu = gpu;
+  planned.gpu_sharers = std::max(static_cast<int>(std::ranges::count(options.devices, gpu)), 1);
+  planned.peers = peers;
   try {
     return OpenDevice{Device::kCuda, planned, make_cuda_backend(planned)};
   } catch (const InputError& error) {
@@ -45,8 +60,9 @@ std::optional<OpenDevice> open_gpu(const EngineOptions& options, const ModelInfo
   }
 }
 
-OpenDevice open_device(const EngineOptions& options, const ModelInfo& model, const Peers& peers) {
-  if (auto gpu = open_gpu(options, model)) return std::move(*gpu);
+OpenDevice open_device(const EngineOptions& options, const ModelInfo& model, const Peers& peers,
+                       int local_rank) {
+  if (auto gpu = open_gpu(options, model, peers, local_rank)) return std::move(*gpu);
   BackendOptions planned = plan_backend(options, model, Device::kCpu);
   planned.peers = peers;
   return {Device::kCpu, planned, make_cpu_backend(planned)};
@@ -54,8 +70,8 @@ OpenDevice open_device(const EngineOptions& options, const ModelInfo& model, con
 
 }  // namespace
 
-Rank::Rank(const EngineOptions& options, const Model& model, const Peers& peers) {
-  auto [device, planned, backend] = open_device(options, model.info(), peers);
+Rank::Rank(const EngineOptions& options, const Model& model, const Peers& peers, int local_rank) {
+  auto [device, planned, backend] = open_device(options, model.info(), peers, local_rank);
   backend_ = std::move(backend);
   check_weights_fit(model.info(), planned.dtype, options.quantization, device,
                     backend_->free_bytes());

@@ -21,7 +21,7 @@ struct RankPlan {
 class Rank {
  public:
   // Chooses the device and whatever else the options leave open, and loads the weights.
-  Rank(const EngineOptions& options, const Model& model, const Peers& peers);
+  Rank(const EngineOptions& options, const Model& model, const Peers& peers, int local_rank);
 
   const RankPlan& plan() const { return plan_; }
   void start(int pages);

@@ -32,16 +32,18 @@ AnyAttention pack_attention(const LayerSpec& layer, const ModelShape& shape, int
 // From token ids to the residual.
 struct Entry {
   Entry(const ModelSpec& spec, const Packer& packer)
-      : tokens(spec.tied ? packer.head(spec.token_embedding, true)
+      : first_col(spec.token_embedding.cut.value_or(TensorCut{}).first_col),
+ tokens(spec.tied ? packer.head(spec.token_embedding, true)
                          : packer.embedding(spec.token_embedding)),
         positions(spec.position_embedding ? &packer.embedding(*spec.position_embedding) : nullptr) {
   }
 
   void forward(Backend& backend, const Matrix& residual) const {
-    backend.embed(tokens, positions, backend.own_columns(residual));
+    backend.embed(tokens, positions, residual.columns(first_col, tokens.inputs));
     backend.share_columns(Rows::kTokens, residual);
   }
 
+  int first_col;  // Of those that this rank writes.
   const Linear& tokens;
   const Linear* positions;
 };
@@ -49,7 +51,8 @@ struct Entry {
 // From the residual of the outputs to their samples.
 struct Exit {
   Exit(const ModelSpec& spec, const Packer& packer, Backend& backend, const Linear& weight)
-      : norm(packer.norm(spec.final_norm)),
+      : first_col(spec.head.cut.value_or(TensorCut{}).first_row),
+ norm(packer.norm(spec.final_norm)),
         head(weight),
         residual(backend.allocate(Rows::kOutputs, spec.shape.hidden, Role::kHidden)),
         normed(packer.input_for(
@@ -59,11 +62,12 @@ struct Exit {
 
   void forward(Backend& backend) const {
     backend.normalize(Rows::kOutputs, norm, residual, normed);
-    backend.linear(Rows::kOutputs, head, normed, backend.own_columns(logits));
+    backend.linear(Rows::kOutputs, head, normed, logits.columns(first_col, head.outputs));
     backend.share_columns(Rows::kOutputs, logits);
     backend.sample(logits);
   }
 
+  int first_col;  // Of the logits that this rank writes.
   Norm norm;
   const Linear& head;
   Matrix residual;

@@ -1,7 +1,7 @@
-// The `dispatch` and `combine` of experts.h.
-#include "cuda/kernels/codes.cuh"
+// The `place_rows`, `dispatch` and `combine` of experts.h.
 #include "cuda/kernels/experts.h"
-#include "cuda/kernels/rows.h"
+#include "cuda/kernels/norm.cuh"
+#include "cuda/kernels/peers.cuh"
 
 namespace warploom::cuda {
 namespace {
@@ -17,17 +17,25 @@ __device__ int sum_before(int value) {
   return sum - value;
 }
 
-// The experts' rows, as one warp sees them. A lane has a run of neighbouring experts.
+__device__ void count_routing(ExpertLoad& load, int touched) {
+  const auto add = [](int64_t& total, int count) {
+    atomicAdd(reinterpret_cast<unsigned long long*>(&total), count);
+  };
+  add(load.routings, touched > 0);
+  add(load.touched, touched);
+}
+
+// One rank's experts' rows, as one warp sees them. A lane has a run of neighbouring experts.
 class Layout {
  public:
-  __device__ explicit Layout(const DispatchParams& params)
-      : p_(params),
-        first_(threadIdx.x * ceil_div(params.shape.experts, 32)),
-        end_(min(first_ + ceil_div(params.shape.experts, 32), params.shape.experts)) {
+  __device__ Layout(const int* counts, int experts)
+      : counts_(counts),
+        first_(threadIdx.x % 32 * ceil_div(experts, 32)),
+        end_(min(first_ + ceil_div(experts, 32), experts)) {
     int rows = 0;
 #pragma unroll 4
     for (int expert = first_; expert < end_; ++expert) {
-      rows += round_up(p_.counts[expert], kSpanAlignment);
+      rows += round_up(counts_[expert], kSpanAlignment);
     }
     first_row_ = sum_before(rows);
     end_row_ = first_row_ + rows;
@@ -39,73 +47,78 @@ class Layout {
     int row = first_row_;
 #pragma unroll 1
     for (int expert = first_; expert < end_; ++expert) {
-      const int count = p_.counts[expert];
+      const int count = counts_[expert];
       if (count > 0) visit(expert, row, count);
       row += round_up(count, kSpanAlignment);
     }
   }
 
-  __device__ void list_spans() const {
+  // Returns how many experts have rows.
+  __device__ int list_spans(const SpanList& list) const {
+    const int most = list.span_rows;
     int spans = 0, touched = 0;
-    for_each_expert([&](int, int, int rows) { spans += ceil_div(rows, p_.span_rows), ++touched; });
+    for_each_expert([&](int, int, int rows) { spans += ceil_div(rows, most), ++touched; });
     int index = sum_before(spans);
     for_each_expert([&](int expert, int first_row, int rows) {
 #pragma unroll 1
-      for (int row = first_row; row < first_row + rows; row += p_.span_rows) {
-        p_.spans[index++] = {expert, row, min(row + p_.span_rows, first_row + rows)};
+      for (int row = first_row; row < first_row + rows; row += most) {
+        list.spans[index++] = {expert, row, min(row + most, first_row + rows)};
       }
     });
-    touched = __reduce_add_sync(kWholeWarp, touched);
-    if (threadIdx.x != 31) return;
-    *p_.span_counts = {index, end_row_};
-    add(p_.load->routings, touched > 0);
-    add(p_.load->touched, touched);
+    if (threadIdx.x % 32 == 31) *list.counts = {index, end_row_};
+    return __reduce_add_sync(kWholeWarp, touched);
   }
 
  private:
-  __device__ static void add(int64_t& total, int count) {
-    atomicAdd(reinterpret_cast<unsigned long long*>(&total), count);
-  }
-
-  const DispatchParams& p_;
+  const int* counts_;
   int first_;  // Of this lane's experts.
   int end_;
   int first_row_;
   int end_row_;
 };
 
+// By the first warp. Lane j has the row's choice j, if it `chooses`.
+__device__ Choice find_place(const DispatchParams& p, bool chooses) {
+  __shared__ int first_rows[kMaxExperts];
+  Choice* choice = p.choices + blockIdx.x * p.shape.top_k + threadIdx.x;
+  Choice own = chooses ? *choice : Choice{};
+  if (p.first_rows != nullptr) {
+    own.holder = static_cast<int16_t>(holder_of(own.expert, p.shape.experts, p.holders));
+    own.place = load_past_l1(p.first_rows + own.expert) + own.rank;
+  } else {
+    const Layout layout(p.counts, p.shape.experts);
+    layout.for_each_expert([&](int expert, int row, int) { first_rows[expert] = row; });
+    __syncwarp();
+    if (chooses) own.place = first_rows[own.expert] + own.rank;
+    if (blockIdx.x == 0) {
+      const int touched = layout.list_spans(p.list);
+      if (threadIdx.x == 0) count_routing(*p.list.load, touched);
+    }
+  }
+  if (chooses) *choice = own;
+  return own;
+}
+
 // The first warp finds the row's places while all load it.
 template <typename T>
 __device__ void dispatch(const DispatchParams& p) {
-  __shared__ int first_rows[kMaxExperts];
-  __shared__ int places[kMaxTopK];
+  __shared__ Choice choices[kMaxTopK];
   let_next_kernel_start();
-  const bool in_use = blockIdx.x < *p.rows;
+  const Share own = p.own_rows();
+  const bool in_use = blockIdx.x < own.count;
   if (!in_use && blockIdx.x > 0) return;
   wait_for_previous_kernel();
 
-  const auto col_of = [](int i) -> int { return 8 * (i * blockDim.x + threadIdx.x); };
-  const T* in = static_cast<const T*>(p.in) + int64_t{blockIdx.x} * p.stride;
+  const T* in = static_cast<const T*>(p.in) + (own.first + int64_t{blockIdx.x}) * p.stride;
   uint4 bits[kNormVectors] = {};
-#pragma unroll
-  for (int i = 0; i < kNormVectors; ++i) {
-    if (col_of(i) < p.width) bits[i] = *reinterpret_cast<const uint4*>(in + col_of(i));
-  }
-  if (warp_index() == 0) {
-    const bool chooses = in_use && threadIdx.x < p.shape.top_k;
-    Choice* choice = p.choices + blockIdx.x * p.shape.top_k + threadIdx.x;
-    const Choice own = chooses ? *choice : Choice{};
-    const Layout layout(p);
-    layout.for_each_expert([&](int expert, int row, int) { first_rows[expert] = row; });
-    __syncwarp();
-    if (chooses) choice->place = places[threadIdx.x] = first_rows[own.expert] + own.rank;
-    if (blockIdx.x == 0) layout.list_spans();
-  }
+  for_each_vector(in_use ? p.width : 0,
+                  [&](int i, int col) { bits[i] = *reinterpret_cast<const uint4*>(in + col); });
+  if (warp_index() == 0) choices[threadIdx.x] = find_place(p, in_use && threadIdx.x < p.shape.top_k);
   if (!in_use) return;
   __syncthreads();
 
   float largest = 0;
-  if (p.codes.data != nullptr && p.codes.by_rows) {
+  if (p.by_rows) {
 #pragma unroll
     for (const uint4 eight : bits) largest = fmaxf(largest, Vector::unpacked<T>(eight).largest());
     largest = reduce_block(largest, Max{});
@@ -114,12 +127,13 @@ __device__ void dispatch(const DispatchParams& p) {
   for (int i = 0; i < kNormVectors; ++i) {
 #pragma unroll 1
     for (int choice = 0; choice < p.shape.top_k; ++choice) {
-      const int place = places[choice];
-      if (p.codes.data != nullptr) {
-        store_codes(p.codes, place, col_of(i), p.width, Vector::unpacked<T>(bits[i]), largest);
-      } else if (col_of(i) < p.width) {
-        T* out = static_cast<T*>(p.out) + int64_t{place} * p.stride;
-        *reinterpret_cast<uint4*>(out + col_of(i)) = bits[i];
+      const RoutedRows& out = p.out[choices[choice].holder];
+      const int place = choices[choice].place, col = vector_col(i);
+      if (out.codes.data != nullptr) {
+        store_codes(out.codes, place, col, p.width, Vector::unpacked<T>(bits[i]), largest);
+      } else if (col < p.width) {
+        *reinterpret_cast<uint4*>(static_cast<T*>(out.data) + int64_t{place} * p.stride + col) =
+            bits[i];
       }
     }
   }
@@ -128,7 +142,8 @@ __device__ void dispatch(const DispatchParams& p) {
 template <typename T>
 __device__ void combine(const CombineParams& p) {
   let_next_kernel_start();
-  const bool in_use = blockIdx.x < *p.rows;
+  const Share own = p.own_rows();
+  const bool in_use = blockIdx.x < own.count;
   if (!in_use && blockIdx.x > 0) return;
   wait_for_previous_kernel();
   for (int expert = threadIdx.x; blockIdx.x == 0 && expert < p.shape.experts;
@@ -137,9 +152,9 @@ __device__ void combine(const CombineParams& p) {
   }
 
   const Choice* choices = p.choices + blockIdx.x * p.shape.top_k;
-  T* residual = static_cast<T*>(p.residual) + int64_t{blockIdx.x} * p.stride;
+  T* residual = static_cast<T*>(p.residual) + (own.first + int64_t{blockIdx.x}) * p.stride;
   for (int col = 8 * threadIdx.x; in_use && col < p.width; col += 8 * blockDim.x) {
-    const Vector before = Vector::load(residual + col);
+    const Vector before = p.adds ? Vector::load(residual + col) : Vector{};
     Vector sum{};
     // In batches, whose loads are all in flight together.
     constexpr int kBatch = 8;
@@ -150,8 +165,8 @@ __device__ void combine(const CombineParams& p) {
       for (int i = 0; i < kBatch; ++i) {
         const Choice& choice = choices[min(first + i, p.shape.top_k - 1)];
         weights[i] = choice.weight;
-        bits[i] = *reinterpret_cast<const uint4*>(static_cast<const T*>(p.routed) +
-                                                  int64_t{choice.place} * p.stride + col);
+        bits[i] = __ldcg(reinterpret_cast<const uint4*>(
+            static_cast<const T*>(p.routed[choice.holder]) + int64_t{choice.place} * p.stride + col));
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
@@ -168,6 +183,39 @@ __device__ void combine(const CombineParams& p) {
 }
 
 }  // namespace
+
+// An expert's rows lie in the order of the ranks that send them.
+extern "C" __global__ __launch_bounds__(32 * kMaxPeers) void place_rows(
+    const __grid_constant__ PlaceRowsParams p) {
+  __shared__ int totals[kMaxExperts];
+  __shared__ int earlier[kMaxExperts];
+  Meetings meetings(p.links);
+  const int size = p.links.size;
+  for (int expert = threadIdx.x; expert < p.shape.experts; expert += blockDim.x) {
+    const int count = load_past_l1(p.counts + expert);
+    for (int member = 0; member < size; ++member) meetings.outbox<int>(member)[expert] = count;
+  }
+  meetings.meet();
+  int touched = 0;
+  for (int expert = threadIdx.x; expert < p.shape.experts; expert += blockDim.x) {
+    int total = 0;
+    for (int member = 0; member < size; ++member) {
+      if (member == p.links.index) earlier[expert] = total;
+      total += __ldcg(meetings.inbox<int>(member) + expert);
+    }
+    totals[expert] = total;
+    touched += total > 0;
+  }
+  touched = reduce_block(touched, Sum{});
+  if (threadIdx.x == 0) count_routing(*p.list.load, touched);
+
+  const Share held = share_of(p.shape.experts, size, warp_index());
+  const Layout layout(totals + held.first, held.count);
+  layout.for_each_expert([&](int expert, int row, int) {
+    p.first_rows[held.first + expert] = row + earlier[held.first + expert];
+  });
+  if (warp_index() == p.links.index) layout.list_spans(p.list);
+}
 
 #define WL_DISPATCH(T)                                                       \
   extern "C" __global__ __launch_bounds__(1024) void dispatch_##T(           \

@@ -3,6 +3,10 @@
 // Work:   `route` gives a row a warp, which chooses its experts and counts them. `dispatch` and
 //         `combine` give it a block. Routed rows lie expert by expert, each expert's from a
 //         multiple of kSpanAlignment, and the first block of `dispatch` lists them as spans.
+//         Where ranks hold whole experts, each takes its share of the rows. `place_rows` trades their
+//         counts and lists the spans. `dispatch` then writes each row straight to its place on its
+//         expert's GPU, already in FP8 if that takes it, and `combine` reads the results from there.
+//         The ranks meet after `dispatch` and before `combine`.
 // Order:  an expert's rows lie in the order in which atomics counted them. It varies, but no bit of
 //         a product depends on a row's place. `combine` sums in the order of choice.
 // Graphs: every count stays in device memory.
@@ -12,14 +16,16 @@
 #include <cstdint>
 
 #include "backend/experts.h"
-#include "cuda/kernels/codes.h"
+#include "backend/shares.h"
+#include "cuda/kernels/peers.h"
 #include "cuda/kernels/spans.h"
 
 namespace warploom::cuda {
 
 struct alignas(16) Choice {
-  int32_t expert;
-  int32_t rank;   // Among the expert's rows.
+  int16_t expert;
+  int16_t holder;  // Of the expert, among the ranks; from `dispatch`.
+  int32_t rank;   // Among the expert's rows that come from here.
   int32_t place;  // Among the routed rows; from `dispatch`.
   float weight;
 };
@@ -30,6 +36,11 @@ struct RoutingState {
   ExpertsShape shape;
   Choice* choices;  // [rows, top_k]
   int32_t* counts;  // [experts]; zero until `route`, and again after `combine`.
+  // Which part of the rows is this rank's. `choices` counts from the first of them.
+  int32_t parts = 1;
+  int32_t part = 0;
+
+  constexpr Share own_rows() const { return parts == 1 ? Share{0, *rows} : share_of(*rows, parts, part); }
 };
 
 inline constexpr int kRouteRows = 4;  // Of a block.
@@ -43,25 +54,43 @@ struct RouteParams : RoutingState {
   Routing routing;
 };
 
-struct DispatchParams : RoutingState {
-  const void* in;
-  void* out;
-  DeviceCodes codes;  // If there are any, they are written instead of `out`.
-  int32_t stride;     // Of both matrices.
-  int32_t width;
+struct SpanList {
   int32_t span_rows;  // The most in one.
   Span* spans;
-  SpanCounts* span_counts;
+  SpanCounts* counts;
   ExpertLoad* load;
+};
+
+struct PlaceRowsParams : RoutingState {  // A warp for each rank.
+  PeerLinks links;
+  SpanList list;
+  int32_t* first_rows;  // [experts]: where the rows from here begin, on each expert's GPU.
+};
+
+struct RoutedRows {
+  void* data;
+  DeviceCodes codes;  // If there are any, they are written instead of `data`.
+};
+
+struct DispatchParams : RoutingState {
+  const void* in;
+  int32_t stride;  // Of all matrices.
+  int32_t width;
+  bool by_rows;  // Some codes are.
+  SpanList list;
+  const int32_t* first_rows;  // From `place_rows`, or null if this rank has all experts.
+  int32_t holders;
+  RoutedRows out[kMaxPeers];
 };
 
 inline constexpr int kCombineThreads = 256;
 
 struct CombineParams : RoutingState {
-  const void* routed;
   void* residual;
-  int32_t stride;  // Of both matrices.
+  int32_t stride;  // Of all matrices.
   int32_t width;
+  bool adds;  // Or else it overwrites.
+  const void* routed[kMaxPeers];
 };
 
 }  // namespace warploom::cuda

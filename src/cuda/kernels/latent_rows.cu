@@ -19,7 +19,7 @@ __device__ Vector rotated(Vector values, const float* angles, int col) {
 template <typename T>
 __device__ void store_latents(const StoreLatentsParams& p) {
   let_next_kernel_start();
-  if (blockIdx.x >= p.step->row_count) return;
+  if (blockIdx.x >= p.step->row_count) return end_without_work();
   const DeviceRow row = p.step->rows[blockIdx.x];
   const int col = 8 * threadIdx.x;
   const bool in_latent = col < kLatentRank;

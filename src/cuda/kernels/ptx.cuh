@@ -49,6 +49,11 @@ __device__ inline void wait_for_previous_kernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
+// For a block that has nothing to do, perhaps like all others.
+__device__ inline void end_without_work() {
+  if (blockIdx.x == 0) wait_for_previous_kernel();
+}
+
 // It wraps around.
 __device__ inline uint32_t nanoseconds() {
   uint32_t now;

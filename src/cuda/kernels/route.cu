@@ -22,8 +22,8 @@ class Router {
     for_each_expert([&](int i, int expert) { keys_[i] = bias != nullptr ? bias[expert] : 0; });
   }
 
-  __device__ void route(int row) {
-    score(p_.logits + int64_t{row} * p_.stride);
+  __device__ void route(int first_row, int row) {
+    score(p_.logits + int64_t{first_row + row} * p_.stride);
     Order orders[kOwn] = {};
     for_each_expert([&](int i, int) {
       keys_[i] = fmaxf(keys_[i] + scores_[i], -INFINITY);  // No NaN.
@@ -36,7 +36,7 @@ class Router {
     for (int choice = 0; choice < p_.shape.top_k; ++choice) {
       const auto [expert, score] = take_best(orders);
       total += score;
-      if (lane_ == choice) own = {.expert = expert, .weight = score};
+      if (lane_ == choice) own = {.expert = static_cast<int16_t>(expert), .weight = score};
     }
     if (lane_ >= p_.shape.top_k) return;
     if (p_.routing.renormalize) own.weight /= total + kRenormalizeFloor;
@@ -130,9 +130,10 @@ __device__ void route(const RouteParams& p) {
   let_next_kernel_start();
   Router<kExperts> router(p);
   const int row = kRouteRows * blockIdx.x + warp_index();
-  const bool in_use = row < *p.rows;
+  const Share own = p.own_rows();
+  const bool in_use = row < own.count;
   if (in_use || row == 0) wait_for_previous_kernel();
-  if (in_use) router.route(row);
+  if (in_use) router.route(own.first, row);
 }
 
 }  // namespace

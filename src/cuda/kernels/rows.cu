@@ -1,6 +1,5 @@
-#include "cuda/kernels/codes.cuh"
 #include "cuda/kernels/head.cuh"
-#include "cuda/kernels/rows.h"
+#include "cuda/kernels/norm.cuh"
 
 namespace warploom::cuda {
 namespace {
@@ -8,7 +7,7 @@ namespace {
 template <typename T>
 __device__ void embed(const EmbedParams& p) {
   let_next_kernel_start();
-  if (blockIdx.x >= p.step->row_count) return;
+  if (blockIdx.x >= p.step->row_count) return end_without_work();
   const DeviceRow row = p.step->rows[blockIdx.x];
   wait_for_previous_kernel();
 
@@ -28,56 +27,14 @@ __device__ void normalize(const NormParams& p) {
   let_next_kernel_start();
   const int rows = *p.rows;
   if (blockIdx.x > 0 && blockIdx.x >= rows) return;
-  const auto col_of = [](int i) -> int { return 8 * (i * blockDim.x + threadIdx.x); };
-  // Calls visit(i, col) for each of this thread's vectors.
-  const auto for_each_vector = [&](auto visit) {
-#pragma unroll
-    for (int i = 0; i < kNormVectors; ++i) {
-      if (col_of(i) < p.width) visit(i, col_of(i));
-    }
-  };
-  Vector weights[kNormVectors];
-  for_each_vector([&](int i, int col) { weights[i] = Vector::load(p.weight + col); });
+  const RowNorm<T> norm(p);
   wait_for_previous_kernel();
   if (rows == 0) return;
 
   const T* in = static_cast<const T*>(p.in) + int64_t{blockIdx.x} * p.in_stride;
   Vector values[kNormVectors] = {};
-  for_each_vector([&](int i, int col) { values[i] = Vector::load(in + col); });
-
-  if (p.subtract_mean) {
-    float sum = 0;
-    for_each_vector([&](int i, int) {
-      for (const float value : values[i].at) sum += value;
-    });
-    const float mean = reduce_block(sum, Sum{}) / p.width;
-    for_each_vector([&](int i, int) {
-      for (float& value : values[i].at) value -= mean;
-    });
-  }
-  float squares = 0;
-  for_each_vector([&](int i, int) { squares += values[i].sum_of_squares(); });
-  const float inverse = rsqrtf(reduce_block(squares, Sum{}) / p.width + p.epsilon);
-
-  for_each_vector([&](int i, int col) {
-#pragma unroll
-    for (int j = 0; j < 8; ++j) values[i].at[j] *= inverse * weights[i].at[j];
-    if (p.bias != nullptr) values[i] += Vector::load(p.bias + col);
-  });
-  if (p.codes.data == nullptr) {
-    T* out = static_cast<T*>(p.out) + int64_t{blockIdx.x} * p.out_stride;
-    for_each_vector([&](int i, int col) { values[i].store(out + col); });
-    return;
-  }
-  float largest = 0;
-  if (p.codes.by_rows) {
-    for_each_vector([&](int i, int) { largest = fmaxf(largest, values[i].largest()); });
-    largest = reduce_block(largest, Max{});
-  }
-#pragma unroll
-  for (int i = 0; i < kNormVectors; ++i) {
-    store_codes(p.codes, blockIdx.x, col_of(i), p.width, values[i], largest);
-  }
+  for_each_vector(p.width, [&](int i, int col) { values[i] = Vector::load(in + col); });
+  norm.write(blockIdx.x, values);
 }
 
 template <typename T>
@@ -87,17 +44,17 @@ __device__ void quantize(const QuantizeParams& p) {
   if (p.rows != nullptr && blockIdx.x >= *p.rows) return;
   const T* row = static_cast<const T*>(p.values) + int64_t{blockIdx.x} * p.stride;
   // Calls visit(col, values) for each of this thread's vectors, in whole warps.
-  const auto for_each_vector = [&](auto visit) {
+  const auto for_each = [&](auto visit) {
     for (int col = 8 * threadIdx.x; col < round_up(p.width, 8 * 32); col += 8 * kQuantizeThreads) {
       visit(col, col < p.width ? Vector::load(row + col) : Vector{});
     }
   };
   float largest = 0;
   if (p.codes.by_rows) {
-    for_each_vector([&](int, const Vector& values) { largest = fmaxf(largest, values.largest()); });
+    for_each([&](int, const Vector& values) { largest = fmaxf(largest, values.largest()); });
     largest = reduce_block(largest, Max{});
   }
-  for_each_vector([&](int col, const Vector& values) {
+  for_each([&](int col, const Vector& values) {
     store_codes(p.codes, blockIdx.x, col, p.width, values, largest);
   });
 }
@@ -106,7 +63,7 @@ __device__ void quantize(const QuantizeParams& p) {
 
 extern "C" __global__ void rotary_angles(const RotaryAnglesParams p) {
   let_next_kernel_start();
-  if (blockIdx.x >= p.step->row_count) return;
+  if (blockIdx.x >= p.step->row_count) return end_without_work();
   const auto [cos, sin] = cos_sin(p.step->rows[blockIdx.x].position, p.frequencies[threadIdx.x]);
   wait_for_previous_kernel();
   float* angles = p.angles + blockIdx.x * p.stride + threadIdx.x;

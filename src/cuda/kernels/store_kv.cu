@@ -7,7 +7,7 @@ template <typename T, int kDim, bool kFloat8>
 __device__ void store_kv(const AttentionParams& p) {
   using Entry = CacheEntry<T, kDim, kFloat8>;
   let_next_kernel_start();
-  if (blockIdx.x >= p.step->row_count) return;
+  if (blockIdx.x >= p.step->row_count) return end_without_work();
   const DeviceRow row = p.step->rows[blockIdx.x];
   const int token = row.position % kPageTokens;
   const int heads = 2 * p.cache.kv_heads;

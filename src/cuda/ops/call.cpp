@@ -246,7 +246,7 @@ Stream& Call::stream() {
     throw InputError("{} is on cuda:{}, and only cuda:0 works; choose it by CUDA_VISIBLE_DEVICES",
                      argument.name, argument.gpu);
   }
-  Gpu::use();
+  Gpu::use(0);
   return stream_.emplace(static_cast<CUstream>(call_.stream));
 }
 

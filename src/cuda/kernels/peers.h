@@ -1,0 +1,57 @@
+// Collectives through the memory of other GPUs of the host.
+//
+// Work:   block b of every member meets block b of the others, once for each round. It writes to
+//         their inboxes, raises its flag there, and waits for theirs. `sum_rows` sends each row to
+//         all members, or with many rows to one, which sends the sum back. It then adds that to the
+//         residual and normalizes the row.
+// Order:  the members' values are summed in their order in FP32, then added to the residual, and
+//         rounded once. Both ways give the same bits.
+// Graphs: the rows and the count of rounds are in device memory.
+// Hazard: rounds take two sets of slots in turn. A member writes a set again only after another
+//         meeting, to which the others came after they had read it. A wait traps after some 17 s.
+// Needs:  all members launch the same kernels on the same rows, and all their blocks fit at once.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/kernels/rows.h"
+
+namespace warploom::cuda {
+
+inline constexpr int kMaxPeers = 8;
+inline constexpr int kSlotBytes = 2 * kMaxRowWidth;
+inline constexpr int kFlagsBytes = 128;
+
+// A block's flags, then [2][members] slots.
+constexpr int inbox_bytes(int members) { return kFlagsBytes + 2 * members * kSlotBytes; }
+
+struct PeerLinks {
+  char* inboxes[kMaxPeers];  // Each member's, for each block. Zeros at first.
+  int32_t size;
+  int32_t index;
+  // Members that share a GPU let no kernel start early: its waiting blocks could crowd out the
+  // member that this one waits for.
+  bool shares_gpu;
+};
+
+struct SumRowsParams {
+  PeerLinks links;
+  const void* partial;  // As `norm.in`, which is the residual and is written too.
+  NormParams norm;      // Without a weight, there is none.
+};
+
+inline constexpr int kShareThreads = 512;
+
+// Each member has a part of the matrix, and gets the others'.
+struct ShareParams {
+  PeerLinks links;
+  const int32_t* rows;
+  char* data;
+  int32_t stride_bytes;
+  // A member's part is these bytes of every row, which are multiples of 16. If `by_rows`, it is its
+  // `share_of` the rows, up to the last edge.
+  int32_t edges[kMaxPeers + 1];
+  bool by_rows;
+};
+
+}  // namespace warploom::cuda
