@@ -1,2 +1,1 @@
-add_library(warploom_backend INTERFACE)
-target_link_libraries(warploom_backend INTERFACE warploom_comm)
+warploom_library(backend SOURCES parallel.cpp USES comm)

@@ -32,6 +32,8 @@ struct Peers {
   int replicas() const { return ceil_div(experts.size(), tensor.size()); }
 };
 
+Peers peers_of(Mesh& mesh, const Parallelism& parallelism, int rank);
+
 inline Share share_of(int count, const Group& group) {
   return share_of(count, group.size(), group.index());
 }

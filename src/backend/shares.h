@@ -22,7 +22,8 @@ constexpr Share share_of(int count, int parts, int index) {
 // The part that has this one of `count`.
 constexpr int holder_of(int one, int count, int parts) { return one * parts / count; }
 
-// As `share_of`, but from a multiple of `unit`, a power of two that shrinks until each part has one.
+// As `share_of`, but from a multiple of `unit`, a power of two that shrinks until each part has
+// one.
 constexpr Share columns_of(int width, int parts, int index, int unit = 32) {
   while (unit > 1 && width / unit < parts) unit /= 2;
   Share share = share_of(width / unit, parts, index).times(unit);

@@ -6,8 +6,8 @@
 
 namespace warploom::cuda {
 
-// A rank's groups. A sum over tensor ranks is put off until the residual is read, so that one kernel
-// sums a layer's shared and routed experts and normalizes the result.
+// A rank's groups. A sum over tensor ranks is put off until the residual is read, so that one
+// kernel sums a layer's shared and routed experts and normalizes the result.
 class Collectives {
  public:
   // Throws InputError for groups that the kernels cannot take.

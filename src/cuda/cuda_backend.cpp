@@ -44,9 +44,11 @@ int next_graph_rows(int rows) {
 // What `start` takes besides the cache.
 size_t reserve_bytes(const BackendOptions& options) {
   const bool latent = options.cache.latent.has_value();
-  const int launches = kDenseLaunches + (options.experts.experts > 0 ? kExpertsLaunches : 0) + (options.peers.experts.size() > 1 ? kExchangeLaunches : 0) +
+  const int launches = kDenseLaunches + (options.experts.experts > 0 ? kExpertsLaunches : 0) +
+                       (options.peers.experts.size() > 1 ? kExchangeLaunches : 0) +
                        (latent ? PagedLatents::layer_launches(options) : 0);
-  return kReserveBytes + Collectives::bytes(options) + kLaunchReserveBytes * launches * options.cache.layers +
+  return kReserveBytes + Collectives::bytes(options) +
+         kLaunchReserveBytes * launches * options.cache.layers +
          (latent ? PagedLatents::scratch_bytes(options) : PagedAttention::scratch_bytes(options));
 }
 
@@ -114,7 +116,8 @@ class CudaBackend final : public Backend {
                   .rows = rows == Rows::kOutputs ? options_.limits.outputs : options_.limits.rows,
                   .cols = cols,
                   .stride = round_up(cols, kStrideMultiple)};
-    if (rows == Rows::kRouted) matrix.rows = routed_rows(options_.experts, matrix.rows * options_.peers.replicas());
+    if (rows == Rows::kRouted)
+      matrix.rows = routed_rows(options_.experts, matrix.rows * options_.peers.replicas());
     matrix.data = zeroed<std::byte>(size_of(matrix.dtype) * matrix.rows * matrix.stride);
     return matrix;
   }
@@ -137,7 +140,8 @@ class CudaBackend final : public Backend {
     gpu_.bind();
     loader_.reset();
     if (options_.gpu_sharers > 1) {
-      // Streams take the GPU's queues in turn, and a rank must not queue behind one that waits for it.
+      // Streams take the GPU's queues in turn, and a rank must not queue behind one that waits for
+      // it.
       stream_.synchronize();
       stream_ = Stream();
     }
@@ -351,7 +355,7 @@ class CudaBackend final : public Backend {
   // One of these two, from `start`.
   std::unique_ptr<PagedAttention> attention_;
   std::unique_ptr<PagedLatents> latents_;
-  std::unique_ptr<Experts> experts_;  // Null for a dense model.
+  std::unique_ptr<Experts> experts_;        // Null for a dense model.
   std::optional<Collectives> collectives_;  // From `start`.
   Matrix partial_;                          // This rank's part of a sum over tensor ranks.
   SlotState slots_{};

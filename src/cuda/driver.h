@@ -10,11 +10,11 @@
 namespace warploom::cuda {
 
 #define WARPLOOM_DRIVER_CALLS(X) \
-  X(cuCtxEnablePeerAccess) \
+  X(cuCtxEnablePeerAccess)       \
   X(cuCtxSetCurrent)             \
   X(cuDeviceGet)                 \
   X(cuDeviceGetAttribute)        \
-  X(cuDeviceGetCount) \
+  X(cuDeviceGetCount)            \
   X(cuDeviceGetName)             \
   X(cuDevicePrimaryCtxRetain)    \
   X(cuDriverGetVersion)          \

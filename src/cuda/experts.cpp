@@ -35,8 +35,8 @@ Experts::Experts(Stream& stream, const BackendOptions& options)
       counters_(allocate_device(sizeof(Counters))),
       choices_(allocate_device(sizeof(Choice) * options.limits.rows * options.experts.top_k)),
       span_list_(allocate_device(
-          sizeof(Span) * (options.experts.experts +
-                          replicas_ * options.limits.rows * options.experts.top_k / kShortestSpan))),
+          sizeof(Span) * (options.experts.experts + replicas_ * options.limits.rows *
+                                                        options.experts.top_k / kShortestSpan))),
       state_{nullptr, options.experts, reinterpret_cast<Choice*>(choices_.get()), counters()->rows},
       loads_(allocate_pinned(kStepsInFlight * sizeof(ExpertLoad))) {
   stream.clear(counters_.get(), sizeof(Counters));

@@ -63,8 +63,9 @@ Gpu::Gpu(int index) : index_(index) {
   int count = 0;
   check(driver().cuDeviceGetCount(&count));
   if (index >= count) {
-    throw InputError("there is no GPU {}, as {} are visible; lower the parallel sizes or set --devices",
-                     index, count);
+    throw InputError(
+        "there is no GPU {}, as {} are visible; lower the parallel sizes or set --devices", index,
+        count);
   }
   CUdevice device = 0;
   check(driver().cuDeviceGet(&device, index));

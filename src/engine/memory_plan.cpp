@@ -108,9 +108,10 @@ void check_parallel_options(const EngineOptions& options) {
   const int processes = options.launch.processes;
   if (ranks % processes != 0) {
     throw InputError(
-      "mpirun started {} processes for {} ranks; give it a divisor of the product of the parallel "
-      "sizes",
-      processes, ranks);
+        "mpirun started {} processes for {} ranks; give it a divisor of the product of the "
+        "parallel "
+        "sizes",
+        processes, ranks);
   }
   const std::vector<int>& devices = options.devices;
   if (devices.empty()) return;

@@ -40,14 +40,15 @@ constexpr int reports_for(const Parallelism& parallelism, int replica) {
   return parallelism.rank_of(replica, parallelism.pipeline - 1, 0);
 }
 
-// This process's ranks, each on a thread that runs until kStop or until the mesh fails. A failure in
-// a step fails the mesh. The arguments must outlive it.
+// This process's ranks, each on a thread that runs until kStop or until the mesh fails. A failure
+// in a step fails the mesh. The arguments must outlive it.
 class LocalRanks {
  public:
   LocalRanks(Mesh& mesh, const EngineOptions& options, const Model& model);
 
  private:
-  std::vector<std::optional<Rank>> ranks_;  // They outlive all threads, which use each other's memory.
+  std::vector<std::optional<Rank>>
+      ranks_;  // They outlive all threads, which use each other's memory.
   std::vector<std::jthread> threads_;
 };
 

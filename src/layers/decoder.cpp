@@ -33,7 +33,7 @@ AnyAttention pack_attention(const LayerSpec& layer, const ModelShape& shape, int
 struct Entry {
   Entry(const ModelSpec& spec, const Packer& packer)
       : first_col(spec.token_embedding.cut.value_or(TensorCut{}).first_col),
- tokens(spec.tied ? packer.head(spec.token_embedding, true)
+        tokens(spec.tied ? packer.head(spec.token_embedding, true)
                          : packer.embedding(spec.token_embedding)),
         positions(spec.position_embedding ? &packer.embedding(*spec.position_embedding) : nullptr) {
   }
@@ -52,7 +52,7 @@ struct Entry {
 struct Exit {
   Exit(const ModelSpec& spec, const Packer& packer, Backend& backend, const Linear& weight)
       : first_col(spec.head.cut.value_or(TensorCut{}).first_row),
- norm(packer.norm(spec.final_norm)),
+        norm(packer.norm(spec.final_norm)),
         head(weight),
         residual(backend.allocate(Rows::kOutputs, spec.shape.hidden, Role::kHidden)),
         normed(packer.input_for(

@@ -18,19 +18,18 @@ Request request_of(int index) {
           .constraint = index % 3 == 0 ? fake_constraint(in_chain) : nullptr};
 }
 
-TEST(Replicas, GiveTheBitsOfOneRank) {
+void expect_bits_of_one_rank(Device device) {
   const ModelFolder folder({.experts = 5});
   std::vector<Request> requests;
   while (requests.size() < 8) requests.push_back(request_of(static_cast<int>(requests.size())));
-  EngineOptions options = folder.options(Device::kCpu);
-  options.threads = 1;
+  EngineOptions options = folder.options(device);
   options.max_num_batched_tokens = 48;
   Engine one(options);
   const std::vector<Reply> expected = run_together(one, requests);
 
   for (const Parallelism& parallelism :
        {Parallelism{.data = 2}, {.data = 3, .experts = true}, {1, 2, 2, true}}) {
-    options.parallelism = parallelism;
+    spread(options, parallelism);
     Engine engine(options);
     EXPECT_EQ(engine.info().kv_cache_tokens, parallelism.data * one.info().kv_cache_tokens);
     const std::vector<Reply> replies = run_together(engine, requests);
@@ -39,6 +38,13 @@ TEST(Replicas, GiveTheBitsOfOneRank) {
     EXPECT_EQ(engine.stats().pages_in_use, 0);
     engine.submit(requests[6], [](const Event&) {});  // It is destroyed in mid-step.
   }
+}
+
+TEST(Replicas, GiveTheBitsOfOneRankOn_cpu) { expect_bits_of_one_rank(Device::kCpu); }
+
+TEST(Replicas, GiveTheBitsOfOneRankOn_cuda) {
+  skip_unless_present(Device::kCuda);
+  if (!IsSkipped()) expect_bits_of_one_rank(Device::kCuda);
 }
 
 class ChoosingAReplica : public testing::Test {

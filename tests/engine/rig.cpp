@@ -42,6 +42,12 @@ EngineOptions ModelFolder::options(Device device) const {
           .threads = 2};
 }
 
+void spread(EngineOptions& options, const Parallelism& parallelism) {
+  options.parallelism = parallelism;
+  options.threads = 1;
+  if (options.device == Device::kCuda) options.devices.assign(parallelism.ranks(), 0);
+}
+
 void skip_unless_present(Device device) {
   if (device != Device::kCuda) return;
   if (const auto reason = cuda_unavailable()) GTEST_SKIP() << *reason;

@@ -47,6 +47,9 @@ class ModelFolder {
   std::filesystem::path path_;
 };
 
+// With a thread for each rank, and all on the first GPU.
+void spread(EngineOptions& options, const Parallelism& parallelism);
+
 // For SetUp.
 void skip_unless_present(Device device);
 

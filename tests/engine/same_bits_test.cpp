@@ -56,6 +56,8 @@ std::vector<Case> all_cases() {
           {"cuda_long_window", kCuda, kBrain, {.query_heads = 6, .window = 1100}, 2450},
           {"cuda_llama_8b_width", kCuda, kBrain, kLlama8b, 450},
           {"cuda_fp8_blocks_and_cache_window", kCuda, kHalf, kBlocks, 150, kNone, true},
+          {"cuda_ranks", kCuda, kBrain, {.experts = 3}, 150, kNone, false, {2, 2, 1, true}},
+          {"cuda_fp8_ranks", kCuda, kHalf, {.experts = 3}, 150, kFloat8, true, {.tensor = 4}},
           {"cuda_fp8_long", kCuda, kBrain, {.head_dim = 128}, 2450, kFloat8, true},
           {"cuda_fp8_llama_8b_width", kCuda, kBrain, kLlama8b, 450, kFloat8, true}};
 }
@@ -103,8 +105,7 @@ class SameBits : public testing::TestWithParam<Case> {
     options.dtype = GetParam().dtype;
     options.quantization = GetParam().quantization;
     options.float8_cache = GetParam().float8_cache;
-    options.parallelism = GetParam().parallelism;
-    if (options.parallelism.ranks() > 1) options.threads = 1;
+    if (GetParam().parallelism.ranks() > 1) spread(options, GetParam().parallelism);
     options.max_model_len = context_tokens();
     options.max_num_seqs = kNeighbours + std::ssize(probes());
     options.kv_cache_tokens = 48 * context_tokens();

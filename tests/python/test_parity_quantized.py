@@ -182,7 +182,7 @@ def run(warploom, original, tmp_path):
         flags = ["--device", device, "--dtype", dtype, "--kv-cache-dtype", cache, *TINY_FLAGS]
         settings = {"modules": modules, "float8_cache": cache == "fp8"}
         if ranks:
-            flags += layout(ranks)[1]
+            flags += layout(ranks, device)[1]
         if mxfp4:
             source = shutil.copytree(source, tmp_path / "source")
             folder = write_mxfp4(source, tmp_path / "mxfp4")
@@ -270,6 +270,13 @@ HALF_CASES = {
     "tensors-64": ("float16", "llama", "modelopt-old", {}),
     "converted-128-cache": ("bfloat16", "qwen3", "fp8", {"cache": "fp8"}),
     "experts-blocks-latent": ("bfloat16", "deepseek_v3", "deepseek", BUT_THE_EXPANSION),
+    "blocks-on-ranks": ("bfloat16", "qwen3", "deepseek", {"ranks": "tp2-pp2"}),
+    "experts-blocks-on-ranks": (
+        "bfloat16",
+        "deepseek_v3",
+        "deepseek",
+        BUT_THE_EXPANSION | {"ranks": "dp2-ep"},
+    ),
     "experts-converted": ("bfloat16", "qwen3_moe", "fp8", {}),
     "experts-mxfp4-beside-fp8-cache": (
         "bfloat16",

@@ -14,7 +14,14 @@ import test_parity_experts as experts
 import test_parity_random as dense
 import torch
 from harness.checkpoints import TINY
-from harness.parity import FLOAT32_TOLERANCE, TINY_FLAGS, Run, check_float32, check_half
+from harness.parity import (
+    FLOAT32_TOLERANCE,
+    PROMPT_LENGTHS,
+    TINY_FLAGS,
+    Run,
+    check_float32,
+    check_half,
+)
 from harness.ranks import MPIRUN, layout
 from harness.reference import Reference
 from harness.server import Server, StartError, wait_until
@@ -23,9 +30,9 @@ from harness.tiny import write_config
 SECONDS_TO_END = 10
 
 
-def serve(warploom, folder, ranks, *flags):
-    launcher, parallel = layout(ranks)
-    return Server(warploom, folder, "--device", "cpu", *parallel, *flags, launcher=launcher)
+def serve(warploom, folder, ranks, *flags, device="cpu"):
+    launcher, parallel = layout(ranks, device)
+    return Server(warploom, folder, "--device", device, *parallel, *flags, launcher=launcher)
 
 
 def write_case(folder, case, **changes):
@@ -34,9 +41,10 @@ def write_case(folder, case, **changes):
     return experts.write_case(folder, case, **changes)
 
 
-def run(warploom, folders, ranks, dtype):
-    server = serve(warploom, folders[0], ranks, "--dtype", dtype, *TINY_FLAGS)
-    return Run(server, functools.partial(Reference, folders[1]), TINY["vocab_size"], [3, 70, 330])
+def run(warploom, folders, ranks, dtype, device="cpu"):
+    server = serve(warploom, folders[0], ranks, "--dtype", dtype, *TINY_FLAGS, device=device)
+    reference = functools.partial(Reference, folders[1], device=device)
+    return Run(server, reference, TINY["vocab_size"], PROMPT_LENGTHS)
 
 
 @pytest.mark.parametrize(
@@ -70,6 +78,27 @@ def test_float32(warploom, tmp_path, case, ranks, report):
 def test_half_precision(warploom, tmp_path, case, ranks, report):
     folders = write_case(tmp_path, case, decisive=True)
     check_half(run(warploom, folders, ranks, "bfloat16"), "bfloat16", report)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("case", "ranks", "dtype"),
+    [
+        ("llama-llama3-tied", "tp2-pp2", "bfloat16"),
+        ("llama-linear-biases-old", "tp2", "float16"),
+        ("mistral-window-sharded", "tp4", "bfloat16"),
+        ("gpt2-tied", "tp2", "bfloat16"),
+        ("qwen3_moe-dense-between-old", "pp3", "bfloat16"),
+        ("mixtral-window-sharded", "tp4-ep", "bfloat16"),
+        ("deepseek_v2-yarn-groups-old", "tp2-dp2-ep", "bfloat16"),
+        ("deepseek_v3-yarn-low-rank-queries", "tp2", "bfloat16"),
+        ("gpt_oss-mxfp4-old", "tp4", "bfloat16"),
+        ("gpt_oss-mxfp4-old", "dp4-ep", "bfloat16"),
+    ],
+)
+def test_on_a_gpu(warploom, gpu, tmp_path, case, ranks, dtype, report):
+    folders = write_case(tmp_path, case, decisive=True)
+    check_half(run(warploom, folders, ranks, dtype, "cuda"), dtype, report)
 
 
 def test_a_real_model_with_a_kv_head_on_each_rank(warploom, smollm, report):
@@ -158,6 +187,7 @@ def test_no_rank_outlives_mpirun(warploom, two_heads):
         ("tp2-ep", [], "--enable-expert-parallel needs a model with experts"),
         ("dp0", [], "--data-parallel-size is 0"),
         ("tp2-dp500", [], "the product of the parallel sizes is 1000"),
+        ("tp2", ["--devices", "0,0"], "--devices names GPUs"),
         ("tp2-n3", [], "mpirun started 3 processes for 2 ranks"),
         ("tp2-n2", ["--enable-admin"], "under mpirun the model cannot change"),
         ("tp2-n2", ["--kv-cache-tokens", 2**30], "rank 0: --kv-cache-tokens is"),

@@ -17,10 +17,12 @@ _PYTHON_TESTS = (
     "tests/python/test_parity_quantized.py",
     "tests/python/test_parity_experts.py",
     "tests/python/test_ops.py",
+    "tests/python/test_ranks.py",
 )
 _CASES = "--gtest_filter=*cuda*"
-# The two 16-bit types share every kernel's source, and with it their accesses to memory.
-_SANITIZED_CASES = "--gtest_filter=*cuda*bfloat16*"
+# The two 16-bit types share every kernel's source, and with it their accesses to memory. A
+# sanitizer runs one kernel at a time, so ranks that share a GPU would wait for each other in vain.
+_SANITIZED_CASES = "--gtest_filter=*cuda*bfloat16*-*PeersTest*"
 _SANITIZER_SHARDS = 8  # One process would pass the time limit.
 _TIMEOUT_S = 15 * MINUTE_S
 

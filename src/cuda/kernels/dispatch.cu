@@ -113,7 +113,8 @@ __device__ void dispatch(const DispatchParams& p) {
   uint4 bits[kNormVectors] = {};
   for_each_vector(in_use ? p.width : 0,
                   [&](int i, int col) { bits[i] = *reinterpret_cast<const uint4*>(in + col); });
-  if (warp_index() == 0) choices[threadIdx.x] = find_place(p, in_use && threadIdx.x < p.shape.top_k);
+  if (warp_index() == 0)
+    choices[threadIdx.x] = find_place(p, in_use && threadIdx.x < p.shape.top_k);
   if (!in_use) return;
   __syncthreads();
 
@@ -165,8 +166,9 @@ __device__ void combine(const CombineParams& p) {
       for (int i = 0; i < kBatch; ++i) {
         const Choice& choice = choices[min(first + i, p.shape.top_k - 1)];
         weights[i] = choice.weight;
-        bits[i] = __ldcg(reinterpret_cast<const uint4*>(
-            static_cast<const T*>(p.routed[choice.holder]) + int64_t{choice.place} * p.stride + col));
+        bits[i] =
+            __ldcg(reinterpret_cast<const uint4*>(static_cast<const T*>(p.routed[choice.holder]) +
+                                                  int64_t{choice.place} * p.stride + col));
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {

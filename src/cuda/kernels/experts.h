@@ -3,10 +3,10 @@
 // Work:   `route` gives a row a warp, which chooses its experts and counts them. `dispatch` and
 //         `combine` give it a block. Routed rows lie expert by expert, each expert's from a
 //         multiple of kSpanAlignment, and the first block of `dispatch` lists them as spans.
-//         Where ranks hold whole experts, each takes its share of the rows. `place_rows` trades their
-//         counts and lists the spans. `dispatch` then writes each row straight to its place on its
-//         expert's GPU, already in FP8 if that takes it, and `combine` reads the results from there.
-//         The ranks meet after `dispatch` and before `combine`.
+//         Where ranks hold whole experts, each takes its share of the rows. `place_rows` trades
+//         their counts and lists the spans. `dispatch` then writes each row straight to its place
+//         on its expert's GPU, already in FP8 if that takes it, and `combine` reads the results
+//         from there. The ranks meet after `dispatch` and before `combine`.
 // Order:  an expert's rows lie in the order in which atomics counted them. It varies, but no bit of
 //         a product depends on a row's place. `combine` sums in the order of choice.
 // Graphs: every count stays in device memory.
@@ -25,8 +25,8 @@ namespace warploom::cuda {
 struct alignas(16) Choice {
   int16_t expert;
   int16_t holder;  // Of the expert, among the ranks; from `dispatch`.
-  int32_t rank;   // Among the expert's rows that come from here.
-  int32_t place;  // Among the routed rows; from `dispatch`.
+  int32_t rank;    // Among the expert's rows that come from here.
+  int32_t place;   // Among the routed rows; from `dispatch`.
   float weight;
 };
 
@@ -40,7 +40,9 @@ struct RoutingState {
   int32_t parts = 1;
   int32_t part = 0;
 
-  constexpr Share own_rows() const { return parts == 1 ? Share{0, *rows} : share_of(*rows, parts, part); }
+  constexpr Share own_rows() const {
+    return parts == 1 ? Share{0, *rows} : share_of(*rows, parts, part);
+  }
 };
 
 inline constexpr int kRouteRows = 4;  // Of a block.

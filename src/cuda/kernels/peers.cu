@@ -111,9 +111,9 @@ extern "C" __global__ __launch_bounds__(kShareThreads) void share_matrix(
       const Share rows = p.by_rows ? share_of(all_rows, size, member) : Share{0, all_rows};
       if (round / pieces >= rows.count) return;
       const int first = round % pieces * kSlotBytes;
-      auto* words = reinterpret_cast<uint4*>(
-          p.data + int64_t{rows.first + round / pieces} * p.stride_bytes + bytes_of(member).first +
-          first);
+      auto* words =
+          reinterpret_cast<uint4*>(p.data + int64_t{rows.first + round / pieces} * p.stride_bytes +
+                                   bytes_of(member).first + first);
       const int count = min(bytes_of(member).count - first, kSlotBytes) / 16;
       for (int i = threadIdx.x; i < count; i += kShareThreads) visit(words[i], i);
     };

@@ -29,9 +29,10 @@ class Meetings {
     __syncthreads();
     ++round_;
     if (threadIdx.x < links_.size) {
-      asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(flags_at(threadIdx.x) + links_.index),
-                   "r"(round_)
-                   : "memory");
+      asm volatile(
+          "st.release.sys.global.u32 [%0], %1;" ::"l"(flags_at(threadIdx.x) + links_.index),
+          "r"(round_)
+          : "memory");
       await(flags_at(links_.index) + threadIdx.x);
     }
     __syncthreads();

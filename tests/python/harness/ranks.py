@@ -1,5 +1,6 @@
 """Several ranks, as threads of one process or under Open MPI's mpirun."""
 
+import math
 import re
 from pathlib import Path
 
@@ -16,14 +17,20 @@ FLAGS = {
 }
 
 
-def layout(name):
-    """Server's `launcher` and flags for a name like "tp2-pp2-ep-n2", where n counts processes."""
+def layout(name, device="cpu"):
+    """Server's `launcher` and flags for a name like "tp2-pp2-ep-n2", where n counts processes.
+
+    On a GPU, the ranks are threads that share the first card.
+    """
     launcher, flags = [], ["--threads", 1]
     for word, count in re.findall(r"([a-z]+)(\d*)", name):
         if word == "n":
-            launcher = [*MPIRUN, "-n", count]
+            launcher = [*MPIRUN, "-n", count] if device == "cpu" else []
         else:
             flags += [FLAGS[word], *filter(None, [count])]
+    if device == "cuda":
+        ranks = math.prod(map(int, re.findall(r"p(\d+)", name)))
+        flags += ["--devices", ",".join(["0"] * ranks)]
     return launcher, flags
 
 

@@ -1,0 +1,227 @@
+// Collectives, over many rounds of random sizes, with ranks that come late. Values are small
+// integers, so every sum is exact in any dtype.
+#include <array>
+#include <chrono>
+#include <cstdlib>
+#include <functional>
+#include <thread>
+
+#include "backend/rig.h"
+#include "comm/mesh.h"
+
+namespace warploom {
+namespace {
+
+constexpr int kMostRows = 150;  // More than a GPU's blocks take at once.
+constexpr int kWidth = 136;
+constexpr int kExperts = 9;
+
+int small_value(int round, int64_t index, int salt) {
+  return static_cast<int>(mix_bits(mix_bits(round * 64 + salt) + index) % 9) - 4;
+}
+
+std::vector<float> small_values(int round, int count, int salt) {
+  std::vector<float> values(count);
+  for (int i = 0; i < count; ++i) values[i] = static_cast<float>(small_value(round, i, salt));
+  return values;
+}
+
+std::vector<float> diagonal(int value) {
+  std::vector<float> matrix(size_t{kWidth} * kWidth);
+  for (int i = 0; i < kWidth; ++i) matrix[i * (kWidth + 1)] = static_cast<float>(value);
+  return matrix;
+}
+
+// Mostly a few, as in decode.
+int rows_in(int round, int salt, int fewest) {
+  const uint64_t bits = mix_bits(round * 64 + salt);
+  return fewest + static_cast<int>((bits >> 8) % (bits % 8 == 0 ? kMostRows - fewest + 1 : 6));
+}
+
+class PeersTest : public BackendTest {
+ protected:
+  struct Member {
+    int index;
+    std::unique_ptr<Backend> backend;
+
+    // One time in fifty it comes late.
+    void run(int round, int rows) const {
+      if (mix_bits(round * 64 + index) % 50 == 0) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      }
+      backend->submit(rows > 0 ? plain_step(rows) : Step{});
+      backend->wait();
+    }
+  };
+
+  // The ranks share one GPU. The CPU's collectives are the same in every dtype.
+  static int rounds() {
+    if (!GetParam().cuda) return 12;
+    const char* asked = std::getenv("WARPLOOM_TEST_ROUNDS");
+    return asked != nullptr ? std::stoi(asked) : 200;
+  }
+
+  // Runs `body` on a thread for each rank. Their back ends outlive all the threads.
+  static void on_ranks(const Parallelism& layout, const std::function<void(const Member&)>& body) {
+    Mesh mesh(layout.ranks(), {});
+    std::vector<Member> members;
+    members.reserve(layout.ranks());
+    for (int rank = 0; rank < layout.ranks(); ++rank) {
+      members.push_back({rank, make_backend({.limits = {1, kMostRows, 1, kMostRows},
+                                             .cache = {1, 1, 64},
+                                             .query_heads = 1,
+                                             .vocabulary = 64,
+                                             .experts = {kExperts, 2},
+                                             .gpu_sharers = layout.ranks(),
+                                             .peers = peers_of(mesh, layout, rank)})});
+    }
+    std::vector<std::jthread> threads;
+    threads.reserve(members.size());
+    for (const Member& member : members) {
+      threads.emplace_back([&] {
+        EXPECT_NO_THROW(body(member));
+        if (HasFailure()) mesh.fail("another rank has failed");
+      });
+    }
+  }
+
+  static void check_sums(int ranks) {
+    on_ranks({.tensor = ranks}, [&](const Member& own) {
+      Backend& backend = *own.backend;
+      const std::vector<float> weight = diagonal(own.index + 1);
+      const Linear& linear =
+          backend.pack({.weight = source_of(weight, kWidth, kWidth), .adds = true});
+      const Norm norm{.epsilon = 1, .weight = backend.pack_floats(std::vector<float>(kWidth, 1))};
+      const Matrix in = backend.allocate(Rows::kTokens, kWidth, Role::kLinearInput);
+      const Matrix residual = backend.allocate(Rows::kTokens, kWidth, Role::kHidden);
+      const Matrix fused = backend.allocate(Rows::kTokens, kWidth, Role::kLinearInput);
+      const Matrix apart = backend.allocate(Rows::kTokens, kWidth, Role::kLinearInput);
+      backend.start(4, [&] {
+        backend.linear(Rows::kTokens, linear, in, residual);
+        backend.linear(Rows::kTokens, linear, in, residual);
+        backend.normalize(Rows::kTokens, norm, residual, fused);
+        backend.normalize(Rows::kTokens, norm, residual, apart);
+      });
+      for (int round = 0; round < rounds(); ++round) {
+        const int rows = rows_in(round, 0, 1);
+        std::vector<float> expected = small_values(round, rows * kWidth, ranks);
+        backend.write(residual, expected);
+        backend.write(in, small_values(round, rows * kWidth, own.index));
+        own.run(round, rows);
+        for (int rank = 0; rank < ranks; ++rank) {
+          for (int i = 0; i < rows * kWidth; ++i) {
+            expected[i] += static_cast<float>(2 * (rank + 1) * small_value(round, i, rank));
+          }
+        }
+        ASSERT_EQ(backend.read(residual, rows), expected) << "round " << round;
+        ASSERT_TRUE(same_bits(backend.read(fused, rows), backend.read(apart, rows)));
+      }
+    });
+  }
+
+  // Most rows choose the same two experts, which change from round to round.
+  static std::array<int, 2> chosen(int round, int replica, int row) {
+    const uint64_t bits = mix_bits(mix_bits(round * 64 + replica) + row);
+    const uint64_t pick = bits % 4 == 0 ? bits >> 8 : mix_bits(round);
+    const auto first = static_cast<int>(pick % kExperts);
+    return {first, static_cast<int>((first + 1 + (pick >> 16) % (kExperts - 1)) % kExperts)};
+  }
+
+  // Expert e multiplies by e, and both choices weigh a half.
+  static void check_experts(const Parallelism& layout) {
+    on_ranks(layout, [&](const Member& own) {
+      Backend& backend = *own.backend;
+      const Share held = share_of(kExperts, layout.ranks(), own.index);
+      std::vector<std::vector<float>> weights(held.count);
+      std::vector<LinearSource> sources(held.count);
+      for (int i = 0; i < held.count; ++i) {
+        weights[i] = diagonal(held.first + i);
+        sources[i].weight = source_of(weights[i], kWidth, kWidth);
+      }
+      const Linear& experts = backend.pack_experts(sources);
+      const Matrix logits = backend.allocate(Rows::kTokens, kExperts, Role::kFloat32);
+      const Matrix in = backend.allocate(Rows::kTokens, kWidth, Role::kLinearInput);
+      const Matrix routed = backend.allocate(Rows::kRouted, kWidth, Role::kLinearInput);
+      const Matrix results = backend.allocate(Rows::kRouted, kWidth, Role::kHidden);
+      const Matrix residual = backend.allocate(Rows::kTokens, kWidth, Role::kHidden);
+      backend.start(4, [&] {
+        backend.route(Rows::kTokens, {.renormalize = true}, logits);
+        backend.dispatch(in, routed);
+        backend.linear(Rows::kRouted, experts, routed, results);
+        backend.combine(results, residual);
+      });
+      const int replica = own.index / layout.tensor;
+      for (int round = 0; round < rounds(); ++round) {
+        const int rows = rows_in(round, replica, layout.data > 1 ? 0 : 1);
+        const std::vector<float> x = small_values(round, rows * kWidth, replica);
+        std::vector<float> expected = small_values(round, rows * kWidth, 8 + replica);
+        std::vector<float> scores(size_t{kExperts} * rows, -200);
+        if (rows > 0) backend.write(residual, expected);
+        for (int row = 0; row < rows; ++row) {
+          const auto [first, second] = chosen(round, replica, row);
+          scores[row * kExperts + first] = scores[row * kExperts + second] = 0;
+          for (int i = row * kWidth; i < (row + 1) * kWidth; ++i) {
+            expected[i] += x[i] * static_cast<float>(first + second) / 2;
+          }
+        }
+        if (rows > 0) backend.write(logits, scores);
+        if (rows > 0) backend.write(in, x);
+        own.run(round, rows);
+        if (rows == 0) continue;
+        ASSERT_EQ(backend.read(residual, rows), expected) << "round " << round;
+      }
+    });
+  }
+};
+
+TEST_P(PeersTest, SumsOverTwoRanks) { check_sums(2); }
+TEST_P(PeersTest, SumsOverFourRanks) { check_sums(4); }
+TEST_P(PeersTest, SendsRowsToTheExpertsOfTensorRanks) { check_experts({2, 1, 1, true}); }
+TEST_P(PeersTest, SendsRowsToTheExpertsOfReplicas) { check_experts({1, 1, 4, true}); }
+TEST_P(PeersTest, SendsRowsToTheExpertsOfBoth) { check_experts({2, 1, 2, true}); }
+
+// On a GPU, a rank's columns of the wide matrix take two rounds.
+TEST_P(PeersTest, SharesColumnsAndHandsRowsToTheNextStage) {
+  const Parallelism layout{.tensor = 2, .pipeline = 2};
+  on_ranks(layout, [&](const Member& own) {
+    constexpr int kWide = 17'003;
+    Backend& backend = *own.backend;
+    const bool is_first = own.index < layout.tensor;
+    const Matrix residual = backend.allocate(Rows::kTokens, kWidth, Role::kHidden);
+    const Matrix wide = backend.allocate(Rows::kTokens, kWide, Role::kFloat32);
+    backend.start(4, [&] {
+      backend.share_columns(Rows::kTokens, is_first ? residual : wide);
+      is_first ? backend.send_on(residual) : backend.take_over(residual);
+    });
+    const auto write_own = [&](const Matrix& matrix, std::vector<float> values) {
+      const Share cols = columns_of(matrix.cols, layout.tensor, own.index % layout.tensor);
+      for (int i = 0; i < std::ssize(values); ++i) {
+        if (i % matrix.cols < cols.first || i % matrix.cols >= cols.end()) values[i] = 99;
+      }
+      backend.write(matrix, values);
+    };
+    for (int round = 0; round < rounds(); ++round) {
+      const int rows = rows_in(round, 0, 1);
+      const std::vector<float> narrow = small_values(round, rows * kWidth, 0);
+      const std::vector<float> logits = small_values(round, std::min(rows, 2) * kWide, 1);
+      is_first ? write_own(residual, narrow) : write_own(wide, logits);
+      own.run(round, rows);
+      ASSERT_EQ(backend.read(residual, rows), narrow) << "round " << round;
+      if (is_first) continue;
+      ASSERT_TRUE(same_bits(backend.read(wide, std::min(rows, 2)), logits, kWide));
+    }
+  });
+}
+
+std::vector<Target> peers_targets() {
+  std::vector<Target> targets = all_targets();
+  std::erase_if(targets, [](const Target& target) {
+    return !target.cuda && (target.instruction_set != "avx2" || target.dtype != DType::kBFloat16);
+  });
+  return targets;
+}
+
+INSTANTIATE_TEST_SUITE_P(On, PeersTest, testing::ValuesIn(peers_targets()), target_name);
+
+}  // namespace
+}  // namespace warploom
