@@ -205,7 +205,8 @@ void batch(const BatchArguments& arguments) {
     fmt::print(stderr, "{} already answers {} of the {} requests\n", arguments.output,
                total - lines.size(), total);
   }
-  if (lines.empty()) return;
+  // Other processes end only with an engine.
+  if (lines.empty() && arguments.model.engine.launch.processes == 1) return;
   const size_t failed = run_lines(arguments.model, std::move(lines), total, output);
   if (failed == 0) return;
   throw InputError("{} of the {} requests failed; see `error` in {}, correct them and run again",

@@ -7,6 +7,7 @@ struct Launch {
   int process = 0;
   int processes = 1;
   int on_this_host = 1;
+  int index_on_this_host = 0;
 };
 
 // From mpirun's environment. One process if there is none.

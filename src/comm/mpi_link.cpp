@@ -250,7 +250,8 @@ class MpiLink::Courier {
 
 Launch mpi_launch() {
   return {read_count("OMPI_COMM_WORLD_RANK", 0), std::max(read_count("OMPI_COMM_WORLD_SIZE", 1), 1),
-          std::max(read_count("OMPI_COMM_WORLD_LOCAL_SIZE", 1), 1)};
+          std::max(read_count("OMPI_COMM_WORLD_LOCAL_SIZE", 1), 1),
+          read_count("OMPI_COMM_WORLD_LOCAL_RANK", 0)};
 }
 
 MpiLink::MpiLink(const Launch& launch, Deliver deliver, Fail fail)

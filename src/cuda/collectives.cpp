@@ -32,13 +32,12 @@ size_t Collectives::bytes(const BackendOptions& options) {
 Collectives::Collectives(Stream& stream, const BackendOptions& options) {
   const auto& [tensor, pipeline, experts] = options.peers;
   const int blocks = blocks_of(options);
-  const bool shares_gpu = options.gpu_sharers > 1;
-  if (tensor.size() > 1) tensor_.emplace(stream, tensor, blocks, shares_gpu);
-  if (experts.size() > 1) experts_.emplace(stream, experts, 1, shares_gpu);
+  if (tensor.size() > 1) tensor_.emplace(stream, tensor, blocks, options);
+  if (experts.size() > 1) experts_.emplace(stream, experts, 1, options);
   const int stage = pipeline.index();
-  if (stage > 0) with_earlier_.emplace(stream, pipeline.part(stage - 1, 2), blocks, shares_gpu);
+  if (stage > 0) with_earlier_.emplace(stream, pipeline.part(stage - 1, 2), blocks, options);
   if (stage + 1 < pipeline.size()) {
-    with_later_.emplace(stream, pipeline.part(stage, 2), blocks, shares_gpu);
+    with_later_.emplace(stream, pipeline.part(stage, 2), blocks, options);
   }
 }
 

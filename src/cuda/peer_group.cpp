@@ -10,6 +10,9 @@
 namespace warploom::cuda {
 namespace {
 
+// Half a minute. A stage waits while a step goes through all those before it.
+constexpr uint32_t kTicksForAStage = 7;
+
 template <typename T>
 std::vector<T> gather(const Group& group, const T& own) {
   for (int member = 0; member < group.size(); ++member) group.send(member, pack_message(own));
@@ -22,11 +25,14 @@ std::vector<T> gather(const Group& group, const T& own) {
 
 }  // namespace
 
-PeerGroup::PeerGroup(Stream& stream, Group group, int blocks, bool shares_gpu)
+PeerGroup::PeerGroup(Stream& stream, Group group, int blocks, const BackendOptions& options)
     : group_(std::move(group)),
       blocks_(blocks),
       inboxes_(allocate_device(bytes(group_.size(), blocks))),
-      links_{.size = group_.size(), .index = group_.index(), .shares_gpu = shares_gpu} {
+      links_{.size = group_.size(),
+             .index = group_.index(),
+             .patience = kTicksForAStage * options.peers.pipeline.size(),
+             .shares_gpu = options.gpu_sharers > 1} {
   stream.clear(inboxes_.get(), bytes(group_.size(), blocks));
   stream.synchronize();
   struct Member {

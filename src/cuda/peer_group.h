@@ -19,7 +19,7 @@ struct RowCount {
 class PeerGroup {
  public:
   // Throws InputError if they cannot.
-  PeerGroup(Stream& stream, Group group, int blocks, bool shares_gpu);
+  PeerGroup(Stream& stream, Group group, int blocks, const BackendOptions& options);
 
   static size_t bytes(int members, int blocks) { return size_t{1} * blocks * inbox_bytes(members); }
 

@@ -38,6 +38,7 @@ Loop::Loop(const SchedulerOptions& options, Worker worker)
       worker_(std::move(worker)),
       schedulers_(make_schedulers(options, worker_.replicas)),
       later_masks_(worker_.replicas),
+      progress_(worker_.replicas),
       mask_threads_(mask_threads(),
                     [this](int index) {
                       schedulers_[masked_replica_].fill_mask(
@@ -128,6 +129,7 @@ bool Loop::take_mail() {
   for (Arrival& arrival : arrivals) {
     Request& request = arrival.submission.request;
     const int replica = receivers_[arrival.id].replica = choose_replica(schedulers_, request);
+    if (schedulers_[replica].idle()) progress_[replica] = Clock::now();
     schedulers_[replica].add(arrival.id, std::move(request));
   }
   std::vector<RequestEvent> cancelled;
@@ -175,7 +177,9 @@ bool Loop::submit_steps() {
   }
   if (std::ssize(without_step) == worker_.replicas) return false;
   for (const int replica : without_step) {
-    if (worker_.in_lockstep) submit_step(replica, schedulers_[replica].plan_nothing());
+    if (!worker_.in_lockstep) break;
+    if (schedulers_[replica].idle()) progress_[replica] = Clock::now();
+    submit_step(replica, schedulers_[replica].plan_nothing());
   }
   return true;
 }
@@ -194,6 +198,7 @@ void Loop::submit_step(int replica, const Step& step) {
 void Loop::retire_step() {
   const auto [replica, samples] = worker_.wait();
   const std::span<RequestEvent> events = schedulers_[replica].retire(samples);
+  progress_[replica] = Clock::now();
   publish_stats();
   start_masks(replica, std::exchange(later_masks_[replica], 0));
   deliver(events);
@@ -219,7 +224,11 @@ void Loop::publish_stats() {
   stats_ = stats;
   stats_.waiting += static_cast<int>(arrivals_.size());
   busy_since_.reset();
-  if (!idle() || !arrivals_.empty()) busy_since_ = Clock::now();
+  if (!arrivals_.empty()) busy_since_ = Clock::now();
+  for (int replica = 0; replica < worker_.replicas; ++replica) {
+    if (schedulers_[replica].idle()) continue;
+    busy_since_ = std::min(progress_[replica], busy_since_.value_or(progress_[replica]));
+  }
 }
 
 void Loop::deliver(std::span<RequestEvent> events) {

@@ -66,8 +66,9 @@ class Loop {
   // The thread's own.
   size_t mask_words_;
   Worker worker_;
-  std::deque<Scheduler> schedulers_;  // These two, for each replica.
-  std::vector<int> later_masks_;      // Of the step after its oldest.
+  std::deque<Scheduler> schedulers_;         // These three, for each replica.
+  std::vector<int> later_masks_;             // Of the step after its oldest.
+  std::vector<Clock::time_point> progress_;  // When it last ended a step, or got work.
   std::unordered_map<RequestId, Receiver> receivers_;
   std::vector<MaskWord> masks_;
   int masked_replica_ = 0;
@@ -82,7 +83,7 @@ class Loop {
   bool stopping_ = false;
   std::optional<std::string> failure_;
   EngineStats stats_;
-  std::optional<Clock::time_point> busy_since_;  // When work came, or the last step ended.
+  std::optional<Clock::time_point> busy_since_;  // The oldest progress of a replica with work.
 
   std::thread thread_;  // Last, so that it starts with everything else in place.
 };

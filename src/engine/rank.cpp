@@ -28,6 +28,12 @@ void check_peers_are_local(const EngineOptions& options) {
       "GPUs that share a model must be in one process; leave mpirun out, or pass --device cpu");
 }
 
+int gpu_of(const EngineOptions& options, int local_rank) {
+  if (!options.devices.empty()) return options.devices[local_rank];
+  const int local_ranks = options.parallelism.ranks() / options.launch.processes;
+  return options.launch.index_on_this_host * local_ranks + local_rank;
+}
+
 // Nothing if the CPU is to run the model instead. Several ranks cannot each choose for themselves,
 // so they take GPUs if the machine has any.
 std::optional<OpenDevice> open_gpu(const EngineOptions& options, const ModelInfo& model,
@@ -39,7 +45,7 @@ std::optional<OpenDevice> open_gpu(const EngineOptions& options, const ModelInfo
     throw InputError(
         "--quantization int8 runs only on the CPU; use --quantization fp8 or --device cpu");
   }
-  const int gpu = options.devices.empty() ? local_rank : options.devices[local_rank];
+  const int gpu = gpu_of(options, local_rank);
   if (const auto reason = cuda_unavailable(gpu)) {
     if (!required && cuda_unavailable()) return std::nullopt;
     throw InputError("--device cuda cannot be used: {}", *reason);

@@ -92,8 +92,9 @@ struct Decoder::Packed {
                         FeedForward(layer, packer, activations)});
     }
     if (!spec.samples) return;
-    exit.emplace(spec, packer, device,
-                 spec.tied ? entry.value().tokens : packer.head(spec.head, false));
+    exit.emplace(
+        spec, packer, device,
+        spec.tied && !spec.head_apart ? entry.value().tokens : packer.head(spec.head, spec.tied));
   }
 
   Backend& backend;

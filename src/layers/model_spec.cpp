@@ -9,7 +9,7 @@ class TensorLists {
     if (model.embeds) add(model.token_embedding, model.position_embedding);
     add(model.layers);
     if (model.samples) add(model.final_norm);
-    if (model.samples && !model.tied) add(model.head);
+    if (model.samples && (!model.tied || model.head_apart)) add(model.head);
   }
 
   std::vector<TensorSpec> all;

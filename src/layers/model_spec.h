@@ -99,7 +99,8 @@ struct ModelSpec {
   std::vector<LayerSpec> layers;
   NormSpec final_norm;
   TensorSpec head;
-  bool tied = false;  // token_embedding serves as the head.
+  bool tied = false;        // token_embedding serves as the head.
+  bool head_apart = false;  // Even so, as a rank has different parts of the two.
   NamingRules naming;
   // Of a pipeline's stages, only the first embeds and only the last samples.
   bool embeds = true;

@@ -155,7 +155,7 @@ ModelSpec shard_of(const ModelSpec& model, const Peers& peers, int mlp_unit) {
   shard.embeds = peers.pipeline.index() == 0;
   shard.samples = peers.pipeline.index() == peers.pipeline.size() - 1;
   if (model.tied && (peers.pipeline.size() > 1 || peers.tensor.size() > 1)) {
-    shard.tied = false;
+    shard.head_apart = true;
     shard.head = model.token_embedding;
   }
   for (LayerSpec& layer : shard.layers) {

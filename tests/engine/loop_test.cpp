@@ -2,6 +2,8 @@
 #include "engine/loop.h"
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <future>
 #include <thread>
 
@@ -138,6 +140,36 @@ TEST_F(LoopTest, IsStalledOnlyWhileItHasWork) {
   loop.submit({{{.prompt = {1}, .max_tokens = 3}, replies.sink()}});
   EXPECT_GE(replies.wait_for_all()[0].scheduled, before);
   EXPECT_EQ(loop.stalled_for().count(), 0);
+}
+
+TEST(LoopOfReplicas, IsStalledWhileOneHangsAndAnotherGoesOn) {
+  const SchedulerOptions options{.limits = {4, 50, 8, 256}, .pages = 8};
+  std::array devices{FakeDevice(options.limits, 8), FakeDevice(options.limits, 8)};
+  std::atomic<bool> hangs = true;  // Replica 0, while the other has a step to end.
+  std::array<int, 2> unread{};
+  std::promise<std::chrono::steady_clock::duration> stalled;
+  Replies replies;
+  Loop loop(options, {.replicas = 2,
+                      .submit =
+                          [&](int replica, const Step& step) {
+                            devices[replica].submit(step);
+                            ++unread[replica];
+                          },
+                      .wait =
+                          [&] {
+                            const int replica = unread[1];
+                            if (replica == 1)
+                              std::this_thread::sleep_for(std::chrono::milliseconds(5));
+                            if (replica == 0 && hangs.exchange(false))
+                              stalled.set_value(loop.stalled_for());
+                            --unread[replica];
+                            return StepResults{replica, devices[replica].wait()};
+                          },
+                      .expert_load = [] { return ExpertLoad{}; }});
+  const Request request{.prompt = {1}, .max_tokens = 10};
+  loop.submit({{request, replies.sink()}, {request, replies.sink()}});
+  replies.wait_for_all();
+  EXPECT_GE(stalled.get_future().get(), std::chrono::milliseconds(50));
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 """A model on several ranks agrees with transformers, keeps its bits, and ends when a rank does."""
 
 import functools
+import json
 import os
 import random
 import shutil
@@ -140,6 +141,15 @@ def test_only_tensor_ranks_change_the_bits_of_one_rank(warploom, tmp_path, ranks
         assert experts.complete(server, prompts()[:1]) == expected[:1]  # Other replicas are idle.
 
 
+def test_stages_embed_from_a_tied_head_in_8_bits(warploom, tmp_path):
+    folder, _ = write_case(tmp_path, "llama-llama3-tied")
+    answers = []
+    for ranks in "", "pp2":
+        with serve(warploom, folder, ranks, "--quantization", "int8") as server:
+            answers.append(experts.complete(server, prompts()[1:2]))
+    assert answers[0] == answers[1]
+
+
 @pytest.fixture
 def two_heads(tmp_path):
     return write_config(tmp_path, num_attention_heads=2, num_hidden_layers=2)
@@ -211,6 +221,18 @@ def test_a_folder_that_one_host_lacks_is_named(warploom, two_heads):
     assert result.returncode != 0
     assert "process 1 failed" in result.stderr
     assert "absent" in result.stderr
+
+
+def test_a_batch_ends_all_ranks_also_when_it_was_done_before(warploom, two_heads):
+    body = {"prompt": [1], "max_tokens": 2}
+    line = {"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": body}
+    (two_heads / "in").write_text(json.dumps(line))
+    launcher, flags = layout("pp2-n2")
+    files = [two_heads, two_heads / "in", "-o", two_heads / "out"]
+    command = [*launcher, warploom, "batch", *files, "--random-weights", "--device", "cpu", *flags]
+    for _ in range(2):
+        subprocess.run([str(word) for word in command], check=True, timeout=60)
+    assert json.loads((two_heads / "out").read_text())["response"]["status_code"] == 200
 
 
 # Two namespaces joined by a veth pair, inside a third that is thrown away with them. mpirun takes

@@ -60,7 +60,7 @@ class Meetings {
       unsigned seen;
       asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
       if (static_cast<int>(seen - round_) >= 0) return;
-      if (ticks() - start >= 4) __trap();
+      if (ticks() - start > links_.patience) __trap();
     }
   }
 

@@ -8,7 +8,7 @@
 //         rounded once. Both ways give the same bits.
 // Graphs: the rows and the count of rounds are in device memory.
 // Hazard: rounds take two sets of slots in turn. A member writes a set again only after another
-//         meeting, to which the others came after they had read it. A wait traps after some 17 s.
+//         meeting, to which the others came after they had read it.
 // Needs:  all members launch the same kernels on the same rows, and all their blocks fit at once.
 #pragma once
 
@@ -29,6 +29,7 @@ struct PeerLinks {
   char* inboxes[kMaxPeers];  // Each member's, for each block. Zeros at first.
   int32_t size;
   int32_t index;
+  uint32_t patience;  // In ticks of 2^32 ns. A longer wait traps.
   // Members that share a GPU let no kernel start early: its waiting blocks could crowd out the
   // member that this one waits for.
   bool shares_gpu;
