@@ -38,6 +38,18 @@ def pytest_configure():
         os.environ[name] = f"exitcode=99:{os.environ.get(name, '')}"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """With several workers, a file stays with one. So does all that needs the packages."""
+    if not hasattr(config, "workerinput"):
+        return
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # Its threads spin, and would hold up the other worker.
+    for item in items:
+        needs_packages = {"packages", "wl"} & set(item.fixturenames)
+        item.add_marker(pytest.mark.xdist_group("packages" if needs_packages else item.path.stem))
+
+
 @pytest.fixture(scope="session")
 def warploom(request):
     path = Path(request.config.getoption("--warploom")).resolve()

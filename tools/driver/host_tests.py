@@ -10,6 +10,7 @@ from .commands import MINUTE_S, capture, parallel_jobs
 from .tally import Tally
 
 _TIMEOUT_S = 30 * MINUTE_S
+_WORKERS = ("-n2", "--dist=loadgroup")  # tests/python/conftest.py makes the groups.
 
 
 def _ctest(folder: Path, *, sanitize: bool) -> Tally:
@@ -43,5 +44,5 @@ def run(python_files: Sequence[str], *, sanitize: bool, kernels: bool) -> Tally:
         prepared.result()
     if python_files:
         return _pytest(folder, python_files)
-    selection = ["tests/python", *(["-m", "sanitize"] if sanitize else [])]
+    selection = ["tests/python", *_WORKERS, *(["-m", "sanitize"] if sanitize else [])]
     return _ctest(folder, sanitize=sanitize) + _pytest(folder, selection)
