@@ -10,6 +10,7 @@
 
 #include "attention.h"
 #include "cuda/gpu.h"
+#include "dispatch.h"
 #include "gemm.h"
 #include "latent.h"
 
@@ -21,6 +22,7 @@ constexpr std::string_view kUsage = R"(usage: kernel_bench COMMAND
   gemm-plans bf16|fp8|fp8-blocks ROWS...  every plan, to fit the cost model of gemm_plan.cpp
   experts | experts-plans                 the like for grouped products
   latent                                  latent attention's decode
+  dispatch                                routing, dispatch and combine, with ranks on one GPU
   attention                               decode and prefill, with both kinds of cache
   figures                                 those of docs/performance.md, as JSON Lines
 )";
@@ -177,6 +179,10 @@ bool run(const std::vector<std::string>& words) {
     print_experts(words[0] == "experts-plans");
   } else if (words.size() == 1 && words[0] == "latent") {
     print_latent();
+  } else if (words.size() == 1 && words[0] == "dispatch") {
+    for (const int ranks : {2, 4}) {
+      fmt::print("{} ranks {:8.2f} us\n", ranks, seconds_to_dispatch_and_combine(ranks) * 1e6);
+    }
   } else if (words.size() == 1 && words[0] == "figures") {
     print_figures();
   } else if (words.size() > 2 && (words[0] == "gemm" || words[0] == "gemm-plans")) {

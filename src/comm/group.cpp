@@ -12,6 +12,12 @@ Group::Group(Mesh& mesh, std::vector<int> ranks, int own_rank)
       ranks_(std::move(ranks)),
       index_(static_cast<int>(std::ranges::find(ranks_, own_rank) - ranks_.begin())) {}
 
+bool Group::is_local() const {
+  if (mesh_ == nullptr) return true;
+  const int first = mesh_->first_local_rank();
+  return ranks_.front() >= first && ranks_.back() < first + mesh_->local_ranks();
+}
+
 Group Group::part(int first, int count) const {
   return {*mesh_, {ranks_.begin() + first, ranks_.begin() + first + count}, ranks_[index_]};
 }

@@ -17,6 +17,7 @@ class Group {
   int size() const { return static_cast<int>(ranks_.size()); }
   int index() const { return index_; }
 
+  bool is_local() const;                   // All its members are in this process.
   Group part(int first, int count) const;  // Of members that include this one.
 
   // As in Mesh.

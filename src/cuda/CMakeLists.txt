@@ -53,8 +53,9 @@ set_source_files_properties("${embedded}" PROPERTIES OBJECT_DEPENDS "${images}")
 warploom_library(cuda
   SOURCES attention.cpp attention_plan.cpp collectives.cpp cuda_backend.cpp driver.cpp experts.cpp
           gemm.cpp gemm_plan.cpp gpu.cpp item_dealer.cpp latent_attention.cpp matrices.cpp
-          peer_group.cpp step_queue.cpp stream.cpp tensor_map.cpp weights.cpp ops/attention.cpp
-          ops/call.cpp ops/products.cpp ops/rows.cpp ops/run.cpp ops/staging.cpp "${embedded}"
+          nccl_group.cpp peer_group.cpp step_queue.cpp stream.cpp tensor_map.cpp weights.cpp
+          ops/attention.cpp ops/call.cpp ops/products.cpp ops/rows.cpp ops/run.cpp ops/staging.cpp
+          "${embedded}"
   USES backend)
 target_include_directories(warploom_cuda SYSTEM PRIVATE "${cuda_include}")
 

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "cuda/gpu.h"
+#include "cuda/nccl_group.h"
 
 namespace warploom::cuda {
 namespace {
@@ -13,32 +14,59 @@ int blocks_of(const BackendOptions& options) {
   return options.gpu_sharers == 1 ? all : std::max(all / (2 * options.gpu_sharers), 1);
 }
 
+// For the parts of a sum, whose shares of the rows round up, or for the logits.
+size_t staging_bytes(const BackendOptions& options, const Matrix& partial) {
+  const size_t rows = options.limits.rows + options.peers.tensor.size();
+  return std::max(size_of(partial.dtype) * partial.stride * rows,
+                  sizeof(float) * options.vocabulary * options.limits.outputs);
+}
+
+// The stage before and this one, or this one and the next.
+std::optional<Group> pair_from(const Group& pipeline, int first) {
+  if (first < 0 || first + 1 == pipeline.size()) return std::nullopt;
+  return pipeline.part(first, 2);
+}
+
 }  // namespace
 
 void Collectives::check(const Peers& peers) {
+  if (!peers.experts.is_local()) {
+    throw InputError(
+        "GPUs that share experts must be in one process; leave --enable-expert-parallel out, or "
+        "give each stage a process");
+  }
   const int size = std::max(peers.tensor.size(), peers.experts.size());
-  if (size <= kMaxPeers) return;
+  const int most = peers.tensor.is_local() ? kMaxPeers : kMaxParties;
+  if (size <= most) return;
   throw InputError("at most {} GPUs share a layer, not {}; add --pipeline-parallel-size instead",
-                   kMaxPeers, size);
+                   most, size);
 }
 
-size_t Collectives::bytes(const BackendOptions& options) {
-  const auto [tensor, pipeline, experts] = options.peers;
-  return (tensor.size() > 1 ? PeerGroup::bytes(tensor.size(), blocks_of(options)) : 0) +
-         (pipeline.size() > 1 ? 2 * PeerGroup::bytes(2, blocks_of(options)) : 0) +
+size_t Collectives::bytes(const BackendOptions& options, const Matrix& partial) {
+  const auto bytes_of = [&](const std::optional<Group>& group, size_t staging) -> size_t {
+    if (!group || group->size() == 1) return 0;
+    return group->is_local() ? PeerGroup::bytes(group->size(), blocks_of(options))
+                             : NcclGroup::kReserveBytes + staging;
+  };
+  const auto& [tensor, pipeline, experts] = options.peers;
+  return bytes_of(tensor, staging_bytes(options, partial)) +
+         bytes_of(pair_from(pipeline, pipeline.index() - 1), 0) +
+         bytes_of(pair_from(pipeline, pipeline.index()), 0) +
          (experts.size() > 1 ? PeerGroup::bytes(experts.size(), 1) : 0);
 }
 
-Collectives::Collectives(Stream& stream, const BackendOptions& options) {
+Collectives::Collectives(Stream& stream, const BackendOptions& options, const Matrix& partial) {
+  const auto join = [&](const std::optional<Group>& group,
+                        size_t staging) -> std::unique_ptr<DeviceGroup> {
+    if (!group || group->size() == 1) return nullptr;
+    if (!group->is_local()) return std::make_unique<NcclGroup>(stream, *group, staging);
+    return std::make_unique<PeerGroup>(stream, *group, blocks_of(options), options);
+  };
   const auto& [tensor, pipeline, experts] = options.peers;
-  const int blocks = blocks_of(options);
-  if (tensor.size() > 1) tensor_.emplace(stream, tensor, blocks, options);
+  tensor_ = join(tensor, staging_bytes(options, partial));
   if (experts.size() > 1) experts_.emplace(stream, experts, 1, options);
-  const int stage = pipeline.index();
-  if (stage > 0) with_earlier_.emplace(stream, pipeline.part(stage - 1, 2), blocks, options);
-  if (stage + 1 < pipeline.size()) {
-    with_later_.emplace(stream, pipeline.part(stage, 2), blocks, options);
-  }
+  with_earlier_ = join(pair_from(pipeline, pipeline.index() - 1), 0);
+  with_later_ = join(pair_from(pipeline, pipeline.index()), 0);
 }
 
 Collectives::Destination Collectives::destination(RowCount rows, const Matrix& partial,
@@ -56,11 +84,11 @@ bool Collectives::settle(Stream& stream, const Norm& norm, const Matrix* normed)
 
 void Collectives::send_on(Stream& stream, RowCount rows, const Matrix& residual) {
   settle(stream);
-  with_later_.value().share(stream, rows, residual, PeerGroup::Parts::kFirstHasAll);
+  with_later_->share(stream, rows, residual, DeviceGroup::Parts::kFirstHasAll);
 }
 
 void Collectives::take_over(Stream& stream, RowCount rows, const Matrix& residual) const {
-  with_earlier_.value().share(stream, rows, residual, PeerGroup::Parts::kFirstHasAll);
+  with_earlier_->share(stream, rows, residual, DeviceGroup::Parts::kFirstHasAll);
 }
 
 }  // namespace warploom::cuda

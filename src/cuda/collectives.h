@@ -1,23 +1,26 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 
 #include "cuda/peer_group.h"
 
 namespace warploom::cuda {
 
-// A rank's groups. A sum over tensor ranks is put off until the residual is read, so that one
-// kernel sums a layer's shared and routed experts and normalizes the result.
+// A rank's groups: through peer memory within a process, and else through NCCL. A sum over tensor
+// ranks is put off until the residual is read, so that one kernel sums a layer's shared and routed
+// experts and normalizes the result.
 class Collectives {
  public:
   // Throws InputError for groups that the kernels cannot take.
   static void check(const Peers& peers);
-  static size_t bytes(const BackendOptions& options);
+  // `partial` is as in `destination`, and has no rows where the rank is alone.
+  static size_t bytes(const BackendOptions& options, const Matrix& partial);
 
-  Collectives(Stream& stream, const BackendOptions& options);
+  Collectives(Stream& stream, const BackendOptions& options, const Matrix& partial);
 
   // Null where the rank is alone.
-  const PeerGroup* tensor() const { return tensor_ ? &*tensor_ : nullptr; }
+  const DeviceGroup* tensor() const { return tensor_.get(); }
   const PeerGroup* experts() const { return experts_ ? &*experts_ : nullptr; }
 
   struct Destination {
@@ -41,10 +44,10 @@ class Collectives {
     Matrix residual;
   };
 
-  std::optional<PeerGroup> tensor_;
+  std::unique_ptr<DeviceGroup> tensor_;
   std::optional<PeerGroup> experts_;
-  std::optional<PeerGroup> with_earlier_;  // The stages on either side, each as a pair.
-  std::optional<PeerGroup> with_later_;
+  std::unique_ptr<DeviceGroup> with_earlier_;  // The stages on either side, each as a pair.
+  std::unique_ptr<DeviceGroup> with_later_;
   std::optional<PendingSum> pending_;
 };
 

@@ -47,8 +47,7 @@ size_t reserve_bytes(const BackendOptions& options) {
   const int launches = kDenseLaunches + (options.experts.experts > 0 ? kExpertsLaunches : 0) +
                        (options.peers.experts.size() > 1 ? kExchangeLaunches : 0) +
                        (latent ? PagedLatents::layer_launches(options) : 0);
-  return kReserveBytes + Collectives::bytes(options) +
-         kLaunchReserveBytes * launches * options.cache.layers +
+  return kReserveBytes + kLaunchReserveBytes * launches * options.cache.layers +
          (latent ? PagedLatents::scratch_bytes(options) : PagedAttention::scratch_bytes(options));
 }
 
@@ -84,7 +83,7 @@ class CudaBackend final : public Backend {
         static_cast<size_t>(options_.memory_fraction * static_cast<double>(at_start_.total));
     const size_t taken = at_start_.free - std::min(free, at_start_.free);
     const size_t left = std::min(free, budget - std::min(taken, budget)) / options_.gpu_sharers;
-    return left - std::min(reserve_bytes(options_), left);
+    return left - std::min(reserve_bytes(options_) + Collectives::bytes(options_, partial_), left);
   }
 
   const Linear& pack(const LinearSource& source) override {
@@ -145,7 +144,7 @@ class CudaBackend final : public Backend {
       stream_.synchronize();
       stream_ = Stream();
     }
-    collectives_.emplace(stream_, options_);
+    collectives_.emplace(stream_, options_, partial_);
     if (experts_ && collectives_->experts() != nullptr) experts_->join(*collectives_->experts());
     gpu_.kernel("reset_slots");  // No graph loads these two.
     gpu_.kernel("sample");
@@ -257,7 +256,7 @@ class CudaBackend final : public Backend {
   }
 
   void share_columns(Rows rows, const Matrix& matrix) override {
-    share(row_count(rows), matrix, PeerGroup::Parts::kColumns);
+    share(row_count(rows), matrix, DeviceGroup::Parts::kColumns);
   }
 
   void send_on(const Matrix& residual) override {
@@ -283,7 +282,7 @@ class CudaBackend final : public Backend {
     }
     collectives_->settle(stream_);
     experts_->combine(stream_, routed, residual, true);
-    share(experts_->rows(), residual, PeerGroup::Parts::kRows);
+    share(experts_->rows(), residual, DeviceGroup::Parts::kRows);
   }
 
   // Sampling stays out of the graphs, so that masks can come after the forward pass has begun.
@@ -339,8 +338,9 @@ class CudaBackend final : public Backend {
 
   RowCount row_count(Rows rows) const { return {count_of(rows), max_rows(rows)}; }
 
-  void share(RowCount rows, const Matrix& matrix, PeerGroup::Parts parts) {
-    if (const PeerGroup* group = collectives_->tensor()) group->share(stream_, rows, matrix, parts);
+  void share(RowCount rows, const Matrix& matrix, DeviceGroup::Parts parts) {
+    if (const DeviceGroup* group = collectives_->tensor())
+      group->share(stream_, rows, matrix, parts);
   }
 
   const Gpu& gpu_;

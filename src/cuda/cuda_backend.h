@@ -12,7 +12,7 @@ namespace warploom {
 // remedy; nothing when it can.
 std::optional<std::string> cuda_unavailable(int gpu = 0);
 
-// Runs in float16 or bfloat16, with heads of 64 or 128. Its peers must be in this process.
+// Runs in float16 or bfloat16, with heads of 64 or 128.
 std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& options);
 
 }  // namespace warploom

@@ -45,6 +45,8 @@ class Stream {
   Graph capture(const std::function<void()>& enqueue);
   void replay(const Graph& graph);
 
+  CUstream get() const { return stream_; }
+
   void record(const Event& event);
   void synchronize();
 

@@ -19,15 +19,6 @@ struct OpenDevice {
   std::unique_ptr<Backend> backend;
 };
 
-// GPUs reach each other only through memory.
-void check_peers_are_local(const EngineOptions& options) {
-  const Parallelism& parallelism = options.parallelism;
-  const int linked = parallelism.experts ? parallelism.ranks() : parallelism.replica_ranks();
-  if (parallelism.ranks() / options.launch.processes % linked == 0) return;
-  throw InputError(
-      "GPUs that share a model must be in one process; leave mpirun out, or pass --device cpu");
-}
-
 int gpu_of(const EngineOptions& options, int local_rank) {
   if (!options.devices.empty()) return options.devices[local_rank];
   const int local_ranks = options.parallelism.ranks() / options.launch.processes;
@@ -50,7 +41,6 @@ std::optional<OpenDevice> open_gpu(const EngineOptions& options, const ModelInfo
     if (!required && cuda_unavailable()) return std::nullopt;
     throw InputError("--device cuda cannot be used: {}", *reason);
   }
-  check_peers_are_local(options);
   required = required || options.parallelism.ranks() > 1;
   BackendOptions planned = plan_backend(options, model, Device::kCuda);
   planned.gpu = gpu;

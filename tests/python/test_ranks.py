@@ -95,11 +95,30 @@ def test_half_precision(warploom, tmp_path, case, ranks, report):
         ("deepseek_v3-yarn-low-rank-queries", "tp2", "bfloat16"),
         ("gpt_oss-mxfp4-old", "tp4", "bfloat16"),
         ("gpt_oss-mxfp4-old", "dp4-ep", "bfloat16"),
+        ("llama-llama3-tied", "tp2-n2", "float16"),
+        ("deepseek_v3-yarn-low-rank-queries", "tp2-pp2-n4", "bfloat16"),
     ],
 )
 def test_on_a_gpu(warploom, gpu, tmp_path, case, ranks, dtype, report):
     folders = write_case(tmp_path, case, decisive=True)
     check_half(run(warploom, folders, ranks, dtype, "cuda"), dtype, report)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ranks", ["tp4-n4", "pp2-n2"])
+def test_nccl_gives_the_bits_of_peer_memory_in_any_batch(warploom, gpu, tmp_path, ranks):
+    folder, _ = write_case(tmp_path, "mixtral-window-sharded")
+    request = {"max_tokens": 12, "temperature": 0, "ignore_eos": True, "logprobs": 0}
+
+    def logprobs(server, batch):
+        choices = server.complete(prompt=batch, **request)["choices"]
+        return [choice["logprobs"]["token_logprobs"] for choice in choices]
+
+    start = functools.partial(serve, warploom, folder, device="cuda")
+    with start(ranks.partition("-n")[0], *TINY_FLAGS) as server:
+        alone = [logprobs(server, [prompt])[0] for prompt in prompts()]
+    with start(ranks, *TINY_FLAGS) as server:
+        assert logprobs(server, prompts()) == alone
 
 
 def test_a_real_model_with_a_kv_head_on_each_rank(warploom, smollm, report):

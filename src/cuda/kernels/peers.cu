@@ -88,6 +88,20 @@ class RowSums {
   Meetings meetings_;
 };
 
+template <typename T>
+__device__ void add_parts(const AddPartsParams& p) {
+  wait_for_previous_kernel();
+  const int64_t word = int64_t{blockIdx.x} * kShareThreads + threadIdx.x;
+  if (word >= p.words) return;
+  Vector sum{};
+  for (int member = 0; member < p.members; ++member) {
+    sum += Vector::load(static_cast<const T*>(p.parts[member]) + 8 * word);
+  }
+  T* residual = static_cast<T*>(p.residual) + 8 * word;
+  sum += Vector::load(residual);
+  sum.store(residual);
+}
+
 }  // namespace
 
 // A round moves one slot's worth of one row of each member.
@@ -135,10 +149,13 @@ extern "C" __global__ void meet_peers(const __grid_constant__ PeerLinks links) {
   Meetings(links).meet();
 }
 
-#define WL_SUM_ROWS(T)                                             \
-  extern "C" __global__ __launch_bounds__(1024) void sum_rows_##T( \
-      const __grid_constant__ SumRowsParams params) {              \
-    RowSums<T>(params).run();                                      \
+#define WL_SUM_ROWS(T)                                                                      \
+  extern "C" __global__ __launch_bounds__(1024) void sum_rows_##T(                          \
+      const __grid_constant__ SumRowsParams params) {                                       \
+    RowSums<T>(params).run();                                                               \
+  }                                                                                         \
+  extern "C" __global__ void add_parts_##T(const __grid_constant__ AddPartsParams params) { \
+    add_parts<T>(params);                                                                   \
   }
 WL_SUM_ROWS(float16)
 WL_SUM_ROWS(bfloat16)

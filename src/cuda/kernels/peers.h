@@ -55,4 +55,14 @@ struct ShareParams {
   bool by_rows;
 };
 
+inline constexpr int kMaxParties = 32;  // Of a sum whose parts NCCL has brought.
+
+// residual += the parts, as `sum_rows` does it. A thread takes one word of 16 bytes.
+struct AddPartsParams {
+  const void* parts[kMaxParties];
+  void* residual;
+  int64_t words;
+  int32_t members;
+};
+
 }  // namespace warploom::cuda

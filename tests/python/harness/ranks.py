@@ -1,5 +1,6 @@
 """Several ranks, as threads of one process or under Open MPI's mpirun."""
 
+import importlib.util
 import math
 import re
 from pathlib import Path
@@ -17,20 +18,29 @@ FLAGS = {
 }
 
 
+def _with_nccl():
+    """PyTorch's NCCL. It takes two ranks on one GPU only if they seem to be on two hosts."""
+    [package] = importlib.util.find_spec("nvidia.nccl").submodule_search_locations
+    settings = ["NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1", "NCCL_RAS_ENABLE=0"]
+    script = 'NCCL_HOSTID=$OMPI_COMM_WORLD_RANK LD_LIBRARY_PATH=$0:$LD_LIBRARY_PATH exec "$@"'
+    return ["env", *settings, "sh", "-c", script, f"{package}/lib"]
+
+
 def layout(name, device="cpu"):
     """Server's `launcher` and flags for a name like "tp2-pp2-ep-n2", where n counts processes.
 
-    On a GPU, the ranks are threads that share the first card.
+    On a GPU, all ranks share the first card.
     """
-    launcher, flags = [], ["--threads", 1]
+    launcher, flags, processes = [], ["--threads", 1], 1
     for word, count in re.findall(r"([a-z]+)(\d*)", name):
         if word == "n":
-            launcher = [*MPIRUN, "-n", count] if device == "cpu" else []
+            processes = int(count)
+            launcher = [*MPIRUN, "-n", count, *(_with_nccl() if device == "cuda" else [])]
         else:
             flags += [FLAGS[word], *filter(None, [count])]
     if device == "cuda":
         ranks = math.prod(map(int, re.findall(r"p(\d+)", name)))
-        flags += ["--devices", ",".join(["0"] * ranks)]
+        flags += ["--devices", ",".join(["0"] * (ranks // processes))]
     return launcher, flags
 
 
