@@ -115,7 +115,6 @@ def test_masked_groups_follow_their_counts_in_a_graph(ops, scaling, expected_m):
 
 
 @HALVES
-@HALVES
 def test_wide_groups_write_only_their_own_rows_and_columns(ops, dtype):
     """Whole tiles are stored by the copy engine, and those at an edge are not."""
     a, b = noise(8, 2100, 128, dtype=dtype), noise(8, 1088, 128, dtype=dtype)
@@ -129,6 +128,7 @@ def test_wide_groups_write_only_their_own_rows_and_columns(ops, dtype):
     assert not whole.any()
 
 
+@HALVES
 @pytest.mark.parametrize("per_row", [False, True])
 def test_quantize(ops, dtype, per_row):
     x = noise(21, 384, dtype=dtype)
