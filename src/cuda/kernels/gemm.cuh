@@ -379,8 +379,8 @@ class Gemm {
     float chunk_sums[kChunks][kPiece / 2];
 #pragma unroll
     for (float& sum : sums) sum = 0;
-    // Rows that were not loaded read another's scale.
-    const int own_row = opaque(4 * (min(16 * warp, x_rows() - 8) + threadIdx.x % 32 / 4));
+    // A warp whose rows were not loaded reads the scales of the last warp that has some.
+    const int own_row = opaque(4 * (16 * min(warp, (x_rows() - 1) / 16) + threadIdx.x % 32 / 4));
     full_[ring.stage].wait(ring.lap);
     PieceScales next = load_scales(ring.stage, 0, own_row);
     for (int left = steps_ - 1; left >= 0; --left) {
