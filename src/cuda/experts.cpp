@@ -106,8 +106,8 @@ void Experts::combine(Stream& stream, const Matrix& routed, const Matrix& residu
   CombineParams params{state_, residual.data, residual.stride, residual.cols, adds};
   std::ranges::transform(of_holders(routed), params.routed, &Matrix::data);
   if (holders_ != nullptr) holders_->meet(stream);
-  stream.launch(fmt::format("combine_{}", name_of(routed.dtype)), {own_rows(), kCombineThreads},
-                params);
+  const int threads = std::min(round_up(ceil_div(residual.cols, 8), 32), kMostCombineThreads);
+  stream.launch(fmt::format("combine_{}", name_of(routed.dtype)), {own_rows(), threads}, params);
 }
 
 void Experts::end_step(Stream& stream) {

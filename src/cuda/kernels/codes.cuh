@@ -55,15 +55,30 @@ __device__ inline float& scale_at(const DeviceCodes& codes, int row, int col) {
   return codes.scales[col / kFloat8Block * codes.scale_stride + row];
 }
 
-// Neighbouring lanes hold neighbouring vectors, which are zero from `width` on. `row_largest`
-// counts only if the codes are by rows. The whole warp must call it.
+// A vector's codes.
+struct Quantized {
+  uint2 bits;
+  float scale;
+
+  // Neighbouring lanes hold neighbouring vectors, which are zero past the row's end. `row_largest`
+  // counts only `by_rows`. The whole warp must call it.
+  __device__ static Quantized of(const Vector& values, bool by_rows, float row_largest) {
+    const Quantizer quantize(float8_scale(
+        by_rows ? row_largest : reduce_lanes<kFloat8Block / 8>(values.largest(), Max{})));
+    return {quantize(values), quantize.scale()};
+  }
+
+  __device__ void store(const DeviceCodes& codes, int row, int col) const {
+    *reinterpret_cast<uint2*>(codes_at(codes, row, col)) = bits;
+    if ((codes.by_rows ? col : col % kFloat8Block) == 0) scale_at(codes, row, col) = scale;
+  }
+};
+
+// Both of those, for a row of `width`.
 __device__ inline void store_codes(const DeviceCodes& codes, int row, int col, int width,
                                    const Vector& values, float row_largest) {
-  const Quantizer quantize(float8_scale(
-      codes.by_rows ? row_largest : reduce_lanes<kFloat8Block / 8>(values.largest(), Max{})));
-  if (col >= width) return;
-  *reinterpret_cast<uint2*>(codes_at(codes, row, col)) = quantize(values);
-  if ((codes.by_rows ? col : col % kFloat8Block) == 0) scale_at(codes, row, col) = quantize.scale();
+  const Quantized quantized = Quantized::of(values, codes.by_rows, row_largest);
+  if (col < width) quantized.store(codes, row, col);
 }
 
 }  // namespace warploom::cuda

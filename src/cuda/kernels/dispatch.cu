@@ -126,12 +126,18 @@ __device__ void dispatch(const DispatchParams& p) {
   }
 #pragma unroll
   for (int i = 0; i < kNormVectors; ++i) {
+    Quantized quantized{};
+    int form = -1;  // The `by_rows` of that.
 #pragma unroll 1
     for (int choice = 0; choice < p.shape.top_k; ++choice) {
       const RoutedRows& out = p.out[choices[choice].holder];
       const int place = choices[choice].place, col = vector_col(i);
       if (out.codes.data != nullptr) {
-        store_codes(out.codes, place, col, p.width, Vector::unpacked<T>(bits[i]), largest);
+        if (form != out.codes.by_rows) {
+          form = out.codes.by_rows;
+          quantized = Quantized::of(Vector::unpacked<T>(bits[i]), out.codes.by_rows, largest);
+        }
+        if (col < p.width) quantized.store(out.codes, place, col);
       } else if (col < p.width) {
         *reinterpret_cast<uint4*>(static_cast<T*>(out.data) + int64_t{place} * p.stride + col) =
             bits[i];
@@ -219,14 +225,14 @@ extern "C" __global__ __launch_bounds__(32 * kMaxPeers) void place_rows(
   if (warp_index() == p.links.index) layout.list_spans(p.list);
 }
 
-#define WL_DISPATCH(T)                                                       \
-  extern "C" __global__ __launch_bounds__(1024) void dispatch_##T(           \
-      const __grid_constant__ DispatchParams params) {                       \
-    dispatch<T>(params);                                                     \
-  }                                                                          \
-  extern "C" __global__ __launch_bounds__(kCombineThreads) void combine_##T( \
-      const __grid_constant__ CombineParams params) {                        \
-    combine<T>(params);                                                      \
+#define WL_DISPATCH(T)                                                           \
+  extern "C" __global__ __launch_bounds__(1024) void dispatch_##T(               \
+      const __grid_constant__ DispatchParams params) {                           \
+    dispatch<T>(params);                                                         \
+  }                                                                              \
+  extern "C" __global__ __launch_bounds__(kMostCombineThreads) void combine_##T( \
+      const __grid_constant__ CombineParams params) {                            \
+    combine<T>(params);                                                          \
   }
 WL_DISPATCH(float16)
 WL_DISPATCH(bfloat16)

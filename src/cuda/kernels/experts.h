@@ -85,7 +85,7 @@ struct DispatchParams : RoutingState {
   RoutedRows out[kMaxPeers];
 };
 
-inline constexpr int kCombineThreads = 256;
+inline constexpr int kMostCombineThreads = 512;  // Each takes 8 columns at a time.
 
 struct CombineParams : RoutingState {
   void* residual;
