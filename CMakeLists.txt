@@ -32,8 +32,8 @@ include(cmake/targets.cmake)
 include(cmake/bridge.cmake)
 
 # A folder includes only those before it.
-foreach(folder base comm backend cpu cuda checkpoint layers models cache scheduler text engine server
-               cli capi)
+foreach(folder base comm backend cpu cuda checkpoint layers models cache scheduler transfer text engine
+               server cli capi)
   add_subdirectory(src/${folder})
 endforeach()
 

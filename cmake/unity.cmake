@@ -28,9 +28,9 @@ warploom_batch(warploom_text src/text chat_prompt chat_template json_text templa
 warploom_batch(warploom_server src/server/anthropic answer call routes)
 warploom_batch(warploom_server src/server/openai answer chat logprobs routes tokenize)
 warploom_batch(warploom_server src/server/openai completions response_writer responses)
-warploom_batch(warploom_server src/server/openai chat_body output_format shared_fields)
+warploom_batch(warploom_server src/server/openai chat_body kv_transfer output_format shared_fields)
 warploom_batch(warploom_server src/server/tgi answer call routes)
-warploom_batch(warploom src/cli batch bench main options run serve tgi_flags)
+warploom_batch(warploom src/cli batch bench main options role_flags run serve tgi_flags)
 
 warploom_batch(backend_test tests/backend codes linear_test norm_test rig sample_test)
 warploom_batch(checkpoint_test tests/checkpoint checkpoint_test config_test cut_test model_test)

@@ -14,6 +14,7 @@ need_header(CLI/CLI.hpp libcli11-dev)
 need_header(fmt/format.h libfmt-dev)
 need_header(nlohmann/json.hpp nlohmann-json3-dev)
 need_header(spdlog/spdlog.h libspdlog-dev)
+need_header(ucp/api/ucp.h libucx-dev)
 unset(found)
 
 execute_process(

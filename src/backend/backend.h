@@ -6,12 +6,14 @@
 
 #include <cstddef>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "backend/activation.h"
+#include "backend/cache_port.h"
 #include "backend/experts.h"
 #include "backend/parallel.h"
 #include "backend/quantization.h"
@@ -183,6 +185,7 @@ struct BackendOptions {
   int gpu = 0;                 // Among those that are visible.
   int gpu_sharers = 1;         // The ranks on it.
   Peers peers;
+  bool reports_layers = false;  // CachePort::passed_layers should keep up with a step.
 
   DType cache_dtype() const { return float8_cache ? DType::kFloat8 : dtype; }
 };
@@ -226,6 +229,7 @@ class Backend {
   // Allocates the cache. `forward` is what every step runs: it calls the operations below, and the
   // same ones every time, as a back end may record it now and replay the recording instead.
   virtual void start(int pages, std::function<void()> forward) = 0;
+  virtual std::unique_ptr<CachePort> open_cache() = 0;  // After `start`, before the first step.
 
   // Steps. They run in the order of submission, so a page or slot may be given away at once.
 

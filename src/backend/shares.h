@@ -22,6 +22,11 @@ constexpr Share share_of(int count, int parts, int index) {
 // The part that has this one of `count`.
 constexpr int holder_of(int one, int count, int parts) { return one * parts / count; }
 
+// A tensor rank's KV heads. More ranks than heads are a multiple of them, and hold copies.
+constexpr Share kv_heads_of(int heads, int ranks, int index) {
+  return ranks > heads ? Share{index / (ranks / heads), 1} : share_of(heads, ranks, index);
+}
+
 // As `share_of`, but from a multiple of `unit`, a power of two that shrinks until each part has
 // one.
 constexpr Share columns_of(int width, int parts, int index, int unit = 32) {

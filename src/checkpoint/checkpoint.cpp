@@ -8,6 +8,7 @@
 #include <set>
 #include <utility>
 
+#include "base/digest.h"
 #include "base/error.h"
 #include "base/excerpt.h"
 #include "checkpoint/cut.h"
@@ -254,6 +255,17 @@ void Checkpoint::account_for(std::span<const TensorSpec> tensors) const {
                      stored.path.string(), excerpt(name), stored_.size() - used.size(),
                      kMismatchRemedy);
   }
+}
+
+uint64_t Checkpoint::digest() const {
+  constexpr size_t kSampleBytes = 1024;
+  uint64_t digest = 0;
+  for (const auto& [name, tensor] : stored_) {
+    const auto sample = tensor.bytes.first(std::min(tensor.bytes.size(), kSampleBytes));
+    digest = digest_of(sample, digest);
+    tensor.file->release(sample);
+  }
+  return digest;
 }
 
 std::optional<DType> Checkpoint::main_dtype() const {

@@ -40,6 +40,8 @@ class Checkpoint {
   void account_for(std::span<const TensorSpec> tensors) const;
   // The dtype of most values, leaving out FP8 and its scales. None for noise.
   std::optional<DType> main_dtype() const;
+  // Of a few values of every tensor, whatever files hold them.
+  uint64_t digest() const;
 
   // The source may outlive the checkpoint. What it has read does not stay resident.
   MatrixSource matrix(const TensorSpec& tensor) const;

@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include "base/log.h"
+#include "cli/role_flags.h"
 #include "cli/tgi_flags.h"
 #include "server/all_routes.h"
 #include "server/http_server.h"
@@ -23,6 +24,7 @@ struct ServeArguments {
   HttpOptions http;
   ServiceOptions service{.max_queued_requests = kDefaultQueuedRequests};
   AccessPolicy access;
+  RoleArguments role;
 };
 
 // Each value is an origin, a list with commas as TGI takes it, or a JSON list as vLLM does.
@@ -66,10 +68,15 @@ void serve(const ServeArguments& arguments, bool as_tgi) {
   std::signal(SIGPIPE, SIG_IGN);  // The reader of the log may leave.
 
   const AccessPolicy access = complete(arguments.access);
-  if (arguments.model.engine.launch.processes > 1 &&
+  const EngineOptions& engine = arguments.model.engine;
+  const bool has_role = engine.handover != Handover::kNone;
+  if ((has_role || engine.launch.processes > 1) &&
       (arguments.model.model.empty() || access.enable_admin)) {
-    throw InputError("under mpirun the model cannot change; give MODEL, without --enable-admin");
+    throw InputError("{} the model cannot change; give MODEL, without --enable-admin",
+                     has_role ? "with --role" : "under mpirun");
   }
+  const TransferOptions transfer =
+      transfer_options(arguments.role, engine.handover, arguments.http.host);
   HttpServer server(arguments.http);
   if (!server.is_local() && access.api_keys.empty()) {
     log(LogLevel::kWarning, "without --api-key, anyone who reaches {} can use it", server.url());
@@ -80,12 +87,19 @@ void serve(const ServeArguments& arguments, bool as_tgi) {
   const std::string& given_name = arguments.served_model_name;
   const std::string& name = given_name.empty() ? id : given_name;
   if (!id.empty()) {
-    service.load({.engine = resolve(arguments.model), .id = id, .name = name, .any_name = as_tgi});
+    service.load({.engine = resolve(arguments.model),
+                  .id = id,
+                  .name = name,
+                  .any_name = as_tgi,
+                  .transfer = transfer});
+    if (engine.handover == Handover::kGives) {
+      log(LogLevel::kInfo, "KV pages are offered at {}", service.model()->transfer->place().text());
+    }
   } else if (!access.enable_admin) {
     log(LogLevel::kWarning, "there is no MODEL, and none can be loaded without --enable-admin");
   }
 
-  const ModelSource defaults{.engine = arguments.model.engine, .name = given_name};
+  const ModelSource defaults{.engine = engine, .name = given_name};
   const Router router(all_routes(service, defaults, [&server] { server.stop(); }), access, service);
   const bool clean = server.run(router, [&] {
     log(LogLevel::kInfo, "{} is listening on {}", id.empty() ? "Warploom" : name, server.url());
@@ -151,6 +165,7 @@ void add_serve_command(CLI::App& app) {
                      "The name that clients ask for, instead of MODEL");
   add_access_flags(command, arguments->access);
   add_limit_flags(command, *arguments);
+  add_role_flags(command, arguments->role, arguments->model.engine.handover);
   add_tgi_flags(command);
   command.footer("The flags of TGI's launcher are accepted too.");
   command.callback([arguments, &command] {

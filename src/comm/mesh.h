@@ -14,7 +14,8 @@ namespace warploom {
 inline constexpr int kMaxRanks = 512;
 
 // The engine shares rank 0's address. Only it sends orders, and only it receives reports.
-enum class Channel : uint8_t { kOrders, kReports, kData };
+enum class Channel : uint8_t { kOrders, kReports, kData, kPages };
+inline constexpr int kChannels = 4;
 
 struct Address {
   int from;

@@ -55,17 +55,22 @@ class MessageReader {
   template <typename Part>
   void read_part(Part& part) {
     if constexpr (requires { part.data(); }) {
-      part.resize(next<size_t>());
+      const auto count = next<size_t>();
+      check_room(count, sizeof(*part.data()));
+      part.resize(count);
       copy_to(std::as_writable_bytes(std::span(part)));
     } else {
       copy_to(std::as_writable_bytes(std::span(&part, 1)));
     }
   }
 
+  void check_room(size_t count, size_t bytes_each) const {
+    if (count <= (message_.size() - offset_) / bytes_each) return;
+    throw Error("a message is cut short; run the same build on every host");
+  }
+
   void copy_to(std::span<std::byte> bytes) {
-    if (bytes.size() > message_.size() - offset_) {
-      throw Error("a rank's message is cut short; run the same build on every host");
-    }
+    check_room(bytes.size(), 1);
     std::copy_n(message_.data() + offset_, bytes.size(), bytes.data());
     offset_ += bytes.size();
   }

@@ -67,7 +67,7 @@ struct OpenMpi {
 };
 
 // A tag is an address, or one of these.
-constexpr int kBeatTag = 3 * kMaxRanks * kMaxRanks;
+constexpr int kBeatTag = kChannels * kMaxRanks * kMaxRanks;
 constexpr int kFarewellTag = kBeatTag + 1;
 constexpr int kFailureTag = kBeatTag + 2;
 

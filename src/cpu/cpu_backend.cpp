@@ -1,6 +1,7 @@
 #include "cpu/cpu_backend.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <deque>
 #include <optional>
@@ -9,6 +10,7 @@
 #include "base/error.h"
 #include "base/os.h"
 #include "base/thread_pool.h"
+#include "cpu/cache_port.h"
 #include "cpu/collectives.h"
 #include "cpu/expert_exchange.h"
 #include "cpu/kernels.h"
@@ -80,6 +82,10 @@ class CpuBackend final : public Backend {
   void start(int pages, std::function<void()> forward) override {
     forward_ = std::move(forward);
     attention_.allocate_cache(pages);
+  }
+
+  std::unique_ptr<CachePort> open_cache() override {
+    return std::make_unique<HostCachePort>(attention_.memory(std::string(title_)), passed_layers_);
   }
 
   int steps_in_flight() const override { return 1; }
@@ -179,12 +185,14 @@ class CpuBackend final : public Backend {
   void attention(const Attention& layer, const Matrix& qkv, const Matrix* angles,
                  const Matrix& out) override {
     attention_.attend(layer, qkv, angles, out);
+    ++passed_layers_;
     quantize(Rows::kTokens, out);
   }
 
   void latent_attention(const LatentAttention& layer, const Matrix& queries, const Matrix& latents,
                         const Matrix& angles, const Matrix& out) override {
     attention_.attend(layer, queries, latents, angles, out);
+    ++passed_layers_;
     quantize(Rows::kTokens, out);
   }
 
@@ -300,6 +308,7 @@ class CpuBackend final : public Backend {
   std::optional<ExpertExchange> exchange_;  // Where other ranks hold other experts.
   Matrix partial_;                          // This rank's part of a sum over tensor ranks.
   std::function<void()> forward_;
+  std::atomic<int64_t> passed_layers_ = 0;
 
   // Valid inside `submit`.
   const Step* step_ = nullptr;

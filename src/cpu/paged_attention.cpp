@@ -1,6 +1,7 @@
 #include "cpu/paged_attention.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/math.h"
 #include "cpu/tasks.h"
@@ -27,6 +28,17 @@ void PagedAttention::allocate_cache(int pages) {
   constexpr size_t kOverreadBytes = kMaxPanelWidth * sizeof(float);  // See kernels/attention.h.
   cache_ = HostMemory(options_.cache.page_bytes(options_.cache_dtype()) * pages + kOverreadBytes,
                       HostMemory::Pages::kSmall);
+}
+
+CacheMemory PagedAttention::memory(std::string format_name) const {
+  const CacheSpec& spec = options_.cache;
+  const size_t page_bytes = spec.page_bytes(options_.cache_dtype());
+  const size_t layer_bytes = page_bytes / spec.layers;
+  return {cache_.data(),
+          layer_bytes,
+          page_bytes,
+          spec.kv_heads,
+          {std::move(format_name), 1, layer_bytes / spec.kv_heads}};
 }
 
 void PagedAttention::begin_step(const Step& step, std::span<const Place> places) {

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "base/os.h"
@@ -25,6 +26,7 @@ class PagedAttention {
 
   void allocate_cache(int pages);
   size_t cache_bytes() const { return cache_.size(); }
+  CacheMemory memory(std::string format_name) const;
 
   // Both must stay valid through the step's operations.
   void begin_step(const Step& step, std::span<const Place> places);

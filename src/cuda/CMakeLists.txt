@@ -51,8 +51,8 @@ set(embedded "${CMAKE_CURRENT_BINARY_DIR}/kernel_images.cpp")
 set_source_files_properties("${embedded}" PROPERTIES OBJECT_DEPENDS "${images}")
 
 warploom_library(cuda
-  SOURCES attention.cpp attention_plan.cpp collectives.cpp cuda_backend.cpp driver.cpp experts.cpp
-          gemm.cpp gemm_plan.cpp gpu.cpp item_dealer.cpp latent_attention.cpp matrices.cpp
+  SOURCES attention.cpp attention_plan.cpp cache_port.cpp collectives.cpp cuda_backend.cpp driver.cpp
+          experts.cpp gemm.cpp gemm_plan.cpp gpu.cpp item_dealer.cpp latent_attention.cpp matrices.cpp
           nccl_group.cpp peer_group.cpp step_queue.cpp stream.cpp tensor_map.cpp weights.cpp
           ops/attention.cpp ops/call.cpp ops/products.cpp ops/rows.cpp ops/run.cpp ops/staging.cpp
           "${embedded}"

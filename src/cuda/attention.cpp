@@ -39,6 +39,15 @@ PagedAttention::PagedAttention(Stream& stream, const BackendOptions& options, in
   stream.clear(arrivals_.get(), PagedLayer::arrivals_bytes(kMaxParts, heads));
 }
 
+CacheMemory PagedAttention::memory() const {
+  const int heads = options_.cache.kv_heads;
+  return {cache_.get(),
+          layer_bytes_,
+          shape_.page_bytes,
+          heads,
+          {"Hopper", 2, shape_.page_bytes / 2 / heads}};
+}
+
 void PagedAttention::launch(Stream& stream, const DeviceStep* step, GraphShape graph,
                             const AttentionCall& call) const {
   const PagedLayer layer{shape_,

@@ -43,6 +43,7 @@ class PagedAttention {
   PagedAttention(Stream& stream, const BackendOptions& options, int pages);
 
   const AttentionShape& shape() const { return shape_; }
+  CacheMemory memory() const;
   void launch(Stream& stream, const DeviceStep* step, GraphShape graph,
               const AttentionCall& call) const;
 

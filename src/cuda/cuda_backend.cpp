@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "cuda/attention.h"
+#include "cuda/cache_port.h"
 #include "cuda/collectives.h"
 #include "cuda/experts.h"
 #include "cuda/gemm.h"
@@ -46,7 +47,8 @@ size_t reserve_bytes(const BackendOptions& options) {
   const bool latent = options.cache.latent.has_value();
   const int launches = kDenseLaunches + (options.experts.experts > 0 ? kExpertsLaunches : 0) +
                        (options.peers.experts.size() > 1 ? kExchangeLaunches : 0) +
-                       (latent ? PagedLatents::layer_launches(options) : 0);
+                       (latent ? PagedLatents::layer_launches(options) : 0) +
+                       (options.reports_layers ? 1 : 0);
   return kReserveBytes + kLaunchReserveBytes * launches * options.cache.layers +
          (latent ? PagedLatents::scratch_bytes(options) : PagedAttention::scratch_bytes(options));
 }
@@ -58,7 +60,8 @@ class CudaBackend final : public Backend {
         options_(options),
         at_start_(gpu_.memory()),
         loader_(std::make_unique<WeightLoader>(options.dtype, options.threads, memory_)),
-        steps_(options.limits, options.vocabulary) {
+        steps_(options.limits, options.vocabulary),
+        passed_(stream_, options) {
     const size_t slots = options.limits.slots;
     const int stride = round_up(options.vocabulary, kStrideMultiple);
     slots_ = {zeroed<TokenId>(slots), zeroed<TokenCount>(slots * stride), stride};
@@ -165,6 +168,10 @@ class CudaBackend final : public Backend {
     stream_.synchronize();
   }
 
+  std::unique_ptr<CachePort> open_cache() override {
+    return make_cache_port(gpu_, latents_ ? latents_->memory() : attention_->memory(), passed_);
+  }
+
   int steps_in_flight() const override { return 2; }
 
   int prompt_context_tokens() const override {
@@ -206,6 +213,7 @@ class CudaBackend final : public Backend {
     gpu_.bind();
     const std::span<const SampleResult> results = steps_.wait();
     if (experts_) experts_->read_step();
+    passed_.count_step();
     return results;
   }
 
@@ -248,11 +256,13 @@ class CudaBackend final : public Backend {
   void attention(const Attention& layer, const Matrix& qkv, const Matrix* angles,
                  const Matrix& out) override {
     attention_->launch(stream_, steps_.device_step(), graph_, {layer, qkv, angles, out});
+    passed_.count_layer(stream_);
   }
 
   void latent_attention(const LatentAttention& layer, const Matrix& queries, const Matrix& latents,
                         const Matrix& angles, const Matrix& out) override {
     latents_->launch(stream_, steps_.device_step(), graph_, {layer, queries, latents, angles, out});
+    passed_.count_layer(stream_);
   }
 
   void share_columns(Rows rows, const Matrix& matrix) override {
@@ -362,6 +372,7 @@ class CudaBackend final : public Backend {
   Matrix logits_;  // Without data if `forward` does not sample.
 
   StepQueue steps_;
+  LayerCounter passed_;
   AttentionPlan plan_;
   std::map<GraphShape, Graph> graphs_;
   GraphShape graph_{};  // That is being captured.

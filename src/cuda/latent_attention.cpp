@@ -201,6 +201,11 @@ void PagedLatents::launch(Stream& stream, const DeviceStep* step, GraphShape gra
   if (out.codes.data != nullptr) launch_quantize(stream, &step->row_count, graph.rows, out);
 }
 
+CacheMemory PagedLatents::memory() const {
+  constexpr size_t kBytes = kLatentPageBytes;
+  return {cache_.get(), kBytes * pages_, kBytes, 1, {"Hopper", 1, kBytes}};
+}
+
 std::byte* PagedLatents::cache_of(const LatentAttention& layer) const {
   return cache_.get() + size_t{kLatentPageBytes} * pages_ * layer.layer;
 }

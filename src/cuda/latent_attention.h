@@ -51,6 +51,7 @@ class PagedLatents {
   PagedLatents(Stream& stream, const BackendOptions& options, int pages);
 
   static AttentionShape shape(int heads, const StepLimits& limits);
+  CacheMemory memory() const;
   void launch(Stream& stream, const DeviceStep* step, GraphShape graph,
               const LatentCall& call) const;
 

@@ -3,6 +3,7 @@
 #include <functional>
 #include <string>
 
+#include "backend/cache_port.h"
 #include "cuda/driver.h"
 
 namespace warploom::cuda {
@@ -12,16 +13,6 @@ struct LaunchShape {
   int threads;
   int shared_bytes = 0;
   int cluster = 1;
-};
-
-// `count` runs of `bytes` each, on the host or the device.
-struct StridedCopy {
-  void* to;
-  size_t to_stride;
-  const void* from;
-  size_t from_stride;
-  size_t bytes;
-  size_t count;
 };
 
 // Work for the current GPU, done in order. Only `synchronize` waits.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/far_cache.h"
+
 namespace warploom {
 
 void follow_engine(EngineOptions options, const std::function<std::filesystem::path()>& find) {
@@ -57,6 +59,19 @@ void Crew::start(int pages) {
   const int ranks = options_.parallelism.ranks();
   order({0, ranks}, pack_message(Order::kStart, pages));
   for (int rank = 0; rank < ranks; ++rank) mesh_.receive({rank, 0, Channel::kReports});
+}
+
+std::vector<std::unique_ptr<CachePort>> Crew::open_caches() {
+  std::vector<std::unique_ptr<CachePort>> ports;
+  for (int rank = 0; rank < options_.parallelism.ranks(); ++rank) {
+    if (rank < mesh_.local_ranks()) {
+      ports.push_back(ranks_.backend(rank).open_cache());
+    } else {
+      order(Share{rank, 1}, pack_message(Order::kServeCache));
+      ports.push_back(reach_cache(mesh_, rank));
+    }
+  }
+  return ports;
 }
 
 // A pipeline's last stage reports each step before it takes the next, which has yet to reach it.

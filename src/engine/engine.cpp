@@ -10,10 +10,13 @@ namespace warploom {
 
 struct Engine::Parts {
   explicit Parts(LoadedModel loaded)
-      : info(std::move(loaded.info)), loop(loaded.scheduling, std::move(loaded.worker)) {}
+      : info(std::move(loaded.info)),
+        loop(loaded.scheduling, std::move(loaded.worker)),
+        cache(std::move(loaded.cache)) {}
 
   EngineInfo info;
   Loop loop;
+  std::optional<WholeCache> cache;  // After the loop, whose worker owns the back ends.
 };
 
 Engine::Engine(const EngineOptions& options)
@@ -46,5 +49,9 @@ RequestId Engine::submit(Request request, EventSink sink) {
 }
 
 void Engine::cancel(RequestId id) { parts_->loop.cancel(id); }
+
+WholeCache& Engine::cache() { return parts_->cache.value(); }
+
+void Engine::end_loan(const LoanEnd& end) { parts_->loop.end_loan(end); }
 
 }  // namespace warploom

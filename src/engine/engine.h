@@ -19,6 +19,8 @@
 
 namespace warploom {
 
+class WholeCache;
+
 enum class Device { kAuto, kCpu, kCuda };
 
 // What is absent is chosen for the model and the device.
@@ -41,6 +43,7 @@ struct EngineOptions {
   Parallelism parallelism;
   std::vector<int> devices;  // The GPU of each of this process's ranks. By default, one each.
   Launch launch;  // With several processes, the first has the engine and the others follow it.
+  Handover handover = Handover::kNone;
   // May change the end tokens of the configs. Called once the weights have loaded.
   std::function<void(std::vector<TokenId>&)> correct_end_tokens;
 };
@@ -94,6 +97,10 @@ class Engine {
   // Takes effect before the next step is planned, wherever the request is, and frees its pages.
   // Harmless for a request that has finished.
   void cancel(RequestId id);
+
+  // Only with EngineOptions::handover: for the one thread that borrows pages.
+  WholeCache& cache();
+  void end_loan(const LoanEnd& end);
 
  private:
   struct Parts;

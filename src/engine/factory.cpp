@@ -59,19 +59,23 @@ struct Started {
   RankPlan plan;
   std::string device;
   Worker worker;
+  std::vector<std::unique_ptr<CachePort>> ports;  // With EngineOptions::handover.
 };
 
 // One rank runs on the engine's own thread.
 Started start_alone(const EngineOptions& options, const Model& model) {
   const auto rank = std::make_shared<Rank>(options, model, Peers{}, 0);
   rank->start(rank->plan().cache.pages);
+  std::vector<std::unique_ptr<CachePort>> ports;
+  if (options.handover != Handover::kNone) ports.push_back(rank->backend().open_cache());
   return {rank->plan(),
           rank->backend().description(),
           {.steps_in_flight = rank->plan().steps_in_flight,
            .submit = [rank](int, const Step& step) { rank->backend().submit(step); },
            .sample_masked = [rank](int, auto masks) { rank->backend().sample_masked(masks); },
            .wait = [rank] { return StepResults{0, rank->backend().wait()}; },
-           .expert_load = [rank] { return rank->backend().expert_load(); }}};
+           .expert_load = [rank] { return rank->backend().expert_load(); }},
+          std::move(ports)};
 }
 
 Started start_crew(const EngineOptions& options, std::shared_ptr<const Model> model) {
@@ -79,6 +83,8 @@ Started start_crew(const EngineOptions& options, std::shared_ptr<const Model> mo
   const auto crew = std::make_shared<Crew>(options, std::move(model));
   const LoadReport all = crew->await_loading();
   crew->start(all.plan.cache.pages);
+  std::vector<std::unique_ptr<CachePort>> ports;
+  if (options.handover != Handover::kNone) ports = crew->open_caches();
   return {all.plan,
           all.device,
           {.steps_in_flight =
@@ -88,7 +94,8 @@ Started start_crew(const EngineOptions& options, std::shared_ptr<const Model> mo
            .submit = std::bind_front(&Crew::submit, crew),
            .sample_masked = std::bind_front(&Crew::sample_masked, crew),
            .wait = std::bind_front(&Crew::wait, crew),
-           .expert_load = std::bind_front(&Crew::expert_load, crew)}};
+           .expert_load = std::bind_front(&Crew::expert_load, crew)},
+          std::move(ports)};
 }
 
 }  // namespace
@@ -99,7 +106,7 @@ LoadedModel load_model(const EngineOptions& options) {
   const auto model = std::make_shared<const Model>(options.folder, options.random_weights);
   const Parallelism& parallelism = options.parallelism;
   model->check(parallelism);
-  auto [plan, device, worker] =
+  auto [plan, device, worker, ports] =
       parallelism.ranks() == 1 ? start_alone(options, *model) : start_crew(options, model);
 
   SchedulerOptions scheduling{.limits = plan.limits,
@@ -110,7 +117,8 @@ LoadedModel load_model(const EngineOptions& options) {
                               .row_tile = plan.row_tile,
                               .stages = parallelism.pipeline,
                               .end_tokens = end_tokens_of(options, model->info()),
-                              .vocabulary = model->info().vocabulary};
+                              .vocabulary = model->info().vocabulary,
+                              .handover = options.handover};
   scheduling.limits.sequence_tokens = plan.cache.context_tokens;
   EngineInfo info{.model = model->info(),
                   .device = std::move(device),
@@ -124,7 +132,13 @@ LoadedModel load_model(const EngineOptions& options) {
                   .end_tokens = scheduling.end_tokens};
   log_loaded(options, info,
              std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
-  return {std::move(worker), std::move(info), std::move(scheduling)};
+  std::optional<WholeCache> cache;
+  if (!ports.empty()) {
+    cache.emplace(
+        std::move(ports), parallelism, info.model.cache.layers, info.model.cache.kv_heads,
+        fmt::format("{} {:016x}, {}", info.model.family, model->digest(), precision_text(info)));
+  }
+  return {std::move(worker), std::move(info), std::move(scheduling), std::move(cache)};
 }
 
 }  // namespace warploom

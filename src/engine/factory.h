@@ -1,5 +1,8 @@
 #pragma once
 
+#include <optional>
+
+#include "backend/whole_cache.h"
 #include "engine/engine.h"
 #include "engine/worker.h"
 #include "scheduler/scheduler.h"
@@ -11,6 +14,7 @@ struct LoadedModel {
   Worker worker;  // It owns them.
   EngineInfo info;
   SchedulerOptions scheduling;
+  std::optional<WholeCache> cache;  // With EngineOptions::handover.
 };
 
 LoadedModel load_model(const EngineOptions& options);

@@ -25,10 +25,15 @@ bool try_sink(const EventSink& sink, RequestId id, Event event) {
   }
 }
 
-std::deque<Scheduler> make_schedulers(const SchedulerOptions& options, int count) {
+std::deque<Scheduler> make_schedulers(SchedulerOptions options, int count) {
   std::deque<Scheduler> schedulers;
-  while (std::ssize(schedulers) < count) schedulers.emplace_back(options);
+  for (; options.replica < count; ++options.replica) schedulers.emplace_back(options);
   return schedulers;
+}
+
+// The time that it waits for a borrower is no sign of a stall.
+bool should_progress(const Scheduler& scheduler) {
+  return scheduler.steps_in_flight() > 0 || (!scheduler.idle() && !scheduler.lends_pages());
 }
 
 }  // namespace
@@ -79,6 +84,13 @@ void Loop::cancel(RequestId id) {
   has_mail_.notify_one();
 }
 
+void Loop::end_loan(const LoanEnd& end) {
+  const std::scoped_lock lock(mutex_);
+  if (failure_) return;
+  loan_ends_.push_back(end);
+  has_mail_.notify_one();
+}
+
 EngineStats Loop::stats() const {
   const std::scoped_lock lock(mutex_);
   return stats_;
@@ -114,14 +126,17 @@ void Loop::run() {
 bool Loop::take_mail() {
   std::vector<Arrival> arrivals;
   std::vector<RequestId> cancellations;
+  std::vector<LoanEnd> loan_ends;
   {
     std::unique_lock lock(mutex_);
     has_mail_.wait(lock, [&] {
-      return stopping_ || !idle() || !arrivals_.empty() || !cancellations_.empty();
+      return stopping_ || !(idle() || awaits_loans_) || !arrivals_.empty() ||
+             !cancellations_.empty() || !loan_ends_.empty();
     });
     if (stopping_) return false;
     arrivals.swap(arrivals_);
     cancellations.swap(cancellations_);
+    loan_ends.swap(loan_ends_);
   }
   // All sinks first, so that each gets its final event whatever fails below.
   for (Arrival& arrival : arrivals)
@@ -129,8 +144,12 @@ bool Loop::take_mail() {
   for (Arrival& arrival : arrivals) {
     Request& request = arrival.submission.request;
     const int replica = receivers_[arrival.id].replica = choose_replica(schedulers_, request);
-    if (schedulers_[replica].idle()) progress_[replica] = Clock::now();
+    if (!should_progress(schedulers_[replica])) progress_[replica] = Clock::now();
     schedulers_[replica].add(arrival.id, std::move(request));
+  }
+  for (const auto [replica, id, written_pages] : loan_ends) {
+    if (!should_progress(schedulers_[replica])) progress_[replica] = Clock::now();
+    schedulers_[replica].end_loan(id, written_pages);
   }
   std::vector<RequestEvent> cancelled;
   for (const RequestId id : cancellations) {
@@ -140,7 +159,7 @@ bool Loop::take_mail() {
       cancelled.push_back({id, std::move(*event)});
     }
   }
-  if (!cancelled.empty()) publish_stats();
+  if (!cancelled.empty() || !loan_ends.empty()) publish_stats();
   deliver(cancelled);
   return true;
 }
@@ -155,9 +174,13 @@ bool Loop::has_steps_in_flight() const {
 void Loop::advance() {
   while (submit_steps()) {
   }
-  if (idle()) return;
-  if (!has_steps_in_flight()) throw Error("requests wait, but no step can be planned");
-  retire_step();
+  awaits_loans_ = !idle() && !has_steps_in_flight();
+  if (has_steps_in_flight()) return retire_step();
+  if (!awaits_loans_) return;
+  if (std::ranges::none_of(schedulers_, &Scheduler::lends_pages)) {
+    throw Error("requests wait, but no step can be planned");
+  }
+  publish_stats();
 }
 
 // One for each replica that has room and work. Returns whether there was any.
@@ -178,7 +201,7 @@ bool Loop::submit_steps() {
   if (std::ssize(without_step) == worker_.replicas) return false;
   for (const int replica : without_step) {
     if (!worker_.in_lockstep) break;
-    if (schedulers_[replica].idle()) progress_[replica] = Clock::now();
+    if (!should_progress(schedulers_[replica])) progress_[replica] = Clock::now();
     submit_step(replica, schedulers_[replica].plan_nothing());
   }
   return true;
@@ -226,7 +249,7 @@ void Loop::publish_stats() {
   busy_since_.reset();
   if (!arrivals_.empty()) busy_since_ = Clock::now();
   for (int replica = 0; replica < worker_.replicas; ++replica) {
-    if (schedulers_[replica].idle()) continue;
+    if (!should_progress(schedulers_[replica])) continue;
     busy_since_ = std::min(progress_[replica], busy_since_.value_or(progress_[replica]));
   }
 }

@@ -29,6 +29,7 @@ class Loop {
 
   std::vector<RequestId> submit(std::vector<Engine::Submission> submissions);
   void cancel(RequestId id);
+  void end_loan(const LoanEnd& end);
   EngineStats stats() const;
   std::optional<std::string> failure() const;
   std::chrono::steady_clock::duration stalled_for() const;
@@ -72,6 +73,7 @@ class Loop {
   std::unordered_map<RequestId, Receiver> receivers_;
   std::vector<MaskWord> masks_;
   int masked_replica_ = 0;
+  bool awaits_loans_ = false;  // No step can be planned until one ends.
   MaskThreads mask_threads_;  // They use its scheduler and masks_ from start_masks to finish_masks.
 
   // Shared. No sink is called or destroyed under the mutex.
@@ -79,6 +81,7 @@ class Loop {
   std::condition_variable has_mail_;
   std::vector<Arrival> arrivals_;
   std::vector<RequestId> cancellations_;
+  std::vector<LoanEnd> loan_ends_;
   RequestId next_id_ = 1;
   bool stopping_ = false;
   std::optional<std::string> failure_;

@@ -144,7 +144,8 @@ BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model
       .experts = model.experts,
       .threads = options.threads.value_or(std::max(usable_cores() / host_ranks, 1)),
       .memory_fraction =
-          device == Device::kCuda ? options.gpu_memory_utilization : 1.0 / host_ranks};
+          device == Device::kCuda ? options.gpu_memory_utilization : 1.0 / host_ranks,
+      .reports_layers = options.handover == Handover::kGives};
   if (options.kv_cache_tokens) {
     int& longest = planned.limits.sequence_tokens;
     longest = context_within(requested_pages(*options.kv_cache_tokens),

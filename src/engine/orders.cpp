@@ -4,8 +4,18 @@
 #include <utility>
 #include <vector>
 
+#include "engine/far_cache.h"
+
 namespace warploom {
 namespace {
+
+void run_or_fail(Mesh& mesh, int rank, const auto& work) {
+  try {
+    work();
+  } catch (const std::exception& error) {
+    mesh.fail(fmt::format("rank {} failed: {}", rank, error.what()));
+  }
+}
 
 class Obeyer {
  public:
@@ -19,7 +29,9 @@ class Obeyer {
     LoadReport loaded;
     try {
       const Peers peers = peers_of(mesh, options.parallelism, rank);
-      rank_.emplace(options, model.shard(peers), peers, rank - mesh.first_local_rank());
+      const Model shard = model.shard(peers);
+      kv_heads_ = shard.info().cache.kv_heads;
+      rank_.emplace(options, shard, peers, rank - mesh.first_local_rank());
       loaded = {rank_->plan(), rank_->backend().description()};
     } catch (const std::exception& error) {
       loaded.error = error.what();
@@ -28,6 +40,14 @@ class Obeyer {
     report(pack_message(loaded.plan, loaded.device, loaded.error, loaded.is_input_error));
   }
 
+  void obey() {
+    run_or_fail(mesh_, number_, [&] {
+      while (obey_next()) {
+      }
+    });
+  }
+
+ private:
   // Returns false after kStop.
   bool obey_next() {
     MessageReader message(mesh_.receive({0, number_, Channel::kOrders}));
@@ -37,6 +57,10 @@ class Obeyer {
     if (order == Order::kStart) {
       rank_->start(message.next<int>());
       report({});
+    } else if (order == Order::kServeCache) {
+      cache_thread_ = std::jthread([this, port = backend.open_cache()] {
+        run_or_fail(mesh_, number_, [&] { serve_cache(mesh_, number_, *port, kv_heads_); });
+      });
     } else if (order == Order::kStep) {
       visit_parts(step_, [&](auto&... parts) { message.read(parts...); });
       backend.submit(step_);
@@ -49,14 +73,15 @@ class Obeyer {
     return true;
   }
 
- private:
   void report(Message message) { mesh_.send({number_, 0, Channel::kReports}, std::move(message)); }
 
   Mesh& mesh_;
   std::optional<Rank>& rank_;
   int number_;
   bool reports_;
+  int kv_heads_ = 0;
   Step step_;
+  std::jthread cache_thread_;
 };
 
 }  // namespace
@@ -65,13 +90,7 @@ LocalRanks::LocalRanks(Mesh& mesh, const EngineOptions& options, const Model& mo
     : ranks_(mesh.local_ranks()) {
   const auto obey = [this, &mesh, &options, &model](int local_rank) {
     const int rank = mesh.first_local_rank() + local_rank;
-    try {
-      Obeyer obeyer(mesh, rank, options, model, ranks_[local_rank]);
-      while (obeyer.obey_next()) {
-      }
-    } catch (const std::exception& error) {
-      mesh.fail(fmt::format("rank {} failed: {}", rank, error.what()));
-    }
+    run_or_fail(mesh, rank, [&] { Obeyer(mesh, rank, options, model, ranks_[local_rank]).obey(); });
   };
   try {
     for (int i = 0; i < mesh.local_ranks(); ++i) threads_.emplace_back(obey, i);

@@ -17,10 +17,11 @@ namespace warploom {
 
 // The first part of a message.
 enum class Order : uint8_t {
-  kStart,  // Then the pages.
-  kStep,   // Then `visit_parts`.
-  kMasks,  // Then the words.
-  kWait,   // The rank that `reports_for` a replica answers with the samples and the ExpertLoad.
+  kStart,       // Then the pages.
+  kServeCache,  // As in far_cache.h, on a second thread.
+  kStep,        // Then `visit_parts`.
+  kMasks,       // Then the words.
+  kWait,  // The rank that `reports_for` a replica answers with the samples and the ExpertLoad.
   kStop,
 };
 
@@ -45,6 +46,8 @@ constexpr int reports_for(const Parallelism& parallelism, int replica) {
 class LocalRanks {
  public:
   LocalRanks(Mesh& mesh, const EngineOptions& options, const Model& model);
+
+  Backend& backend(int local_rank) const { return ranks_[local_rank].value().backend(); }
 
  private:
   std::vector<std::optional<Rank>>

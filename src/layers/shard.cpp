@@ -40,14 +40,13 @@ class TensorCutter {
       : shape_(shape),
         group_(peers.tensor),
         cuts_experts_(peers.experts.size() == 1),
-        mlp_unit_(mlp_unit) {
+        mlp_unit_(mlp_unit),
+        kv_heads_(kv_heads_of(shape.kv_heads, group_.size(), group_.index())) {
     const int group_heads = shape.query_heads / shape.kv_heads;
     if (const int copies = group_.size() / shape.kv_heads; copies > 1) {
-      kv_heads_ = {group_.index() / copies, 1};
       query_heads_ = share_of(group_heads, copies, group_.index() % copies);
       query_heads_.first += kv_heads_.first * group_heads;
     } else {
-      kv_heads_ = share_of(shape.kv_heads, group_);
       query_heads_ = kv_heads_.times(group_heads);
     }
   }

@@ -5,6 +5,7 @@
 #include <limits>
 #include <utility>
 
+#include "base/digest.h"
 #include "base/error.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/hf_config.h"
@@ -131,6 +132,7 @@ struct Model::Opened {
   ModelSpec spec;
   std::shared_ptr<const Checkpoint> checkpoint;
   ModelInfo info;
+  uint64_t config_digest;
 };
 
 Model::Model(const fs::path& folder, bool random_weights) {
@@ -158,8 +160,9 @@ Model::Model(const fs::path& folder, bool random_weights) {
     add_end_tokens(generation, info);
     info.default_sampling = read_sampling(generation);
   }
-  opened_ = std::make_unique<Opened>(Opened{
-      std::move(spec), std::make_shared<const Checkpoint>(std::move(checkpoint)), std::move(info)});
+  opened_ = std::make_unique<Opened>(
+      Opened{std::move(spec), std::make_shared<const Checkpoint>(std::move(checkpoint)),
+             std::move(info), digest_of(MappedFile(folder / "config.json").bytes())});
 }
 
 Model::Model(std::unique_ptr<Opened> opened) : opened_(std::move(opened)) {}
@@ -168,14 +171,17 @@ Model::~Model() = default;
 
 const ModelInfo& Model::info() const { return opened_->info; }
 
+uint64_t Model::digest() const { return opened_->config_digest ^ opened_->checkpoint->digest(); }
+
 void Model::check(const Parallelism& parallelism) const {
   check_parallelism(opened_->spec, parallelism);
 }
 
 Model Model::shard(const Peers& peers) const {
-  const auto& [spec, checkpoint, info] = *opened_;
+  const auto& [spec, checkpoint, info, config_digest] = *opened_;
   const int mlp_unit = info.float8_parameters > 0 ? kFloat8Block : kMxBlock;
-  auto own = std::make_unique<Opened>(Opened{shard_of(spec, peers, mlp_unit), checkpoint, info});
+  auto own = std::make_unique<Opened>(
+      Opened{shard_of(spec, peers, mlp_unit), checkpoint, info, config_digest});
   measure(own->spec, *checkpoint, own->info);
   return Model(std::move(own));
 }

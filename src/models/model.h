@@ -38,6 +38,8 @@ class Model {
   Model& operator=(const Model&) = delete;
 
   const ModelInfo& info() const;
+  // Tells a model from others of its shape: by config.json, and by a sample of its weights.
+  uint64_t digest() const;
 
   // As in layers/shard.h. A shard's sizes are its own, but for its vocabulary and experts.
   void check(const Parallelism& parallelism) const;

@@ -10,10 +10,9 @@
 
 #include "backend/sampling.h"
 #include "scheduler/constraint.h"
+#include "scheduler/loan.h"
 
 namespace warploom {
-
-using RequestId = uint64_t;
 
 inline constexpr int kMaxBannedTokens = 16384;  // In all of a request's banned sequences.
 inline constexpr int kMaxCacheSaltBytes = 4096;
@@ -38,6 +37,8 @@ struct Request {
 
   std::string cache_salt;  // Any bytes. Requests share cached prefixes only if theirs are equal.
   int64_t priority = 0;    // Lower starts first. It never displaces a request that has started.
+
+  Borrower borrower;  // Optional, in an engine that hands pages over.
 };
 
 enum class FinishReason { kStop, kLength, kCancelled, kError };
@@ -57,7 +58,7 @@ struct Event {
   // With FinishReason::kStop, the last is the stop token. Only a constraint that completes in a
   // model without end tokens stops with none.
   std::vector<ScoredToken> generated;
-  int cached_tokens = 0;  // Of the prompt, found in the prefix cache.
+  int cached_tokens = 0;  // Of the prompt, found in the prefix cache or taken from another engine.
   std::optional<FinishReason> finish;
   std::string error;  // With FinishReason::kError.
   // The error is this request's own, as when its constraint allows no token. The engine goes on.

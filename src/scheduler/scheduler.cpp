@@ -72,9 +72,11 @@ void Scheduler::add(RequestId id, Request request) {
   const auto ahead = std::find_if(waiting_.rbegin(), waiting_.rend(), [&](const Sequence& other) {
     return other.was_preempted || other.priority <= request.priority;
   });
-  sequences_.emplace(
-      id, waiting_.emplace(ahead.base(), id, std::move(request), options_.limits.sequence_tokens,
-                           options_.end_tokens, options_.vocabulary));
+  const auto sequence =
+      waiting_.emplace(ahead.base(), id, std::move(request), options_.limits.sequence_tokens,
+                       options_.end_tokens, options_.vocabulary);
+  sequences_.emplace(id, sequence);
+  lend(*sequence, 0, 0, false);
 }
 
 std::optional<Event> Scheduler::cancel(RequestId id) {
@@ -87,7 +89,7 @@ std::optional<Event> Scheduler::cancel(RequestId id) {
 
 SchedulerStats Scheduler::stats() const {
   SchedulerStats stats = totals_;
-  stats.waiting = count(waiting_);
+  stats.waiting = count(waiting_) + count(arriving_);
   stats.running = count(running_);
   stats.pages_in_use = pool_.in_use();
   stats.total_pages = options_.pages;
@@ -100,17 +102,19 @@ const Step* Scheduler::plan() {
   planned_.masked.clear();
   prompt_pages_ = 0;
   started_.clear();
-  if (plan_running()) plan_waiting();
+  if (plan_running() || running_.empty()) plan_waiting();
   release_duplicates();
   if (planned_.chunks.empty()) return nullptr;
   last_step_decoded_alone_ = step_.tokens.size() == step_.sequences.size();
   in_flight_.push_back(std::exchange(planned_, {}));
   ++totals_.steps;
+  ++planned_steps_;
   return &step_;
 }
 
 const Step& Scheduler::plan_nothing() {
   in_flight_.emplace_back();
+  ++planned_steps_;
   return step_;
 }
 
@@ -133,16 +137,26 @@ bool Scheduler::plan_running() {
 }
 
 void Scheduler::plan_waiting() {
-  if (waiting_.empty() || free_slots_.empty()) return;
-  forecast_running();
   const int rows = options_.limits.rows - rota_.resting();
+  if (!plan_arrived(rows) || waiting_.empty() || free_slots_.empty()) return;
+  forecast_running();
   while (!waiting_.empty() && !free_slots_.empty() && count(step_.tokens) < rows) {
     Sequence& sequence = waiting_.front();
     // Preempted with a result in flight: its last token, or its end, is not known yet.
-    if (sequence.steps_in_flight > 0 || !admit(sequence)) return;
-    running_.splice(running_.end(), waiting_, waiting_.begin());
-    if (!plan_prefill(sequence)) return;
+    if (sequence.steps_in_flight > 0 || twin_is_arriving(sequence) || !admit(sequence)) return;
+    if (sequence.arrival == Sequence::Arrival::kPending) {
+      arriving_.splice(arriving_.end(), waiting_, waiting_.begin());
+    } else if (!start(waiting_, waiting_.begin())) {
+      return;
+    }
   }
+}
+
+// Returns whether others may join.
+bool Scheduler::start(Queue& queue, Queue::iterator sequence) {
+  if (!sequence->was_preempted) started_.push_back(sequence->id);
+  running_.splice(running_.end(), queue, sequence);
+  return plan_prefill(*sequence);
 }
 
 // Finds a page for the next row. Returns false if the sequence itself had to go. No victim is in
@@ -151,6 +165,7 @@ bool Scheduler::make_room(Sequence& sequence) {
   if (sequence.planned_rows < count(sequence.pages) * kPageTokens) return true;
   while (pool_.available() == 0) {
     Sequence& youngest = running_.back();
+    stop_lending(youngest);
     vacate(youngest);
     youngest.was_preempted = true;
     waiting_.splice(waiting_.begin(), running_, std::prev(running_.end()));
@@ -161,15 +176,18 @@ bool Scheduler::make_room(Sequence& sequence) {
   return true;
 }
 
-// None is in the middle of its prompt. Shared pages come first, as a holder has the ancestors too.
+// None that runs is in the middle of its prompt. Shared pages come first, as a holder has the
+// ancestors too.
 void Scheduler::forecast_running() {
   forecast_.clear();
-  for (const Sequence& sequence : running_) {
+  const auto add = [&](const Sequence& sequence, int rows) {
     const auto own = std::ranges::partition_point(
         sequence.pages, [&](PageId page) { return pool_.is_shared(page); });
-    forecast_.add(sequence, {.rows = sequence.planned_rows,
-                             .shared_pages = static_cast<int>(own - sequence.pages.begin())});
-  }
+    forecast_.add(sequence,
+                  {.rows = rows, .shared_pages = static_cast<int>(own - sequence.pages.begin())});
+  };
+  for (const Sequence& sequence : running_) add(sequence, sequence.planned_rows);
+  for (const Sequence& sequence : arriving_) add(sequence, sequence.prompt_tokens);
 }
 
 // A refused sequence stays in the forecast, so no other may be tried in this step.
@@ -200,10 +218,12 @@ bool Scheduler::admit(Sequence& sequence) {
   sequence.planned_rows = count(matched_) * kPageTokens;
   if (!sequence.was_preempted) {
     sequence.cached_tokens = sequence.planned_rows;
-    started_.push_back(sequence.id);
     totals_.prompt_tokens += sequence.prompt_tokens;
     if (options_.prefix_caching) totals_.queried_tokens += sequence.prompt_tokens;
     totals_.cached_tokens += sequence.planned_rows;
+  }
+  if (sequence.borrower && options_.handover == Handover::kTakes) {
+    ask_for_pages(sequence, reusable_rows / kPageTokens);
   }
   return true;
 }
@@ -265,6 +285,7 @@ void Scheduler::plan_rows(Sequence& sequence, int rows) {
   planned_.chunks.push_back(chunk);
   ++sequence.steps_in_flight;
   publish_pages(sequence);
+  if (sequence.borrower) give_pages(sequence);
 }
 
 int Scheduler::plan_scores(Sequence& sequence, const StepSequence& placed) {
@@ -400,11 +421,12 @@ void Scheduler::vacate(Sequence& sequence) {
 
 void Scheduler::remove(Queue::iterator sequence) {
   sequences_.erase(sequence->id);
+  stop_lending(*sequence);
   if (sequence->slot == Sequence::kNoSlot) {
     waiting_.erase(sequence);
   } else {
     vacate(*sequence);
-    running_.erase(sequence);
+    (sequence->arrival == Sequence::Arrival::kNone ? running_ : arriving_).erase(sequence);
   }
 }
 

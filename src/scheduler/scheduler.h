@@ -21,11 +21,14 @@
 //             of its tokens has the same role. A step's prompts then also share a bound on their
 //             lengths. The first always fits, and one that is cut short is first in the next step.
 // Stages:     a pipeline's first stage cannot see the last one's slots. So a sequence waits until
-// its
-//             token has retired, and the sequences that decode are spread over a step for each
+//             its token has retired, and the sequences that decode are spread over a step for each
 //             stage.
 // Masks:      depend on the token before, so a step's are filled once it is the oldest in flight,
 //             or at once in a pipeline.
+// Loans:      a sequence that takes pages is admitted like any other, but then stands aside with
+// its
+//             slot and pages until the loan ends, and starts ahead of all that wait. Lent pages
+//             cannot be preempted, so even the oldest sequence may have to wait for a loan's end.
 #pragma once
 
 #include <deque>
@@ -55,6 +58,8 @@ struct SchedulerOptions {
   int stages = 1;
   std::vector<TokenId> end_tokens;
   int vocabulary = 0;  // Of the model. Only masks need it.
+  Handover handover = Handover::kNone;
+  int replica = 0;
 };
 
 struct RequestEvent {
@@ -72,8 +77,10 @@ class Scheduler {
   void add(RequestId id, Request request);
   // The request's final event, or nothing if it has had it. Its results in flight are dropped.
   std::optional<Event> cancel(RequestId id);
+  void end_loan(RequestId id, int written_pages);  // As in LoanEnd.
 
-  // The next step, valid until the next plan; null if nothing can run before a retire or an add.
+  // The next step, valid until the next plan; null if nothing can run before a retire, an add or
+  // the end of a loan.
   const Step* plan();
   // After a null: a step without rows, for a replica that must keep pace with others.
   const Step& plan_nothing();
@@ -91,6 +98,7 @@ class Scheduler {
 
   int steps_in_flight() const { return static_cast<int>(in_flight_.size()); }
   bool idle() const { return sequences_.empty() && in_flight_.empty(); }
+  bool lends_pages() const { return !lent_.empty(); }
   SchedulerStats stats() const;
 
  private:
@@ -114,11 +122,20 @@ class Scheduler {
   bool make_room(Sequence& sequence);
   void forecast_running();
   bool admit(Sequence& sequence);
+  bool start(Queue& queue, Queue::iterator sequence);
   bool plan_prefill(Sequence& sequence);
   int end_within_prompt_context(const Sequence& sequence, int end) const;
   void plan_rows(Sequence& sequence, int rows);
   int plan_scores(Sequence& sequence, const StepSequence& placed);
   void plan_sample(Sequence& sequence);
+
+  // In handover.cpp.
+  void lend(Sequence& sequence, int end, int64_t steps, bool is_last);
+  void stop_lending(Sequence& sequence);
+  void give_pages(Sequence& sequence);
+  void ask_for_pages(Sequence& sequence, int end);
+  bool twin_is_arriving(const Sequence& sequence) const;
+  bool plan_arrived(int rows);
 
   Event retire_chunk(Sequence& sequence, const Chunk& chunk, std::span<const SampleResult> results);
 
@@ -133,8 +150,11 @@ class Scheduler {
   std::vector<int> free_slots_;
   Queue running_;
   Queue waiting_;
+  Queue arriving_;  // Those with an Arrival.
   std::unordered_map<RequestId, Queue::iterator> sequences_;
+  std::unordered_map<RequestId, std::vector<PageId>> lent_;
   std::deque<PlannedStep> in_flight_;
+  int64_t planned_steps_ = 0;  // Also those without rows.
   Rota rota_;
   bool last_step_decoded_alone_ = false;
   SchedulerStats totals_;

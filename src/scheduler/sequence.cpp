@@ -19,6 +19,7 @@ Sequence::Sequence(RequestId request_id, Request request, int context_tokens,
       cache_salt(std::move(request.cache_salt)),
       priority(request.priority),
       filter(request, end_tokens, vocabulary),
+      borrower(std::move(request.borrower)),
       score_end(request.prompt_logprobs ? prompt_tokens - 1 : 0) {
   if (prompt_tokens == 0 || max_tokens < (request.max_tokens == 0 ? 0 : 1)) {
     throw Error("a prompt of {} tokens cannot be scheduled in a context of {}", prompt_tokens,

@@ -17,6 +17,7 @@ constexpr int pages_for(int tokens) { return ceil_div(tokens, kPageTokens); }
 // A request inside the scheduler. The row at position p reads token p and predicts token p + 1.
 struct Sequence {
   static constexpr int kNoSlot = -1;
+  enum class Arrival : uint8_t { kNone, kPending, kDone };  // Of pages that it takes.
 
   // Throws Error unless the prompt, and a token after it if one is wanted, fits `context_tokens`.
   Sequence(RequestId request_id, Request request, int context_tokens,
@@ -38,6 +39,10 @@ struct Sequence {
   std::string cache_salt;
   int64_t priority;
   TokenFilter filter;
+
+  Borrower borrower;   // Until the last news of its loan.
+  int lent_pages = 0;  // Where that loan has got to.
+  Arrival arrival = Arrival::kNone;
 
   // The rows whose prompt logprobs no step was planned for yet. Results in flight are kept across a
   // preemption, so `score_from` only rises.

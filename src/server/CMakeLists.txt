@@ -25,6 +25,7 @@ warploom_library(server
     openai/chat_body.cpp
     openai/completions.cpp
     openai/json_text.cpp
+    openai/kv_transfer.cpp
     openai/logprobs.cpp
     openai/output_format.cpp
     openai/response_writer.cpp
@@ -37,7 +38,7 @@ warploom_library(server
     tgi/routes.cpp
     web/routes.cpp
     "${CMAKE_CURRENT_BINARY_DIR}/web_files.cpp"
-  USES engine)
+  USES engine transfer)
 target_link_libraries(warploom_server PRIVATE Boost::headers)
 set_source_files_properties(tgi/routes.cpp PROPERTIES
   COMPILE_DEFINITIONS WARPLOOM_VERSION="${PROJECT_VERSION}")

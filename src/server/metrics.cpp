@@ -101,6 +101,20 @@ void add_engine(Exposition& out, const EngineStats& stats) {
           "Experts that got a token, summed over those routings.");
 }
 
+void add_transfer(Exposition& out, const TransferStats& stats) {
+  if (stats.handover == Handover::kGives) {
+    out.add("counter", {"warploom:kv_pages_sent_total"}, stats.pages,
+            "Pages sent to decode servers.");
+    out.add("counter", {"warploom:kv_offers_expired_total"}, stats.misses,
+            "Prompts whose pages no decode server claimed.");
+  } else if (stats.handover == Handover::kTakes) {
+    out.add("counter", {"warploom:kv_pages_received_total"}, stats.pages,
+            "Pages received from prefill servers.");
+    out.add("counter", {"warploom:kv_transfers_failed_total"}, stats.misses,
+            "Prompts of which some pages did not come, and were computed here.");
+  }
+}
+
 std::string_view failure_kind(int status) {
   if (status == 429) return "overloaded";
   if (status == kClientLeftStatus) return "dropped";
@@ -168,9 +182,11 @@ void Metrics::add_call(int status) {
   ++(status == 200 ? good_calls_ : failed_calls_[failure_kind(status)]);
 }
 
-std::string Metrics::text(std::string_view model_name, const EngineStats& stats) const {
+std::string Metrics::text(std::string_view model_name, const EngineStats& stats,
+                          const TransferStats& transfer) const {
   Exposition out(model_name);
   add_engine(out, stats);
+  add_transfer(out, transfer);
   out.add_counters("vllm:request_success_total", "finished_reason", replies_, "Ended replies.");
   out.add("counter", {"tgi_request_count"}, calls_, "Calls to generate that have ended.");
   out.add("counter", {"tgi_request_success"}, good_calls_, "Calls that were answered in full.");

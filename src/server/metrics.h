@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "engine/engine.h"
+#include "transfer/transfer.h"
 
 namespace warploom {
 
@@ -52,7 +53,8 @@ class Metrics {
   void add_reply(const ReplyRecord& reply, FinishReason finish, double now);
   void add_call(int status);
 
-  std::string text(std::string_view model_name, const EngineStats& stats) const;
+  std::string text(std::string_view model_name, const EngineStats& stats,
+                   const TransferStats& transfer) const;
 
  private:
   Histogram first_token_ = Histogram::of_seconds();

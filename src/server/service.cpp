@@ -140,6 +140,8 @@ void submit(const ServiceOptions& options, Books& books, const std::shared_ptr<E
   try {
     for (Request& request : generation.requests) {
       apply_policy(options, *generation.model, exchange->request(), request);
+      if (!generation.giver) continue;
+      request.borrower = generation.model->transfer->borrower_for(request, *generation.giver);
     }
     replies = Replies::start(
         generation.model->text, generation.requests, generation.options,
@@ -159,10 +161,19 @@ void submit(const ServiceOptions& options, Books& books, const std::shared_ptr<E
   if (generation.on_start) generation.on_start();
 }
 
+std::unique_ptr<Transfer> open_transfer(const ModelSource& source, Engine& engine) {
+  if (source.engine.handover == Handover::kNone) return nullptr;
+  return std::make_unique<Transfer>(source.engine.handover, source.transfer, engine.cache(),
+                                    [&engine](const LoanEnd& end) { engine.end_loan(end); });
+}
+
 }  // namespace
 
 ServedModel::ServedModel(ModelSource from)
-    : source(std::move(from)), text(source.engine), created(std::time(nullptr)) {}
+    : source(std::move(from)),
+      text(source.engine),
+      transfer(open_transfer(source, text.engine())),
+      created(std::time(nullptr)) {}
 
 void ServedModel::check_name(std::string_view asked) const {
   // "tgi" is the name in TGI's manual, and huggingface_hub sends "dummy" to a bare URL.
@@ -282,7 +293,8 @@ std::string Service::metrics() const {
   std::unique_lock lock(state_->books.mutex);
   const Metrics copy = state_->books.metrics;
   lock.unlock();
-  return copy.text(current->source.name, current->text.engine().stats());
+  return copy.text(current->source.name, current->text.engine().stats(),
+                   current->transfer ? current->transfer->stats() : TransferStats{});
 }
 
 }  // namespace warploom

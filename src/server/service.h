@@ -13,15 +13,17 @@
 #include "engine/replies.h"
 #include "engine/text_engine.h"
 #include "server/route.h"
+#include "transfer/transfer.h"
 
 namespace warploom {
 
 struct ModelSource {
   EngineOptions engine;
-  std::string id;           // The folder or Hub id, as the user gave it.
-  std::string name;         // What clients ask for.
-  bool any_name = false;    // As in TGI and Nitro, whose clients may send any `model`.
-  bool from_nitro = false;  // Nitro's route loaded it, so chats follow Nitro's conventions.
+  std::string id;            // The folder or Hub id, as the user gave it.
+  std::string name;          // What clients ask for.
+  bool any_name = false;     // As in TGI and Nitro, whose clients may send any `model`.
+  bool from_nitro = false;   // Nitro's route loaded it, so chats follow Nitro's conventions.
+  TransferOptions transfer;  // With EngineOptions::handover.
 };
 
 struct ServedModel {
@@ -32,7 +34,8 @@ struct ServedModel {
 
   const ModelSource source;
   TextEngine text;
-  const int64_t created;  // In Unix seconds.
+  const std::unique_ptr<Transfer> transfer;  // Null without EngineOptions::handover.
+  const int64_t created;                     // In Unix seconds.
 };
 
 // One call's work for the engine. The callbacks run on the exchange's reply thread, and one that
@@ -42,6 +45,7 @@ struct Generation {
   std::vector<Request> requests;
   ReplyOptions options;
   std::map<std::string, std::string> field_names;  // The client's, where the engine's differ.
+  std::optional<std::string> giver;  // Set if the prompts' pages are handed over, by whom.
 
   std::function<void()> on_start;  // Optional. The engine has accepted all: events may begin.
   Replies::Listener on_piece;

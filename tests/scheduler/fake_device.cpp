@@ -73,6 +73,26 @@ void FakeDevice::check(const Step& step) const {
   ASSERT_EQ(rows, std::ssize(step.tokens));
 }
 
+std::vector<FakeDevice::Cell> FakeDevice::page_of(std::span<const TokenId> prompt, int index) {
+  std::vector<Cell> cells;
+  uint64_t state = 0;
+  for (const TokenId token : prompt.first(size_t{kPageTokens} * (index + 1))) {
+    state = fold(state, value_of(token, false));
+    cells.push_back({value_of(token, false), state});
+  }
+  return {cells.end() - kPageTokens, cells.end()};
+}
+
+void FakeDevice::put_page(PageId page, std::span<const TokenId> prompt, int index) {
+  std::ranges::copy(page_of(prompt, index), &cells_.at(size_t{kPageTokens} * page));
+}
+
+bool FakeDevice::has_page(PageId page, std::span<const TokenId> prompt, int index) const {
+  return std::ranges::equal(page_of(prompt, index),
+                            std::span(cells_).subspan(size_t{kPageTokens} * page, kPageTokens), {},
+                            &Cell::second_layer, &Cell::second_layer);
+}
+
 FakeDevice::Cell& FakeDevice::cell(const Step& step, const StepSequence& sequence, int position) {
   const PageId page = step.pages.at(sequence.first_page + position / kPageTokens);
   return cells_.at(page * kPageTokens + position % kPageTokens);

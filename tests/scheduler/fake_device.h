@@ -29,6 +29,10 @@ class FakeDevice {
   void sample_masked(std::span<const MaskWord> masks);
   std::span<const SampleResult> wait();
 
+  // For page `index` of a prompt, as another device would compute it.
+  void put_page(PageId page, std::span<const TokenId> prompt, int index);
+  bool has_page(PageId page, std::span<const TokenId> prompt, int index) const;
+
  private:
   struct Cell {
     uint64_t first_layer = 0;
@@ -40,6 +44,7 @@ class FakeDevice {
     uint64_t counts = 0;  // A sum over tokens, so that order does not matter.
   };
 
+  static std::vector<Cell> page_of(std::span<const TokenId> prompt, int index);
   void check(const Step& step) const;
   Cell& cell(const Step& step, const StepSequence& sequence, int position);
   std::vector<uint64_t> forward(const Step& step);

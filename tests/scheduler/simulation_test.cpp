@@ -1,6 +1,7 @@
 // Random requests and cancellations against random limits, on a fake device.
 #include <gtest/gtest.h>
 
+#include <map>
 #include <random>
 
 #include "scheduler/fake_constraint.h"
@@ -17,9 +18,10 @@ enum class Load : uint8_t { kMixed, kFixedLengths, kCrowd, kPipeline };
 
 class Simulation {
  public:
-  explicit Simulation(int seed, Load load = Load::kMixed)
+  explicit Simulation(int seed, Load load = Load::kMixed, Handover handover = Handover::kNone)
       : only_fixed_lengths_(load == Load::kFixedLengths),
         crowd_(load == Load::kCrowd),
+        handover_(handover),
         random_(seed),
         stages_(load == Load::kPipeline ? between(2, 4) : 1),
         options_(crowd_ ? crowd_options() : random_options()),
@@ -38,22 +40,33 @@ class Simulation {
         if (step == nullptr) break;
         for (const RequestId id : scheduler_.started()) started_.push_back(id);
         device_.submit(*step);
+        ++submitted_;
         missing_masks_ = step->masks;
         give_masks_if_due();
       }
       if (scheduler_.idle()) continue;
+      if (scheduler_.steps_in_flight() == 0 && scheduler_.lends_pages()) {
+        end_a_loan();
+        continue;
+      }
+      if (!loans_.empty() && one_in(4)) end_a_loan();
       // This throws if requests wait and nothing was planned.
       for (const auto& [id, event] : scheduler_.retire(device_.wait())) note(id, event);
       if (one_in(300)) cancel_one();
       give_masks_if_due();
+      if (scheduler_.lends_pages()) steps_since_oldest_advanced_ = 0;
       EXPECT_LE(++steps_since_oldest_advanced_, options_.limits.sequence_tokens + steps_in_flight_)
           << "the oldest request starves";
       if (testing::Test::HasFailure()) return {};
     }
+    for (const auto& [id, loan] : loans_) EXPECT_TRUE(loan.is_last);
+    while (!loans_.empty()) end_a_loan();
     for (RequestId id = 0; id < requests_.size(); ++id) check_reply(id);
     EXPECT_EQ(scheduler_.stats().pages_in_use, 0);
     return scheduler_.stats();
   }
+
+  int moved_pages() const { return moved_pages_; }
 
  private:
   int between(int least, int most) {
@@ -74,7 +87,8 @@ class Simulation {
         .prefix_caching = !one_in(5),
         .prompt_context_tokens = one_in(2) ? 0 : pages_for(context) * kPageTokens + between(0, 200),
         .stages = stages_,
-        .vocabulary = kFakeVocabulary};
+        .vocabulary = kFakeVocabulary,
+        .handover = handover_};
   }
 
   SchedulerOptions crowd_options() {
@@ -135,9 +149,46 @@ class Simulation {
       request.prompt.resize(std::min<int>(std::ssize(request.prompt), context - 1));
       request.cache_salt = std::to_string(requests_.size());
     }
+    if (handover_ != Handover::kNone && !one_in(5)) {
+      request.borrower = [this](const Loan& news) { borrow(news); };
+    }
     scheduler_.add(requests_.size(), request);
     requests_.push_back(request);
     replies_.emplace_back();
+  }
+
+  void borrow(const Loan& news) {
+    EXPECT_EQ(loans_.contains(news.id), !news.pages.empty() || news.is_last);
+    Loan& loan = loans_[news.id];
+    EXPECT_FALSE(loan.is_last);
+    if (loan.pages.empty()) loan.first_page = news.first_page;
+    EXPECT_EQ(loan.end_page(), news.first_page);
+    loan.pages.insert(loan.pages.end(), news.pages.begin(), news.pages.end());
+    loan.is_last = news.is_last;
+    if (news.pages.empty()) return;
+    EXPECT_EQ(news.steps, submitted_ + (handover_ == Handover::kGives ? 1 : 0));
+  }
+
+  // A giver's pages must still be right, and a taker gets all, some or none of its own.
+  void end_a_loan() {
+    const auto any = std::next(loans_.begin(), between(0, static_cast<int>(loans_.size()) - 1));
+    const auto [id, loan] = *any;
+    if (handover_ == Handover::kTakes && !loan.is_last) return;
+    const std::vector<TokenId>& prompt = requests_[id].prompt;
+    const int lent = static_cast<int>(loan.pages.size());
+    EXPECT_LT(loan.end_page() * kPageTokens, std::ssize(prompt));
+    const int written = handover_ == Handover::kGives ? 0 : one_in(4) ? between(0, lent) : lent;
+    for (int i = 0; i < lent; ++i) {
+      if (handover_ == Handover::kGives) {
+        EXPECT_TRUE(device_.has_page(loan.pages[i], prompt, i));
+      } else {
+        const std::vector<TokenId> other(prompt.size());
+        device_.put_page(loan.pages[i], i < written ? prompt : other, loan.first_page + i);
+      }
+    }
+    moved_pages_ += lent;
+    loans_.erase(any);
+    scheduler_.end_loan(id, written);
   }
 
   void give_masks_if_due() {
@@ -177,6 +228,7 @@ class Simulation {
 
   bool only_fixed_lengths_;
   bool crowd_;
+  Handover handover_;
   std::mt19937 random_;
   int stages_;
   SchedulerOptions options_;
@@ -188,6 +240,9 @@ class Simulation {
   std::deque<RequestId> started_;  // From the oldest that is unfinished.
   int missing_masks_ = 0;          // Of the last step.
   int steps_since_oldest_advanced_ = 0;
+  int64_t submitted_ = 0;
+  std::map<RequestId, Loan> loans_;  // Each with all its news so far.
+  int moved_pages_ = 0;
 };
 
 TEST(Simulation, EveryRequestGetsTheTokensThatItWouldAlone) {
@@ -219,6 +274,21 @@ TEST(Simulation, StagesChangeNoToken) {
     preemptions += Simulation(seed, Load::kPipeline).run().preemptions;
   }
   EXPECT_GT(preemptions, 50);
+}
+
+TEST(Simulation, LoansChangeNoTokenAndLoseNoPage) {
+  for (const Handover handover : {Handover::kGives, Handover::kTakes}) {
+    int64_t preemptions = 0;
+    int moved_pages = 0;
+    for (int seed = 0; seed < 50 && !HasFailure(); ++seed) {
+      SCOPED_TRACE(testing::Message() << "seed " << seed);
+      Simulation simulation(seed, seed % 4 == 0 ? Load::kPipeline : Load::kMixed, handover);
+      preemptions += simulation.run().preemptions;
+      moved_pages += simulation.moved_pages();
+    }
+    EXPECT_GT(preemptions, 50);
+    EXPECT_GT(moved_pages, 300);
+  }
 }
 
 TEST(Stages, EachHasAStepOfItsShareOfTheSequences) {

@@ -21,6 +21,7 @@ BUILD_PACKAGES = (
     "libgtest-dev",
     "librapidcheck-dev",
     "libspdlog-dev",
+    "libucx-dev",
     "make",
     "ninja-build",
     "nlohmann-json3-dev",

@@ -83,6 +83,12 @@ extern "C" __global__ void gather(const GatherParams p) {
   }
 }
 
+extern "C" __global__ void count_layer(const CountLayerParams p) {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  *p.reported = ++*p.count;
+}
+
 #define WL_ROW_KERNELS(T)                                                                  \
   extern "C" __global__ void embed_##T(const __grid_constant__ EmbedParams params) {       \
     embed<T>(params);                                                                      \

@@ -58,6 +58,12 @@ struct NormParams {
   bool subtract_mean;
 };
 
+// One thread tells the host that the kernels ahead have ended.
+struct CountLayerParams {
+  int64_t* count;
+  int64_t* reported;  // Pinned. It is only written, as a read would cross the bus.
+};
+
 inline constexpr int kQuantizeThreads = 256;
 
 // For weights as they load, and for the few writers that cannot quantize by themselves.

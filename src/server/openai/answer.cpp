@@ -5,6 +5,7 @@
 
 #include "base/random_id.h"
 #include "server/generation.h"
+#include "server/openai/kv_transfer.h"
 
 namespace warploom::openai {
 namespace {
@@ -40,6 +41,7 @@ class Answer {
     if (!stream_ && (usage_in_each_ || usage_at_end_)) {
       throw FieldError("stream_options", "stream_options needs stream to be true");
     }
+    add_kv_transfer(generation, head_);
     if (!call.body["return_token_ids"].boolean(false)) return;
     for (const Request& request : generation.requests) {
       prompt_ids_.push_back(JsonText::list_of(request.prompt));

@@ -4,6 +4,7 @@
 #include "base/random_id.h"
 #include "server/generation.h"
 #include "server/openai/chat_body.h"
+#include "server/openai/kv_transfer.h"
 #include "server/openai/response_writer.h"
 #include "server/openai/shared_fields.h"
 
@@ -123,9 +124,10 @@ void handle_response(const Call& call) {
   prepare_chat(call, chat, body["text"]["format"], generation);
   if (!body["stream"].boolean(false)) check_answer_size(generation);
 
-  const auto writer =
-      std::make_shared<ResponseWriter>(call.exchange, body["stream"].boolean(false),
-                                       response_head(call, chat, request.sampling), logprobs);
+  JsonText head = response_head(call, chat, request.sampling);
+  add_kv_transfer(generation, head);
+  const auto writer = std::make_shared<ResponseWriter>(call.exchange, body["stream"].boolean(false),
+                                                       std::move(head), logprobs);
   generation.on_start = [writer] { writer->start(); };
   generation.on_piece = [writer](const Replies& replies, size_t /*index*/, ReplyPiece piece) {
     writer->add(replies, std::move(piece));

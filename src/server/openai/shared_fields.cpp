@@ -4,6 +4,7 @@
 #include <charconv>
 
 #include "server/generation.h"
+#include "server/openai/kv_transfer.h"
 #include "server/openai/output_format.h"
 
 namespace warploom::openai {
@@ -119,6 +120,7 @@ Generation read_generation(const Call& call) {
   read_sampling(body, request.sampling);
   read_stopping(body, model, request);
   read_scheduling(body, request);
+  read_kv_transfer(call, generation);
   request.logit_bias = read_logit_bias(body["logit_bias"]);
   request.allowed_tokens = read_ids(body["allowed_token_ids"], 1, model.info().model.vocabulary);
   request.banned_sequences = read_bad_words(body["bad_words"], model.tokenizer());

@@ -1,0 +1,53 @@
+#include "cli/role_flags.h"
+
+#include <CLI/CLI.hpp>
+
+#include "base/error.h"
+
+namespace warploom {
+
+void add_role_flags(CLI::App& command, RoleArguments& arguments, Handover& handover) {
+  const TransferOptions defaults;
+  const auto set_role = [&handover](const std::string& role) {
+    handover = role == "prefill" ? Handover::kGives : Handover::kTakes;
+  };
+  CLI::Option* role =
+      command
+          .add_option_function<std::string>("--role", set_role,
+                                            "Do one half of the requests that vllm-router splits")
+          ->check(CLI::IsMember({"prefill", "decode"}));
+  command.add_option("--kv-port", arguments.port, "Port where a prefill server offers KV pages")
+      ->check(CLI::Range(0, 65535).description(""))
+      ->default_str(std::to_string(defaults.place.port));
+  command
+      .add_option("--kv-peers", arguments.peers,
+                  "HOST:PORT of each prefill server that a decode server takes from, with commas")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  command
+      .add_option("--kv-timeout", arguments.timeout_seconds,
+                  "Seconds that KV pages stay on offer, and that a decode server waits for more")
+      ->default_str(fmt::format("{}", defaults.timeout_seconds))
+      ->needs(role);
+}
+
+TransferOptions transfer_options(const RoleArguments& arguments, Handover handover,
+                                 const std::string& host) {
+  if (arguments.port && handover != Handover::kGives) {
+    throw InputError("--kv-port is only for --role prefill");
+  }
+  if (arguments.peers.empty() == (handover == Handover::kTakes)) {
+    throw InputError("--role decode and --kv-peers need each other");
+  }
+  TransferOptions options;
+  options.place = {host, arguments.port.value_or(options.place.port)};
+  for (const std::string& peer : arguments.peers) options.peers.push_back(HostAndPort::parse(peer));
+  const double seconds = arguments.timeout_seconds.value_or(options.timeout_seconds);
+  if (!(seconds > 0 && seconds <= 3600)) {
+    throw InputError("--kv-timeout is {}; it must be above 0 and at most 3600", seconds);
+  }
+  options.timeout_seconds = seconds;
+  return options;
+}
+
+}  // namespace warploom

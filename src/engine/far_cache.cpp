@@ -1,0 +1,82 @@
+#include "engine/far_cache.h"
+
+#include <vector>
+
+namespace warploom {
+namespace {
+
+// The first part of a message. All but kClose are answered.
+enum class Ask : uint8_t { kPassedLayers, kCopy, kClose };
+
+class FarPort final : public CachePort {
+ public:
+  FarPort(Mesh& mesh, int rank) : mesh_(mesh), rank_(rank) {
+    MessageReader(answer()).read(format_.name, format_.parts, format_.part_bytes, run_bytes_);
+  }
+
+  ~FarPort() override { ask(Ask::kClose); }
+
+  PageFormat format() const override { return format_; }
+
+  int64_t passed_layers() override {
+    ask(Ask::kPassedLayers);
+    return MessageReader(answer()).next<int64_t>();
+  }
+
+  void copy(const PageCopy& copy) override {
+    const size_t runs = copy.pages.size() * format_.parts;
+    Message dense;
+    if (copy.way == PageCopy::Way::kToCache) {
+      dense.resize(runs * run_bytes_);
+      copy_on_host({dense.data(), run_bytes_, copy.host, copy.stride, run_bytes_, runs});
+    }
+    ask(Ask::kCopy, copy.way, copy.layer, copy.pages, dense);
+    dense = answer();
+    if (copy.way == PageCopy::Way::kToHost) {
+      copy_on_host({copy.host, copy.stride, dense.data(), run_bytes_, run_bytes_, runs});
+    }
+  }
+
+ private:
+  void ask(const auto&... parts) {
+    mesh_.send({0, rank_, Channel::kPages}, pack_message(parts...));
+  }
+  Message answer() { return mesh_.receive({rank_, 0, Channel::kPages}); }
+
+  Mesh& mesh_;
+  int rank_;
+  PageFormat format_;
+  size_t run_bytes_ = 0;  // One part of all the rank's heads.
+};
+
+}  // namespace
+
+std::unique_ptr<CachePort> reach_cache(Mesh& mesh, int rank) {
+  return std::make_unique<FarPort>(mesh, rank);
+}
+
+void serve_cache(Mesh& mesh, int rank, CachePort& port, int kv_heads) {
+  const Address back{rank, 0, Channel::kPages};
+  const PageFormat format = port.format();
+  const size_t run_bytes = format.part_bytes * kv_heads;
+  mesh.send(back, pack_message(format.name, format.parts, format.part_bytes, run_bytes));
+  while (true) {
+    MessageReader message(mesh.receive({0, rank, Channel::kPages}));
+    const auto ask = message.next<Ask>();
+    if (ask == Ask::kClose) return;
+    if (ask == Ask::kPassedLayers) {
+      mesh.send(back, pack_message(port.passed_layers()));
+      continue;
+    }
+    PageCopy::Way way{};
+    int layer = 0;
+    std::vector<PageId> pages;
+    Message dense;
+    message.read(way, layer, pages, dense);
+    dense.resize(pages.size() * format.parts * run_bytes);
+    port.copy({way, layer, pages, dense.data(), run_bytes});
+    mesh.send(back, way == PageCopy::Way::kToHost ? std::move(dense) : Message());
+  }
+}
+
+}  // namespace warploom

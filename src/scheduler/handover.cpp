@@ -1,0 +1,72 @@
+// The scheduler's side of loan.h.
+#include <algorithm>
+#include <utility>
+
+#include "scheduler/scheduler.h"
+
+namespace warploom {
+
+// Lends the pages from `sequence.lent_pages` to `end`.
+void Scheduler::lend(Sequence& sequence, int end, int64_t steps, bool is_last) {
+  if (!sequence.borrower) return;
+  const int first = std::exchange(sequence.lent_pages, end);
+  Loan loan{options_.replica, sequence.id, first, {}, steps, is_last};
+  for (int index = first; index < end; ++index) {
+    const PageId page = sequence.pages[index];
+    pool_.retain(page);
+    lent_[sequence.id].push_back(page);
+    loan.pages.push_back(page);
+  }
+  sequence.borrower(std::move(loan));
+  if (is_last) sequence.borrower = nullptr;
+}
+
+void Scheduler::stop_lending(Sequence& sequence) { lend(sequence, sequence.lent_pages, 0, true); }
+
+// While a step is planned, which has rows of the sequence.
+void Scheduler::give_pages(Sequence& sequence) {
+  const int all = (sequence.prompt_tokens - 1) / kPageTokens;
+  const int end = std::min(sequence.planned_rows / kPageTokens, all);
+  if (end > sequence.lent_pages || end == all) lend(sequence, end, planned_steps_ + 1, end == all);
+}
+
+// At its admission. The steps before may still use the pages for their last owners.
+void Scheduler::ask_for_pages(Sequence& sequence, int end) {
+  sequence.lent_pages = sequence.published_pages;
+  if (end > sequence.lent_pages) sequence.arrival = Sequence::Arrival::kPending;
+  lend(sequence, end, planned_steps_, true);
+}
+
+// The samples of one prompt take its pages once, and then find them cached.
+bool Scheduler::twin_is_arriving(const Sequence& sequence) const {
+  return options_.prefix_caching && std::ranges::any_of(arriving_, [&](const Sequence& other) {
+           return other.tokens == sequence.tokens && other.cache_salt == sequence.cache_salt;
+         });
+}
+
+// Returns whether others may join. They have their slots and pages, so only rows can be short.
+bool Scheduler::plan_arrived(int rows) {
+  for (auto next = arriving_.begin(); next != arriving_.end();) {
+    const auto sequence = next++;
+    if (sequence->arrival == Sequence::Arrival::kPending) continue;
+    if (std::ssize(step_.tokens) >= rows) return false;
+    sequence->arrival = Sequence::Arrival::kNone;
+    if (!start(arriving_, sequence)) return false;
+  }
+  return true;
+}
+
+void Scheduler::end_loan(RequestId id, int written_pages) {
+  if (const auto lent = lent_.extract(id)) pool_.release(lent.mapped());
+  const auto found = sequences_.find(id);
+  if (found == sequences_.end()) return;
+  Sequence& sequence = *found->second;
+  sequence.borrower = nullptr;
+  if (sequence.arrival != Sequence::Arrival::kPending) return;
+  sequence.arrival = Sequence::Arrival::kDone;
+  sequence.cached_tokens = sequence.planned_rows += written_pages * kPageTokens;
+  publish_pages(sequence);
+  release_duplicates();
+}
+
+}  // namespace warploom

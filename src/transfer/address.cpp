@@ -1,0 +1,48 @@
+#include "transfer/address.h"
+
+#include <netdb.h>
+
+#include <charconv>
+#include <cstdint>
+#include <cstring>
+
+#include "base/error.h"
+#include "base/excerpt.h"
+
+namespace warploom {
+
+HostAndPort HostAndPort::parse(std::string_view text) {
+  const size_t colon = text.rfind(':');
+  std::string_view host = text.substr(0, colon);
+  const std::string_view digits = colon == std::string_view::npos ? "" : text.substr(colon + 1);
+  uint16_t port = 0;
+  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), port);
+  const bool in_brackets = host.starts_with('[') && host.ends_with(']');
+  if (in_brackets) host = host.substr(1, host.size() - 2);
+  if (port == 0 || end != digits.data() + digits.size() || host.empty() ||
+      host.find_first_of(in_brackets ? "/ " : "/ :") != std::string_view::npos) {
+    throw InputError("--kv-peers has '{}'; give each as HOST:PORT, with that server's --kv-port",
+                     excerpt(text));
+  }
+  return {std::string(host), port};
+}
+
+std::string HostAndPort::text() const {
+  if (host.find(':') == std::string::npos) return fmt::format("{}:{}", host, port);
+  return fmt::format("[{}]:{}", host, port);
+}
+
+SocketAddress SocketAddress::of(const HostAndPort& place) {
+  const addrinfo wanted{.ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  const std::string port = std::to_string(place.port);
+  if (const int error = getaddrinfo(place.host.c_str(), port.c_str(), &wanted, &found)) {
+    throw InputError("{} has no address: {}", place.host, gai_strerror(error));
+  }
+  SocketAddress address{.bytes = found->ai_addrlen};
+  std::memcpy(&address.storage, found->ai_addr, found->ai_addrlen);
+  freeaddrinfo(found);
+  return address;
+}
+
+}  // namespace warploom

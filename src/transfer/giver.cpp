@@ -1,0 +1,165 @@
+// Keeps each request's pages on offer until one claim has had them, or they expire.
+#include <algorithm>
+#include <deque>
+#include <list>
+#include <map>
+#include <optional>
+#include <utility>
+
+#include "transfer/side.h"
+
+namespace warploom {
+namespace {
+
+struct Claim {
+  LinkId link = 0;
+  WireHeader asked;
+};
+
+struct Offer {
+  std::shared_ptr<const Errand> errand;
+  int replica = 0;
+  std::deque<Loan> unsent;
+  int end_page = 0;                               // Of all that was lent.
+  std::optional<Side::Clock::time_point> expiry;  // From the last loan on.
+  std::optional<Claim> claim;
+  int layer = 0;       // How far the first of `unsent` has got:
+  int sent_pages = 0;  // these of that layer.
+};
+
+// The router may call both servers at once.
+struct EarlyClaim {
+  Claim claim;
+  Prompt prompt;
+  Side::Clock::time_point deadline;
+};
+
+class Giver final : public Side {
+ public:
+  Giver(Means means, std::string name) : means_(std::move(means)), name_(std::move(name)) {}
+
+  void on_accept(LinkId link) override {
+    means_.network.send(link, {WireHeader::Kind::kHello}, pack_message(name_, means_.fingerprint));
+  }
+
+  void on_message(LinkId link, const WireHeader& header, std::span<std::byte> body) override {
+    if (header.kind != WireHeader::Kind::kClaim) throw Error("it sent what is no claim");
+    Prompt prompt;
+    MessageReader({body.begin(), body.end()}).read(prompt.salt, prompt.tokens);
+    for (auto& [id, offer] : offers_) {
+      if (offer.claim || offer.errand->prompt != prompt) continue;
+      offer.claim = {link, header};
+      return;
+    }
+    early_.push_back({{link, header}, std::move(prompt), Clock::now() + kGrace});
+  }
+
+  void on_close(LinkId link, const std::string& /*reason*/) override {
+    std::erase_if(early_, [&](const EarlyClaim& early) { return early.claim.link == link; });
+    end_offers([&](const Offer& offer) { return offer.claim && offer.claim->link == link; });
+  }
+
+  void on_loan(const std::shared_ptr<const Errand>& errand, Loan loan) override {
+    if (loan.pages.empty() && !loan.is_last) return open(errand, loan);
+    const auto found = offers_.find(loan.id);
+    if (found == offers_.end()) return;
+    Offer& offer = found->second;
+    offer.end_page = loan.end_page();
+    if (loan.is_last) offer.expiry = Clock::now() + means_.timeout;
+    offer.unsent.push_back(std::move(loan));
+  }
+
+  bool work() override {
+    const Clock::time_point now = Clock::now();
+    for (; !early_.empty() && early_.front().deadline < now; early_.pop_front()) {
+      cut_short(early_.front().claim, 0);
+    }
+    awaits_layers_ = false;
+    end_offers([&](Offer& offer) {
+      if (offer.claim) return serve(offer);
+      if (!offer.expiry || now < *offer.expiry) return false;
+      ++means_.counts.misses;
+      return true;
+    });
+    return awaits_layers_;
+  }
+
+ private:
+  void open(const std::shared_ptr<const Errand>& errand, const Loan& loan) {
+    Offer& offer = offers_[loan.id] = {errand, loan.replica};
+    const auto early = std::ranges::find(early_, errand->prompt, &EarlyClaim::prompt);
+    if (early == early_.end()) return;
+    offer.claim = early->claim;
+    early_.erase(early);
+  }
+
+  void end_offers(const auto& is_over) {
+    for (auto next = offers_.begin(); next != offers_.end();) {
+      const auto offer = next++;
+      if (!is_over(offer->second)) continue;
+      means_.end_loan({offer->second.replica, offer->first});
+      offers_.erase(offer);
+    }
+  }
+
+  void cut_short(const Claim& claim, int end_page) {
+    means_.network.send(claim.link, {WireHeader::Kind::kShort, 0, 0, end_page, claim.asked.claim});
+  }
+
+  // Returns whether the claim has had all that it can.
+  bool serve(Offer& offer) {
+    const Claim& claim = offer.claim.value();
+    for (; !offer.unsent.empty(); offer.unsent.pop_front()) {
+      if (!send_loan(offer, claim, offer.unsent.front())) return false;
+    }
+    if (std::max(offer.end_page, claim.asked.first_page) >= claim.asked.end_page) return true;
+    if (offer.expiry) cut_short(claim, offer.end_page);
+    return offer.expiry.has_value();
+  }
+
+  // Each layer goes as soon as the loan's step has passed it. Returns whether all have gone.
+  bool send_loan(Offer& offer, const Claim& claim, const Loan& loan) {
+    WholeCache& cache = means_.cache;
+    const int first = std::max(loan.first_page, claim.asked.first_page);
+    const int end = std::min(loan.end_page(), claim.asked.end_page);
+    if (first >= end) return true;
+    const auto most = static_cast<int>(std::max<size_t>(kPieceBytes / cache.page_bytes(), 1));
+    for (; offer.layer < cache.layers(); ++offer.layer, offer.sent_pages = 0) {
+      if (!cache.has_passed(offer.replica, loan.steps, offer.layer)) {
+        awaits_layers_ = true;
+        return false;
+      }
+      while (first + offer.sent_pages < end) {
+        const int from = first + offer.sent_pages;
+        const int count = std::min(end - from, most);
+        const auto fill = [&](std::byte* buffer) {
+          cache.copy(offer.replica, PageCopy::Way::kToHost, offer.layer,
+                     std::span(loan.pages).subspan(from - loan.first_page, count), buffer);
+        };
+        const WireHeader header{WireHeader::Kind::kPiece, offer.layer, from, from + count,
+                                claim.asked.claim};
+        if (!means_.network.send_piece(claim.link, header, count * cache.page_bytes(), fill)) {
+          return false;
+        }
+        offer.sent_pages += count;
+      }
+    }
+    offer.layer = 0;
+    means_.counts.pages += end - first;
+    return true;
+  }
+
+  Means means_;
+  std::string name_;
+  std::map<RequestId, Offer> offers_;  // The oldest first.
+  std::list<EarlyClaim> early_;        // Likewise.
+  bool awaits_layers_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Side> make_giver(Side::Means means, std::string name) {
+  return std::make_unique<Giver>(std::move(means), std::move(name));
+}
+
+}  // namespace warploom

@@ -1,0 +1,1 @@
+warploom_test(transfer SOURCES transfer_test.cpp USES transfer)
