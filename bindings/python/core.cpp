@@ -221,6 +221,10 @@ void bind_inputs(nb::module_& module) {
       .def_rw("kv_cache_tokens", &Options::kv_cache_tokens)
       .def_rw("gpu_memory_utilization", &Options::gpu_memory_utilization)
       .def_rw("disable_prefix_caching", &Options::disable_prefix_caching)
+      .def_rw("tensor_parallel_size", &Options::tensor_parallel_size)
+      .def_rw("pipeline_parallel_size", &Options::pipeline_parallel_size)
+      .def_rw("data_parallel_size", &Options::data_parallel_size)
+      .def_rw("enable_expert_parallel", &Options::enable_expert_parallel)
       .def_rw("random_weights", &Options::random_weights);
 
   nb::class_<Request>(module, "Request")

@@ -94,6 +94,11 @@ typedef struct warploom_engine_options {
   void* notify_user_data;
   const char* quantization;   /* "none", "fp8" or "int8". Weights stored in FP8 need none. */
   const char* kv_cache_dtype; /* "auto" or "fp8" ("fp8_e4m3", "fp8_e4m3fn"). */
+  /* Ranks are threads of this process, on the first GPUs that are visible or on the CPU. */
+  bool enable_expert_parallel;
+  int32_t tensor_parallel_size;
+  int32_t pipeline_parallel_size;
+  int32_t data_parallel_size;
 } warploom_engine_options;
 
 /* Loads `model`, a folder or a Hugging Face id. `options` may be NULL. */

@@ -57,6 +57,10 @@ struct Options {
   std::function<void(RequestId)> notify{};  // An exception is ignored.
   std::string quantization = "none";
   std::string kv_cache_dtype = "auto";
+  int32_t tensor_parallel_size = 0;
+  int32_t pipeline_parallel_size = 0;
+  int32_t data_parallel_size = 0;
+  bool enable_expert_parallel = false;
 };
 
 struct ChatJson {
@@ -160,6 +164,10 @@ class Executor {
     raw.gpu_memory_utilization = kept.gpu_memory_utilization;
     raw.disable_prefix_caching = !kept.enable_prefix_caching;
     raw.random_weights = kept.random_weights;
+    raw.tensor_parallel_size = kept.tensor_parallel_size;
+    raw.pipeline_parallel_size = kept.pipeline_parallel_size;
+    raw.data_parallel_size = kept.data_parallel_size;
+    raw.enable_expert_parallel = kept.enable_expert_parallel;
     if (kept.download)
       raw.download = call<decltype(kept.download), const char*, uint64_t, uint64_t>;
     raw.download_user_data = &state_->options.download;

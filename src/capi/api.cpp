@@ -47,7 +47,11 @@ EngineOptions read_options(const char* model, const warploom_engine_options& giv
                         .max_num_batched_tokens = unless_zero(given.max_num_batched_tokens),
                         .kv_cache_tokens = unless_zero(given.kv_cache_tokens),
                         .threads = unless_zero(given.threads),
-                        .enable_prefix_caching = !given.disable_prefix_caching};
+                        .enable_prefix_caching = !given.disable_prefix_caching,
+                        .parallelism = {unless_zero(given.tensor_parallel_size).value_or(1),
+                                        unless_zero(given.pipeline_parallel_size).value_or(1),
+                                        unless_zero(given.data_parallel_size).value_or(1),
+                                        given.enable_expert_parallel}};
   read_choice("device", given.device, device_names(), options.device);
   read_choice("dtype", given.dtype, dtype_names(), options.dtype);
   read_choice("quantization", given.quantization, quantization_names(), options.quantization);

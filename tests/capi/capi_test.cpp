@@ -358,6 +358,13 @@ TEST(Library, QuantizesOnRequestButNotForAnOlderProgram) {
   warploom_engine_close(engine);
 }
 
+TEST(Library, RunsReplicas) {
+  Executor replicas = open({.data_parallel_size = 2});
+  Executor one = open();
+  EXPECT_EQ(replicas.info().kv_cache_tokens, 2 * one.info().kv_cache_tokens);
+  EXPECT_STREQ(replicas.generate(greedy())->text, one.generate(greedy())->text);
+}
+
 TEST(Library, ReportsBadInputAsValues) {
   EXPECT_EQ(fault_of([] { Executor("/no/such/folder"); }), invalid(""));
   EXPECT_EQ(fault_of([] { open({.dtype = "int3"}); }), invalid("dtype"));

@@ -166,6 +166,20 @@ def test_quantization_reaches_the_engine(wl, tiny, caplog):
         wl.LLM(tiny, quantization="awq", **options)
 
 
+@pytest.mark.parametrize(
+    ("option", "value", "cause"),
+    [
+        ("tensor_parallel_size", 2, "tensor-parallel-size is 2, but the model has only 1 heads"),
+        ("pipeline_parallel_size", 2, "pipeline-parallel-size is 2"),
+        ("data_parallel_size", -1, "data-parallel-size is -1"),
+        ("enable_expert_parallel", True, "needs a model with experts"),
+    ],
+)
+def test_parallel_sizes_reach_the_engine(wl, tiny, option, value, cause):
+    with pytest.raises(ValueError, match=cause):
+        wl.LLM(tiny, device="cpu", random_weights=True, **{option: value})
+
+
 def test_a_bad_model_is_named(wl, tmp_path):
     with pytest.raises(ValueError, match=r"config\.json"):
         wl.LLM(tmp_path)

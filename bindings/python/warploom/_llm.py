@@ -58,6 +58,10 @@ class LLM:
         kv_cache_tokens: int | None = None,
         gpu_memory_utilization: float | None = None,
         enable_prefix_caching: bool = True,
+        tensor_parallel_size: int = 1,
+        pipeline_parallel_size: int = 1,
+        data_parallel_size: int = 1,
+        enable_expert_parallel: bool = False,
         random_weights: bool = False,
     ) -> None:
         """Loads a folder or a Hugging Face id. The options are those of `warploom serve`."""
@@ -75,6 +79,10 @@ class LLM:
             kv_cache_tokens=kv_cache_tokens,
             gpu_memory_utilization=gpu_memory_utilization,
             disable_prefix_caching=not enable_prefix_caching,
+            tensor_parallel_size=tensor_parallel_size,
+            pipeline_parallel_size=pipeline_parallel_size,
+            data_parallel_size=data_parallel_size,
+            enable_expert_parallel=enable_expert_parallel,
             random_weights=random_weights,
         )
         self._dispatcher = Dispatcher(os.fspath(model), options)

@@ -29,6 +29,10 @@ pub struct Options {
     pub kv_cache_tokens: Option<u64>,
     pub gpu_memory_utilization: Option<f64>,
     pub disable_prefix_caching: bool,
+    pub tensor_parallel_size: Option<u32>,
+    pub pipeline_parallel_size: Option<u32>,
+    pub data_parallel_size: Option<u32>,
+    pub enable_expert_parallel: bool,
     /// Needs only config.json.
     pub random_weights: bool,
 }
@@ -125,6 +129,14 @@ impl Engine {
             kv_cache_tokens: signed("kv_cache_tokens", options.kv_cache_tokens, 0)?,
             gpu_memory_utilization: options.gpu_memory_utilization.unwrap_or(0.0),
             disable_prefix_caching: options.disable_prefix_caching,
+            tensor_parallel_size: signed("tensor_parallel_size", options.tensor_parallel_size, 0)?,
+            pipeline_parallel_size: signed(
+                "pipeline_parallel_size",
+                options.pipeline_parallel_size,
+                0,
+            )?,
+            data_parallel_size: signed("data_parallel_size", options.data_parallel_size, 0)?,
+            enable_expert_parallel: options.enable_expert_parallel,
             random_weights: options.random_weights,
             ..Default::default()
         };

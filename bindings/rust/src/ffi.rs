@@ -112,6 +112,10 @@ mirror! {
         notify_user_data: *mut c_void,
         quantization: *const c_char,
         kv_cache_dtype: *const c_char,
+        enable_expert_parallel: bool,
+        tensor_parallel_size: i32,
+        pipeline_parallel_size: i32,
+        data_parallel_size: i32,
     }
 
     struct warploom_engine_info {

@@ -64,11 +64,13 @@ impl Wake for Wakes {
 }
 
 #[test]
-fn quantization_reaches_the_engine() {
+fn options_reach_the_engine() {
     let mut options = Options::default();
     options.quantization = Some("int8".into());
     options.kv_cache_dtype = Some("fp8".into());
+    options.data_parallel_size = Some(2);
     let info = open_with(options).info().unwrap();
+    assert!(info.device.starts_with("2 ranks"));
     assert_eq!(info.quantization, "int8");
     assert_eq!(info.kv_cache_dtype, "float8_e4m3fn");
     assert_eq!(ENGINE.info().unwrap().quantization, "none");
