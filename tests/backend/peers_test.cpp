@@ -54,25 +54,29 @@ class PeersTest : public BackendTest {
     }
   };
 
-  // The ranks share one GPU. The CPU's collectives are the same in every dtype.
-  static int rounds() {
-    if (!GetParam().cuda) return 12;
-    const char* asked = std::getenv("WARPLOOM_TEST_ROUNDS");
-    return asked != nullptr ? std::stoi(asked) : 200;
+  static int setting(const char* variable, int fallback) {
+    const char* asked = std::getenv(variable);
+    return asked != nullptr ? std::stoi(asked) : fallback;
   }
 
-  // Runs `body` on a thread for each rank. Their back ends outlive all the threads.
+  static int rounds() { return GetParam().cuda ? setting("WARPLOOM_TEST_ROUNDS", 200) : 12; }
+
+  // Runs `body` on a thread for each rank. Their back ends outlive all the threads. Unless each can
+  // have a GPU, they share the first. Under mpirun a process can run only one case.
   static void on_ranks(const Parallelism& layout, const std::function<void(const Member&)>& body) {
-    Mesh mesh(layout.ranks(), {});
+    Mesh mesh(layout.ranks(), mpi_launch());
+    const bool apart = layout.ranks() <= setting("WARPLOOM_TEST_GPUS", 1);
     std::vector<Member> members;
     members.reserve(layout.ranks());
-    for (int rank = 0; rank < layout.ranks(); ++rank) {
+    for (int local = 0; local < mesh.local_ranks(); ++local) {
+      const int rank = mesh.first_local_rank() + local;
       members.push_back({rank, make_backend({.limits = {1, kMostRows, 1, kMostRows},
                                              .cache = {1, 1, 64},
                                              .query_heads = 1,
                                              .vocabulary = 64,
                                              .experts = {kExperts, 2},
-                                             .gpu_sharers = layout.ranks(),
+                                             .gpu = apart ? rank : 0,
+                                             .gpu_sharers = apart ? 1 : mesh.local_ranks(),
                                              .peers = peers_of(mesh, layout, rank)})});
     }
     std::vector<std::jthread> threads;
@@ -213,6 +217,7 @@ TEST_P(PeersTest, SharesColumnsAndHandsRowsToTheNextStage) {
   });
 }
 
+// The CPU's collectives are the same in every dtype.
 std::vector<Target> peers_targets() {
   std::vector<Target> targets = all_targets();
   std::erase_if(targets, [](const Target& target) {

@@ -63,6 +63,19 @@ def test_gpu_cases_pass_only_by_running_on_a_gpu(tmp_path, monkeypatch, gpu, cas
     assert gpu_tests.run_prebuilt(tmp_path) == expected
 
 
+def test_a_host_is_checked_with_a_gpu_for_each_rank_and_timed(tmp_path, monkeypatch):
+    report = 'echo "<testcase/>" > "${GTEST_OUTPUT#xml:}a.xml"; test $WARPLOOM_TEST_GPUS = 4'
+    bench = f'echo "$@" >> {tmp_path}/calls; case "$*" in *prefill*) exit 1; esac'
+    for name, script in ("warploom", bench), ("backend_test", report), ("engine_test", "exit 1"):
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("WARPLOOM_TEST_GPUS", "1")
+    monkeypatch.setattr(cuda, "gpu_present", lambda: True)
+    monkeypatch.setattr(tally, "pytest", lambda *arguments: Tally(passed=1))
+    assert gpu_tests.run_prebuilt(tmp_path, 4) == Tally(passed=2, failed=1)
+    assert (tmp_path / "calls").read_text().count("--tensor-parallel-size 4") == 3
+
+
 @pytest.mark.parametrize(("bad_shard", "expected"), [(9, Tally(passed=1)), (5, Tally(failed=1))])
 def test_a_finding_in_any_shard_fails_the_sanitizer(tmp_path, monkeypatch, bad_shard, expected):
     report = 'echo "<testcase/>" > "${GTEST_OUTPUT#xml:}a.xml"'

@@ -121,6 +121,24 @@ def test_nccl_gives_the_bits_of_peer_memory_in_any_batch(warploom, gpu, tmp_path
         assert logprobs(server, prompts()) == alone
 
 
+@pytest.mark.parametrize(
+    ("case", "ranks"),
+    [
+        ("SumsOverTwoRanks", "tp2-n2"),
+        ("SumsOverFourRanks", "tp4-n4"),
+        ("SharesColumnsAndHandsRowsToTheNextStage", "tp2-pp2-n4"),
+    ],
+)
+def test_collectives_between_processes(warploom, device, case, ranks):
+    launcher, _ = layout(ranks, device)
+    target = {"cpu": "avx2", "cuda": "cuda"}[device]
+    cases = f"--gtest_filter=*PeersTest.{case}/*{target}_bfloat16"
+    command = [*launcher, warploom.parent / "backend_test", cases, "--gtest_color=no"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.count("[  PASSED  ] 1 test") == int(ranks[-1])
+
+
 def test_a_real_model_with_a_kv_head_on_each_rank(warploom, smollm, report):
     request = {"prompt": "The sky is blue because", "max_tokens": 16, "temperature": 0}
     with serve(warploom, smollm, "tp3-n3", "--dtype", "float32") as server:

@@ -92,6 +92,9 @@ def _parser() -> argparse.ArgumentParser:
         "--prebuilt", type=_existing_path, metavar="DIR", help="with --gpu: build nothing, use DIR"
     )
     command.add_argument(
+        "--gpus", type=int, choices=(2, 4, 8), help="with --gpu: check and time so many together"
+    )
+    command.add_argument(
         "files", nargs="*", type=_existing_path, metavar="FILE", help="only these Python tests"
     )
 
@@ -152,12 +155,14 @@ def _ship(args: argparse.Namespace, options: build.Options) -> None:
 def _test(args: argparse.Namespace) -> int:
     if args.prebuilt and not args.gpu:
         raise DevError("--prebuilt holds only the GPU's tests; add --gpu")
+    if args.gpus and not args.gpu:
+        raise DevError("--gpus chooses among the GPU's tests; add --gpu")
     if args.files and args.gpu:
         raise DevError("--gpu chooses its own tests; drop it or the files")
-    if args.gpu:
-        cases = (
-            gpu_tests.run_prebuilt(args.prebuilt) if args.prebuilt else gpu_tests.build_and_run()
-        )
+    if args.prebuilt:
+        cases = gpu_tests.run_prebuilt(args.prebuilt, args.gpus)
+    elif args.gpu:
+        cases = gpu_tests.build_and_run(args.gpus)
     else:
         files = [str(file) for file in args.files]
         cases = host_tests.run(files, sanitize=args.sanitize, kernels=args.cuda)

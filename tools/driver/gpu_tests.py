@@ -1,12 +1,14 @@
 """The tests that need a GPU. They can run from a small folder, on a machine without compilers."""
 
+import os
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from . import build, cuda, python_env, tally
-from .commands import MINUTE_S, Command, DevError, capture, run, say
+from .commands import MINUTE_S, Command, DevError, capture, run, say, status_of
+from .paths import ROOT
 from .tally import Tally
 
 _GOOGLETESTS = ("backend_test", "engine_test")
@@ -18,6 +20,7 @@ _PYTHON_TESTS = (
     "tests/python/test_parity_experts.py",
     "tests/python/test_ops.py",
     "tests/python/test_ranks.py",
+    "tests/python/test_disaggregation.py",
 )
 _CASES = "--gtest_filter=*cuda*"
 # The two 16-bit types share every kernel's source, and with it their accesses to memory. A
@@ -25,6 +28,8 @@ _CASES = "--gtest_filter=*cuda*"
 _SANITIZED_CASES = "--gtest_filter=*cuda*bfloat16*-*PeersTest*"
 _SANITIZER_SHARDS = 8  # One process would pass the time limit.
 _TIMEOUT_S = 15 * MINUTE_S
+_HOST_MODEL = (ROOT / "bench/models/llama-3.1-70b", "--random-weights", "--device", "cuda")
+_HOST_STEPS = (("decode", 1, 256), ("decode", 64, 4096), ("prefill", 4, 2048))
 
 
 def write_folder(options: build.Options, destination: Path) -> None:
@@ -68,29 +73,53 @@ def _sanitize(programs: Path, tool: str) -> Tally:
     return Tally(failed=1) if _judge(tool, cases).failed else Tally(passed=1)
 
 
+def _pytest(programs: Path, python: Path, *selection: str) -> Tally:
+    arguments: Command = [*selection, "-m=gpu", f"--warploom={programs / 'warploom'}"]
+    if cuda.gpu_present():
+        has_xdist = capture([python, "-c", "import xdist"]).returncode == 0
+        arguments = [*arguments, "--require-gpu", *(["-n", "4"] if has_xdist else [])]
+    return _judge("pytest", tally.pytest(python, arguments, _TIMEOUT_S))
+
+
 def _run(programs: Path, python: Path, *flags: str) -> Tally:
     total = Tally()
     for name in _GOOGLETESTS:
         say(name)
         total += _judge(name, tally.googletest([programs / name, _CASES], _TIMEOUT_S))
-
-    arguments: Command = [*_PYTHON_TESTS, "-m=gpu", f"--warploom={programs / 'warploom'}", *flags]
-    if cuda.gpu_present():
-        has_xdist = capture([python, "-c", "import xdist"]).returncode == 0
-        arguments = [*arguments, "--require-gpu", *(["-n", "4"] if has_xdist else [])]
-    total += _judge("pytest", tally.pytest(python, arguments, _TIMEOUT_S))
+    total += _pytest(programs, python, *_PYTHON_TESTS, *flags)
     return total + _sanitize(programs, "memcheck") + _sanitize(programs, "racecheck")
 
 
-def build_and_run() -> Tally:
-    return _run(build.release(*_PROGRAMS) / "bin", python_env.ensure() / "python")
+def _check_host(programs: Path, python: Path, gpus: int) -> Tally:
+    """The tests of ranks with a GPU for each, and then the steps of docs/distributed.md's table."""
+    if not cuda.gpu_present():
+        raise DevError("--gpus checks the links between GPUs, and there is no GPU here")
+    os.environ["WARPLOOM_TEST_GPUS"] = str(gpus)
+    collectives: Command = [programs / "backend_test", "--gtest_filter=*PeersTest*cuda*"]
+    total = _judge("backend_test", tally.googletest(collectives, _TIMEOUT_S))
+    total += _pytest(programs, python, "tests/python/test_ranks.py")
+    for phase, batch, length in _HOST_STEPS:
+        flags = (
+            f"--quantization fp8 --kv-cache-dtype fp8 --tensor-parallel-size {gpus} "
+            f"--phase {phase} --batch {batch} --length {length}"
+        )
+        say(f"Llama-3.1-70B with {flags}")
+        command: Command = [programs / "warploom", "bench", "step", *_HOST_MODEL, *flags.split()]
+        total += Tally(failed=1) if status_of(command, _TIMEOUT_S) else Tally()
+    return total
 
 
-def run_prebuilt(programs: Path) -> Tally:
+def build_and_run(gpus: int | None = None) -> Tally:
+    programs, python = build.release(*_PROGRAMS) / "bin", python_env.ensure() / "python"
+    return _check_host(programs, python, gpus) if gpus else _run(programs, python)
+
+
+def run_prebuilt(programs: Path, gpus: int | None = None) -> Tally:
     """Installs and builds nothing: this Python must have pytest, torch and transformers."""
     for name in _PROGRAMS:
         if not (programs / name).is_file():
             raise DevError(
                 f"{programs} lacks {name}. Fill it with `./dev build --cuda --gpu-tests DIR`"
             )
-    return _run(programs, Path(sys.executable), "--installed")
+    python = Path(sys.executable)
+    return _check_host(programs, python, gpus) if gpus else _run(programs, python, "--installed")

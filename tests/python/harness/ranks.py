@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+import os
 import re
 from pathlib import Path
 
@@ -18,28 +19,30 @@ FLAGS = {
 }
 
 
-def _with_nccl():
+def _with_nccl(shared):
     """PyTorch's NCCL. It takes two ranks on one GPU only if they seem to be on two hosts."""
     [package] = importlib.util.find_spec("nvidia.nccl").submodule_search_locations
     settings = ["NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1", "NCCL_RAS_ENABLE=0"]
-    script = 'NCCL_HOSTID=$OMPI_COMM_WORLD_RANK LD_LIBRARY_PATH=$0:$LD_LIBRARY_PATH exec "$@"'
+    host = "NCCL_HOSTID=$OMPI_COMM_WORLD_RANK" if shared else ""
+    script = f'{host} LD_LIBRARY_PATH=$0:$LD_LIBRARY_PATH exec "$@"'
     return ["env", *settings, "sh", "-c", script, f"{package}/lib"]
 
 
 def layout(name, device="cpu"):
     """Server's `launcher` and flags for a name like "tp2-pp2-ep-n2", where n counts processes.
 
-    On a GPU, all ranks share the first card.
+    Unless WARPLOOM_TEST_GPUS gives each rank a GPU, they all share the first.
     """
+    ranks = math.prod(map(int, re.findall(r"p(\d+)", name)))
+    shared = ranks > int(os.environ.get("WARPLOOM_TEST_GPUS", "1"))
     launcher, flags, processes = [], ["--threads", 1], 1
     for word, count in re.findall(r"([a-z]+)(\d*)", name):
         if word == "n":
             processes = int(count)
-            launcher = [*MPIRUN, "-n", count, *(_with_nccl() if device == "cuda" else [])]
+            launcher = [*MPIRUN, "-n", count, *(_with_nccl(shared) if device == "cuda" else [])]
         else:
             flags += [FLAGS[word], *filter(None, [count])]
-    if device == "cuda":
-        ranks = math.prod(map(int, re.findall(r"p(\d+)", name)))
+    if device == "cuda" and shared:
         flags += ["--devices", ",".join(["0"] * (ranks // processes))]
     return launcher, flags
 
