@@ -6,10 +6,10 @@
 
 namespace warploom {
 
-void add_role_flags(CLI::App& command, RoleArguments& arguments, Handover& handover) {
+void add_role_flags(CLI::App& command, RoleArguments& arguments, EngineOptions& engine) {
   const TransferOptions defaults;
-  const auto set_role = [&handover](const std::string& role) {
-    handover = role == "prefill" ? Handover::kGives : Handover::kTakes;
+  const auto set_role = [&engine](const std::string& role) {
+    engine.handover = role == "prefill" ? Handover::kGives : Handover::kTakes;
   };
   CLI::Option* role =
       command
@@ -19,6 +19,8 @@ void add_role_flags(CLI::App& command, RoleArguments& arguments, Handover& hando
   command.add_option("--kv-port", arguments.port, "Port where a prefill server offers KV pages")
       ->check(CLI::Range(0, 65535).description(""))
       ->default_str(std::to_string(defaults.place.port));
+  command.add_flag("--kv-overlap", engine.gives_early,
+                   "Send each layer's KV pages while the prefill goes on");
   command
       .add_option("--kv-peers", arguments.peers,
                   "HOST:PORT of each prefill server that a decode server takes from, with commas")
@@ -31,12 +33,12 @@ void add_role_flags(CLI::App& command, RoleArguments& arguments, Handover& hando
       ->needs(role);
 }
 
-TransferOptions transfer_options(const RoleArguments& arguments, Handover handover,
+TransferOptions transfer_options(const RoleArguments& arguments, const EngineOptions& engine,
                                  const std::string& host) {
-  if (arguments.port && handover != Handover::kGives) {
-    throw InputError("--kv-port is only for --role prefill");
+  if ((arguments.port || engine.gives_early) && engine.handover != Handover::kGives) {
+    throw InputError("--kv-port and --kv-overlap are only for --role prefill");
   }
-  if (arguments.peers.empty() == (handover == Handover::kTakes)) {
+  if (arguments.peers.empty() == (engine.handover == Handover::kTakes)) {
     throw InputError("--role decode and --kv-peers need each other");
   }
   TransferOptions options;

@@ -16,10 +16,10 @@ struct RoleArguments {
   std::optional<double> timeout_seconds;
 };
 
-void add_role_flags(CLI::App& command, RoleArguments& arguments, Handover& handover);
+void add_role_flags(CLI::App& command, RoleArguments& arguments, EngineOptions& engine);
 
 // `host` is that of the HTTP server. Throws InputError for flags that do not suit the role.
-TransferOptions transfer_options(const RoleArguments& arguments, Handover handover,
+TransferOptions transfer_options(const RoleArguments& arguments, const EngineOptions& engine,
                                  const std::string& host);
 
 }  // namespace warploom

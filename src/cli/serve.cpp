@@ -75,8 +75,7 @@ void serve(const ServeArguments& arguments, bool as_tgi) {
     throw InputError("{} the model cannot change; give MODEL, without --enable-admin",
                      has_role ? "with --role" : "under mpirun");
   }
-  const TransferOptions transfer =
-      transfer_options(arguments.role, engine.handover, arguments.http.host);
+  const TransferOptions transfer = transfer_options(arguments.role, engine, arguments.http.host);
   HttpServer server(arguments.http);
   if (!server.is_local() && access.api_keys.empty()) {
     log(LogLevel::kWarning, "without --api-key, anyone who reaches {} can use it", server.url());
@@ -165,7 +164,7 @@ void add_serve_command(CLI::App& app) {
                      "The name that clients ask for, instead of MODEL");
   add_access_flags(command, arguments->access);
   add_limit_flags(command, *arguments);
-  add_role_flags(command, arguments->role, arguments->model.engine.handover);
+  add_role_flags(command, arguments->role, arguments->model.engine);
   add_tgi_flags(command);
   command.footer("The flags of TGI's launcher are accepted too.");
   command.callback([arguments, &command] {

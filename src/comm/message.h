@@ -19,7 +19,8 @@ Message pack_message(const Parts&... parts) {
   const auto put = [&]<typename T>(const T* values, size_t count) {
     static_assert(std::is_trivially_copyable_v<T>);
     const auto bytes = std::as_bytes(std::span(values, count));
-    message.insert(message.end(), bytes.begin(), bytes.end());
+    message.resize(message.size() + bytes.size());
+    std::ranges::copy(bytes, message.end() - std::ssize(bytes));
   };
   const auto put_part = [&](const auto& part) {
     if constexpr (requires { part.data(); }) {

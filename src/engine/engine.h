@@ -44,6 +44,7 @@ struct EngineOptions {
   std::vector<int> devices;  // The GPU of each of this process's ranks. By default, one each.
   Launch launch;  // With several processes, the first has the engine and the others follow it.
   Handover handover = Handover::kNone;
+  bool gives_early = false;  // Pages are claimed while they are still being computed.
   // May change the end tokens of the configs. Called once the weights have loaded.
   std::function<void(std::vector<TokenId>&)> correct_end_tokens;
 };

@@ -145,7 +145,7 @@ BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model
       .threads = options.threads.value_or(std::max(usable_cores() / host_ranks, 1)),
       .memory_fraction =
           device == Device::kCuda ? options.gpu_memory_utilization : 1.0 / host_ranks,
-      .reports_layers = options.handover == Handover::kGives};
+      .reports_layers = options.gives_early};
   if (options.kv_cache_tokens) {
     int& longest = planned.limits.sequence_tokens;
     longest = context_within(requested_pages(*options.kv_cache_tokens),

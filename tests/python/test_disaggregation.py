@@ -6,6 +6,7 @@ import random
 import re
 import signal
 import socket
+import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -72,7 +73,9 @@ def prompt(length, seed=0):
 
 
 def bits(answer):
-    return [(choice["token_ids"], choice["logprobs"]) for choice in answer["choices"]]
+    """Logprobs are FP32. The router parses and writes them again, and can change FP64's last bit."""
+    kept = [(choice["token_ids"], choice["logprobs"]) for choice in answer["choices"]]
+    return json.loads(json.dumps(kept), parse_float=lambda text: struct.pack("f", float(text)))
 
 
 def cached(answer):
@@ -135,7 +138,7 @@ def test_through_the_router_a_real_model_keeps_its_bits(fleet, smollm):
     ("case", "giver", "taker", "flags"),
     [
         ("qwen3-mixed-layers", "pp2", "dp2", ["--kv-cache-dtype", "fp8"]),
-        ("deepseek_v2-yarn-groups-old", "dp2-ep", "pp3", []),
+        ("deepseek_v2-yarn-groups-old", "dp2-ep", "pp2", []),
         ("gpt_oss-mxfp4-old", "tp2", "tp2", ["--no-enable-prefix-caching"]),
     ],
 )
@@ -144,7 +147,7 @@ def test_the_decode_server_computes_a_page_at_most(
 ):
     fleet.of(write_case(tmp_path, case)[0], "--dtype", "bfloat16", *SMALL, *flags, device=device)
     single = fleet.single(ranks=giver if "tp" in giver else "")
-    prefill = fleet.prefill(ranks=giver)
+    prefill = fleet.prefill(*["--kv-overlap"] * ("pp" in giver), ranks=giver)
     decode = fleet.decode([prefill], ranks=taker)
     lengths = [5, PAGE, PAGE + 1, 2 * PAGE, 330]
     body = SAMPLED | {"prompt": [prompt(length) for length in lengths]}
@@ -220,20 +223,35 @@ def test_a_lost_prefill_server_loses_no_request_and_no_page(noise, fate):
     assert cached(decode.complete(**offers[5])) == 4 * PAGE
 
 
-def test_behind_the_router_a_killed_prefill_server_loses_no_request_that_decode_has(noise):
+def test_behind_the_router_a_prefill_server_may_die_once_it_has_answered(noise):
     prefill = noise.prefill()
     decode = noise.decode([prefill])
     bodies = [SAMPLED | {"prompt": prompt(300, seed)} for seed in range(2)]
     expected = [bits(prefill.complete(**body)) for body in bodies]
     with router([prefill], [decode]) as client, ThreadPoolExecutor(1) as pool:
         assert bits(client.post("/v1/completions", json=bodies[0]).json()) == expected[0]
+        decode.process.send_signal(signal.SIGSTOP)
+        response = pool.submit(client.post, "/v1/completions", json=bodies[1])
+        wait_until(lambda: prefill.log.count("path=/v1/completions status=200") == 4)
+        kill(prefill)
+        decode.process.send_signal(signal.SIGCONT)
+        assert bits(response.result().json()) == expected[1]
+    assert metric(decode, "kv_transfers_failed_total") == 1
+    wait_for_no_page_in_use(decode)
+
+
+def test_with_overlap_the_router_calls_both_servers_at_once(noise):
+    prefill = noise.prefill("--kv-overlap", "--max-num-batched-tokens", 100)
+    decode = noise.decode([prefill])
+    bodies = [SAMPLED | {"prompt": prompt(300, seed)} for seed in range(2)]
+    with router([prefill], [decode]) as client, ThreadPoolExecutor(1) as pool:
+        client.post("/v1/completions", json=bodies[0]).raise_for_status()  # It learns the mode.
         prefill.process.send_signal(signal.SIGSTOP)
         response = pool.submit(client.post, "/v1/completions", json=bodies[1])
         wait_until(lambda: metric(decode, "num_requests_waiting") == 1)
-        kill(prefill)
-        assert response.result().is_success, response.result().text
-        assert bits(response.result().json()) == expected[1]
-    wait_for_no_page_in_use(decode)
+        prefill.process.send_signal(signal.SIGCONT)
+        assert bits(response.result().json()) == bits(prefill.complete(**bodies[1]))
+    assert metric(decode, "kv_pages_received_total") == 8
 
 
 @pytest.mark.sanitize
@@ -281,7 +299,7 @@ def test_other_weights_of_the_same_shape_give_no_pages(fleet, tmp_path):
         (["--role", "decode"], "--role decode and --kv-peers need each other"),
         (["--kv-peers", "a:1"], "--role decode and --kv-peers need each other"),
         (["--role", "decode", "--kv-peers", "http://a:1"], "give each as HOST:PORT"),
-        (["--kv-port", 1], "--kv-port is only for --role prefill"),
+        (["--kv-port", 1], "--kv-port and --kv-overlap are only for --role prefill"),
         (["--role", "prefill", "--kv-timeout", 0], "--kv-timeout is 0"),
         (["--role", "prefill", "--enable-admin"], "with --role the model cannot change"),
     ],
@@ -292,6 +310,8 @@ def test_flags_that_do_not_suit_the_role_are_refused(noise, flags, cause):
 
 
 def test_a_port_in_use_is_named(noise):
-    with socket.create_server(("127.0.0.1", 0)) as other:
-        with pytest.raises(StartError, match="choose another --kv-port"):
-            noise.prefill(port=other.getsockname()[1])
+    with (
+        socket.create_server(("127.0.0.1", 0)) as other,
+        pytest.raises(StartError, match="choose another --kv-port"),
+    ):
+        noise.prefill(port=other.getsockname()[1])

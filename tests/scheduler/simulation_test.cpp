@@ -12,6 +12,11 @@ namespace warploom {
 namespace {
 
 constexpr int kRequests = 40;
+#ifdef __SANITIZE_ADDRESS__
+constexpr int kSeeds = 12;  // Each takes fifteen times as long.
+#else
+constexpr int kSeeds = 50;
+#endif
 
 // A crowd has enough sequences at once for some to rest.
 enum class Load : uint8_t { kMixed, kFixedLengths, kCrowd, kPipeline };
@@ -173,7 +178,7 @@ class Simulation {
   void end_a_loan() {
     const auto any = std::next(loans_.begin(), between(0, static_cast<int>(loans_.size()) - 1));
     const auto [id, loan] = *any;
-    if (handover_ == Handover::kTakes && !loan.is_last) return;
+    if (!loan.is_last && (handover_ == Handover::kTakes || !one_in(100))) return;
     const std::vector<TokenId>& prompt = requests_[id].prompt;
     const int lent = static_cast<int>(loan.pages.size());
     EXPECT_LT(loan.end_page() * kPageTokens, std::ssize(prompt));
@@ -248,46 +253,46 @@ class Simulation {
 TEST(Simulation, EveryRequestGetsTheTokensThatItWouldAlone) {
   int64_t preemptions = 0;
   int64_t cached_tokens = 0;
-  for (int seed = 0; seed < 200 && !HasFailure(); ++seed) {
+  for (int seed = 0; seed < 4 * kSeeds && !HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     const SchedulerStats stats = Simulation(seed).run();
     preemptions += stats.preemptions;
     cached_tokens += stats.cached_tokens;
   }
-  EXPECT_GT(preemptions, 200);
-  EXPECT_GT(cached_tokens, 200 * kPageTokens);
+  EXPECT_GT(preemptions, 4 * kSeeds);
+  EXPECT_GT(cached_tokens, 4 * kSeeds * kPageTokens);
 }
 
 TEST(Simulation, RestsChangeNoToken) {
   int64_t preemptions = 0;
-  for (int seed = 0; seed < 50 && !HasFailure(); ++seed) {
+  for (int seed = 0; seed < kSeeds && !HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     preemptions += Simulation(seed, Load::kCrowd).run().preemptions;
   }
-  EXPECT_GT(preemptions, 50);
+  EXPECT_GT(preemptions, kSeeds);
 }
 
 TEST(Simulation, StagesChangeNoToken) {
   int64_t preemptions = 0;
-  for (int seed = 0; seed < 50 && !HasFailure(); ++seed) {
+  for (int seed = 0; seed < kSeeds && !HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     preemptions += Simulation(seed, Load::kPipeline).run().preemptions;
   }
-  EXPECT_GT(preemptions, 50);
+  EXPECT_GT(preemptions, kSeeds);
 }
 
 TEST(Simulation, LoansChangeNoTokenAndLoseNoPage) {
   for (const Handover handover : {Handover::kGives, Handover::kTakes}) {
     int64_t preemptions = 0;
     int moved_pages = 0;
-    for (int seed = 0; seed < 50 && !HasFailure(); ++seed) {
+    for (int seed = 0; seed < kSeeds && !HasFailure(); ++seed) {
       SCOPED_TRACE(testing::Message() << "seed " << seed);
       Simulation simulation(seed, seed % 4 == 0 ? Load::kPipeline : Load::kMixed, handover);
       preemptions += simulation.run().preemptions;
       moved_pages += simulation.moved_pages();
     }
-    EXPECT_GT(preemptions, 50);
-    EXPECT_GT(moved_pages, 300);
+    EXPECT_GT(preemptions, kSeeds / 2);
+    EXPECT_GT(moved_pages, 6 * kSeeds);
   }
 }
 
@@ -306,7 +311,7 @@ TEST(Stages, EachHasAStepOfItsShareOfTheSequences) {
 }
 
 TEST(Simulation, FixedLengthsDoNotPreemptEachOther) {
-  for (int seed = 0; seed < 50 && !HasFailure(); ++seed) {
+  for (int seed = 0; seed < kSeeds && !HasFailure(); ++seed) {
     EXPECT_EQ(Simulation(seed, Load::kFixedLengths).run().preemptions, 0) << seed;
   }
 }

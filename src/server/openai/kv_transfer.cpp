@@ -20,8 +20,8 @@ void add_kv_transfer(const Generation& generation, JsonText& answer) {
                                       {"do_remote_decode", false},
                                       {"remote_engine_id", *generation.giver},
                                       {"remote_host", model.transfer->place().host},
-                                      {"remote_port", model.transfer->place().port},
-                                      {"transfer_mode", "push"}});
+                                      {"remote_port", model.transfer->place().port}});
+  if (model.source.engine.gives_early) params.add("transfer_mode", "push");
   answer.add("kv_transfer_params", params);
 }
 
