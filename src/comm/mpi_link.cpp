@@ -187,7 +187,7 @@ class MpiLink::Courier {
     for (; !receiving_.empty() && is_done(receiving_.front()); receiving_.pop_front()) {
       auto& [process, tag, message, request] = receiving_.front();
       if (tag == kFarewellTag) watches_ = false;
-      if (tag == kFailureTag) end(MessageReader(std::move(message)).next<std::string>());
+      if (tag == kFailureTag) end(MessageReader(message).next<std::string>());
       if (tag >= kBeatTag) continue;
       deliver_(address_of(tag), std::move(message));
       moves = true;

@@ -50,6 +50,8 @@ RequestId Engine::submit(Request request, EventSink sink) {
 
 void Engine::cancel(RequestId id) { parts_->loop.cancel(id); }
 
+std::chrono::steady_clock::duration Engine::stuck_for() const { return parts_->loop.stuck_for(); }
+
 WholeCache& Engine::cache() { return parts_->cache.value(); }
 
 void Engine::end_loan(const LoanEnd& end) { parts_->loop.end_loan(end); }

@@ -102,6 +102,8 @@ class Engine {
   // Only with EngineOptions::handover: for the one thread that borrows pages.
   WholeCache& cache();
   void end_loan(const LoanEnd& end);
+  // For how long a replica has had requests of which none can run until a loan ends, and none has.
+  std::chrono::steady_clock::duration stuck_for() const;
 
  private:
   struct Parts;

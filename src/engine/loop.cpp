@@ -31,11 +31,6 @@ std::deque<Scheduler> make_schedulers(SchedulerOptions options, int count) {
   return schedulers;
 }
 
-// The time that it waits for a borrower is no sign of a stall.
-bool should_progress(const Scheduler& scheduler) {
-  return scheduler.steps_in_flight() > 0 || (!scheduler.idle() && !scheduler.lends_pages());
-}
-
 }  // namespace
 
 Loop::Loop(const SchedulerOptions& options, Worker worker)
@@ -44,6 +39,7 @@ Loop::Loop(const SchedulerOptions& options, Worker worker)
       schedulers_(make_schedulers(options, worker_.replicas)),
       later_masks_(worker_.replicas),
       progress_(worker_.replicas),
+      is_stuck_(worker_.replicas),
       mask_threads_(mask_threads(),
                     [this](int index) {
                       schedulers_[masked_replica_].fill_mask(
@@ -106,6 +102,11 @@ std::chrono::steady_clock::duration Loop::stalled_for() const {
   return busy_since_ ? Clock::now() - *busy_since_ : Clock::duration::zero();
 }
 
+std::chrono::steady_clock::duration Loop::stuck_for() const {
+  const std::scoped_lock lock(mutex_);
+  return stuck_since_ ? Clock::now() - *stuck_since_ : Clock::duration::zero();
+}
+
 void Loop::run() {
   try {
     while (take_mail()) advance();
@@ -130,8 +131,8 @@ bool Loop::take_mail() {
   {
     std::unique_lock lock(mutex_);
     has_mail_.wait(lock, [&] {
-      return stopping_ || !(idle() || awaits_loans_) || !arrivals_.empty() ||
-             !cancellations_.empty() || !loan_ends_.empty();
+      return stopping_ || has_work() || !arrivals_.empty() || !cancellations_.empty() ||
+             !loan_ends_.empty();
     });
     if (stopping_) return false;
     arrivals.swap(arrivals_);
@@ -144,11 +145,11 @@ bool Loop::take_mail() {
   for (Arrival& arrival : arrivals) {
     Request& request = arrival.submission.request;
     const int replica = receivers_[arrival.id].replica = choose_replica(schedulers_, request);
-    if (!should_progress(schedulers_[replica])) progress_[replica] = Clock::now();
+    if (schedulers_[replica].idle()) progress_[replica] = Clock::now();
     schedulers_[replica].add(arrival.id, std::move(request));
   }
   for (const auto [replica, id, written_pages] : loan_ends) {
-    if (!should_progress(schedulers_[replica])) progress_[replica] = Clock::now();
+    set_stuck(replica, false);
     schedulers_[replica].end_loan(id, written_pages);
   }
   std::vector<RequestEvent> cancelled;
@@ -164,7 +165,19 @@ bool Loop::take_mail() {
   return true;
 }
 
-bool Loop::idle() const { return std::ranges::all_of(schedulers_, &Scheduler::idle); }
+bool Loop::has_work() const {
+  for (int replica = 0; replica < worker_.replicas; ++replica) {
+    if (!schedulers_[replica].idle() && !is_stuck_[replica]) return true;
+  }
+  return has_steps_in_flight();
+}
+
+void Loop::set_stuck(int replica, bool is_stuck) {
+  if (is_stuck_[replica] == is_stuck) return;
+  is_stuck_[replica] = is_stuck;
+  progress_[replica] = Clock::now();
+  publish_stats();
+}
 
 bool Loop::has_steps_in_flight() const {
   return std::ranges::any_of(schedulers_, [](const auto& it) { return it.steps_in_flight() > 0; });
@@ -174,13 +187,9 @@ bool Loop::has_steps_in_flight() const {
 void Loop::advance() {
   while (submit_steps()) {
   }
-  awaits_loans_ = !idle() && !has_steps_in_flight();
-  if (has_steps_in_flight()) return retire_step();
-  if (!awaits_loans_) return;
-  if (std::ranges::none_of(schedulers_, &Scheduler::lends_pages)) {
-    throw Error("requests wait, but no step can be planned");
-  }
-  publish_stats();
+  if (!has_work()) return publish_stats();
+  if (!has_steps_in_flight()) throw Error("requests wait, but no step can be planned");
+  retire_step();
 }
 
 // One for each replica that has room and work. Returns whether there was any.
@@ -192,7 +201,10 @@ bool Loop::submit_steps() {
   std::vector<int> without_step;
   for (int replica = 0; replica < worker_.replicas; ++replica) {
     Scheduler& scheduler = schedulers_[replica];
-    if (const Step* step = has_room(scheduler) ? scheduler.plan() : nullptr) {
+    const bool plans = has_room(scheduler);
+    const Step* step = plans ? scheduler.plan() : nullptr;
+    if (plans) set_stuck(replica, step == nullptr && scheduler.awaits_loans());
+    if (step != nullptr) {
       submit_step(replica, *step);
     } else {
       without_step.push_back(replica);
@@ -201,7 +213,7 @@ bool Loop::submit_steps() {
   if (std::ssize(without_step) == worker_.replicas) return false;
   for (const int replica : without_step) {
     if (!worker_.in_lockstep) break;
-    if (!should_progress(schedulers_[replica])) progress_[replica] = Clock::now();
+    if (schedulers_[replica].idle()) progress_[replica] = Clock::now();
     submit_step(replica, schedulers_[replica].plan_nothing());
   }
   return true;
@@ -247,10 +259,12 @@ void Loop::publish_stats() {
   stats_ = stats;
   stats_.waiting += static_cast<int>(arrivals_.size());
   busy_since_.reset();
+  stuck_since_.reset();
   if (!arrivals_.empty()) busy_since_ = Clock::now();
   for (int replica = 0; replica < worker_.replicas; ++replica) {
-    if (!should_progress(schedulers_[replica])) continue;
-    busy_since_ = std::min(progress_[replica], busy_since_.value_or(progress_[replica]));
+    if (schedulers_[replica].idle()) continue;
+    auto& since = is_stuck_[replica] ? stuck_since_ : busy_since_;
+    since = std::min(progress_[replica], since.value_or(progress_[replica]));
   }
 }
 

@@ -33,6 +33,7 @@ class Loop {
   EngineStats stats() const;
   std::optional<std::string> failure() const;
   std::chrono::steady_clock::duration stalled_for() const;
+  std::chrono::steady_clock::duration stuck_for() const;
 
   void stop();  // Cancels what is unfinished, and waits for the worker and the thread.
 
@@ -52,7 +53,8 @@ class Loop {
 
   void run();
   bool take_mail();
-  bool idle() const;
+  bool has_work() const;
+  void set_stuck(int replica, bool is_stuck);
   bool has_steps_in_flight() const;
   void advance();
   bool submit_steps();
@@ -67,13 +69,13 @@ class Loop {
   // The thread's own.
   size_t mask_words_;
   Worker worker_;
-  std::deque<Scheduler> schedulers_;         // These three, for each replica.
+  std::deque<Scheduler> schedulers_;         // These four, for each replica.
   std::vector<int> later_masks_;             // Of the step after its oldest.
   std::vector<Clock::time_point> progress_;  // When it last ended a step, or got work.
+  std::vector<bool> is_stuck_;               // It awaits loans, since that time.
   std::unordered_map<RequestId, Receiver> receivers_;
   std::vector<MaskWord> masks_;
   int masked_replica_ = 0;
-  bool awaits_loans_ = false;  // No step can be planned until one ends.
   MaskThreads mask_threads_;  // They use its scheduler and masks_ from start_masks to finish_masks.
 
   // Shared. No sink is called or destroyed under the mutex.
@@ -86,7 +88,8 @@ class Loop {
   bool stopping_ = false;
   std::optional<std::string> failure_;
   EngineStats stats_;
-  std::optional<Clock::time_point> busy_since_;  // The oldest progress of a replica with work.
+  std::optional<Clock::time_point> busy_since_;   // The oldest progress of a replica with work,
+  std::optional<Clock::time_point> stuck_since_;  // and of one that is stuck.
 
   std::thread thread_;  // Last, so that it starts with everything else in place.
 };

@@ -39,9 +39,10 @@ void Scheduler::ask_for_pages(Sequence& sequence, int end) {
 
 // The samples of one prompt take its pages once, and then find them cached.
 bool Scheduler::twin_is_arriving(const Sequence& sequence) const {
-  return options_.prefix_caching && std::ranges::any_of(arriving_, [&](const Sequence& other) {
-           return other.tokens == sequence.tokens && other.cache_salt == sequence.cache_salt;
-         });
+  if (!sequence.borrower || !options_.prefix_caching) return false;
+  return std::ranges::any_of(arriving_, [&](const Sequence& other) {
+    return other.tokens == sequence.tokens && other.cache_salt == sequence.cache_salt;
+  });
 }
 
 // Returns whether others may join. They have their slots and pages, so only rows can be short.

@@ -140,13 +140,15 @@ void Scheduler::plan_waiting() {
   const int rows = options_.limits.rows - rota_.resting();
   if (!plan_arrived(rows) || waiting_.empty() || free_slots_.empty()) return;
   forecast_running();
-  while (!waiting_.empty() && !free_slots_.empty() && count(step_.tokens) < rows) {
-    Sequence& sequence = waiting_.front();
+  auto next = waiting_.begin();
+  while (next != waiting_.end() && !free_slots_.empty() && count(step_.tokens) < rows) {
+    const auto sequence = next++;
+    if (twin_is_arriving(*sequence)) continue;
     // Preempted with a result in flight: its last token, or its end, is not known yet.
-    if (sequence.steps_in_flight > 0 || twin_is_arriving(sequence) || !admit(sequence)) return;
-    if (sequence.arrival == Sequence::Arrival::kPending) {
-      arriving_.splice(arriving_.end(), waiting_, waiting_.begin());
-    } else if (!start(waiting_, waiting_.begin())) {
+    if (sequence->steps_in_flight > 0 || !admit(*sequence)) return;
+    if (sequence->arrival == Sequence::Arrival::kPending) {
+      arriving_.splice(arriving_.end(), waiting_, sequence);
+    } else if (!start(waiting_, sequence)) {
       return;
     }
   }

@@ -25,10 +25,9 @@
 //             stage.
 // Masks:      depend on the token before, so a step's are filled once it is the oldest in flight,
 //             or at once in a pipeline.
-// Loans:      a sequence that takes pages is admitted like any other, but then stands aside with
-// its
-//             slot and pages until the loan ends, and starts ahead of all that wait. Lent pages
-//             cannot be preempted, so even the oldest sequence may have to wait for a loan's end.
+// Loans:      a sequence that takes pages is admitted like any other, but then stands aside
+//             with its slot and pages until the loan ends, and starts ahead of all that wait. Lent
+//             pages cannot be preempted, so even the oldest sequence may have to wait for them.
 #pragma once
 
 #include <deque>
@@ -98,7 +97,8 @@ class Scheduler {
 
   int steps_in_flight() const { return static_cast<int>(in_flight_.size()); }
   bool idle() const { return sequences_.empty() && in_flight_.empty(); }
-  bool lends_pages() const { return !lent_.empty(); }
+  // After a null: whether there are requests, and none can run until a loan ends.
+  bool awaits_loans() const { return running_.empty() && !sequences_.empty() && !lent_.empty(); }
   SchedulerStats stats() const;
 
  private:

@@ -111,7 +111,7 @@ void add_transfer(Exposition& out, const TransferStats& stats) {
     out.add("counter", {"warploom:kv_pages_received_total"}, stats.pages,
             "Pages received from prefill servers.");
     out.add("counter", {"warploom:kv_transfers_failed_total"}, stats.misses,
-            "Prompts of which some pages did not come, and were computed here.");
+            "Prompts of which some pages did not come.");
   }
 }
 

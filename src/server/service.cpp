@@ -163,8 +163,10 @@ void submit(const ServiceOptions& options, Books& books, const std::shared_ptr<E
 
 std::unique_ptr<Transfer> open_transfer(const ModelSource& source, Engine& engine) {
   if (source.engine.handover == Handover::kNone) return nullptr;
-  return std::make_unique<Transfer>(source.engine.handover, source.transfer, engine.cache(),
-                                    [&engine](const LoanEnd& end) { engine.end_loan(end); });
+  return std::make_unique<Transfer>(
+      source.transfer, Lender{source.engine.handover, source.engine.gives_early, engine.cache(),
+                              std::bind_front(&Engine::end_loan, &engine),
+                              std::bind_front(&Engine::stuck_for, &engine)});
 }
 
 }  // namespace

@@ -39,8 +39,10 @@ SocketAddress SocketAddress::of(const HostAndPort& place) {
   if (const int error = getaddrinfo(place.host.c_str(), port.c_str(), &wanted, &found)) {
     throw InputError("{} has no address: {}", place.host, gai_strerror(error));
   }
-  SocketAddress address{.bytes = found->ai_addrlen};
-  std::memcpy(&address.storage, found->ai_addr, found->ai_addrlen);
+  const addrinfo* chosen = found;
+  while (chosen->ai_family != AF_INET && chosen->ai_next != nullptr) chosen = chosen->ai_next;
+  SocketAddress address{.bytes = chosen->ai_addrlen};
+  std::memcpy(&address.storage, chosen->ai_addr, chosen->ai_addrlen);
   freeaddrinfo(found);
   return address;
 }

@@ -20,14 +20,15 @@ struct Offer {
   std::shared_ptr<const Errand> errand;
   int replica = 0;
   std::deque<Loan> unsent;
-  int end_page = 0;                               // Of all that was lent.
-  std::optional<Side::Clock::time_point> expiry;  // From the last loan on.
+  int end_page = 0;                                    // Of all that was lent.
+  std::optional<Side::Clock::time_point> whole_since;  // Its last loan.
   std::optional<Claim> claim;
   int layer = 0;       // How far the first of `unsent` has got:
   int sent_pages = 0;  // these of that layer.
 };
 
-// The router may call both servers at once.
+// Its offer may still be in the engine's mail, or on its way from a router that calls both servers
+// at once.
 struct EarlyClaim {
   Claim claim;
   Prompt prompt;
@@ -51,7 +52,9 @@ class Giver final : public Side {
       offer.claim = {link, header};
       return;
     }
-    early_.push_back({{link, header}, std::move(prompt), Clock::now() + kGrace});
+    early_.push_back({{link, header},
+                      std::move(prompt),
+                      Clock::now() + (means_.gives_early ? kGrace : Clock::duration())});
   }
 
   void on_close(LinkId link, const std::string& /*reason*/) override {
@@ -65,19 +68,23 @@ class Giver final : public Side {
     if (found == offers_.end()) return;
     Offer& offer = found->second;
     offer.end_page = loan.end_page();
-    if (loan.is_last) offer.expiry = Clock::now() + means_.timeout;
+    if (loan.is_last) offer.whole_since = Clock::now();
     offer.unsent.push_back(std::move(loan));
   }
 
   bool work() override {
     const Clock::time_point now = Clock::now();
-    for (; !early_.empty() && early_.front().deadline < now; early_.pop_front()) {
+    for (; !early_.empty() && early_.front().deadline <= now; early_.pop_front()) {
       cut_short(early_.front().claim, 0);
     }
+    // Offers that fill the cache while nobody claims any were abandoned, or their takers are full
+    // of requests that wait here. While some are claimed, waiting keeps prefill to decode's pace.
+    const bool must_yield = !offers_.empty() && means_.stuck_for() > kGrace;
+    const Clock::duration life = must_yield ? Clock::duration(kGrace) : means_.timeout;
     awaits_layers_ = false;
     end_offers([&](Offer& offer) {
       if (offer.claim) return serve(offer);
-      if (!offer.expiry || now < *offer.expiry) return false;
+      if (!offer.whole_since || now < *offer.whole_since + life) return false;
       ++means_.counts.misses;
       return true;
     });
@@ -113,8 +120,8 @@ class Giver final : public Side {
       if (!send_loan(offer, claim, offer.unsent.front())) return false;
     }
     if (std::max(offer.end_page, claim.asked.first_page) >= claim.asked.end_page) return true;
-    if (offer.expiry) cut_short(claim, offer.end_page);
-    return offer.expiry.has_value();
+    if (offer.whole_since) cut_short(claim, offer.end_page);
+    return offer.whole_since.has_value();
   }
 
   // Each layer goes as soon as the loan's step has passed it. Returns whether all have gone.

@@ -3,13 +3,11 @@
 
 #include <atomic>
 #include <chrono>
-#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
 
-#include "backend/whole_cache.h"
-#include "scheduler/loan.h"
+#include "transfer/lender.h"
 #include "transfer/network.h"
 
 namespace warploom {
@@ -32,11 +30,9 @@ class Side : public Network::Listener {
  public:
   using Clock = std::chrono::steady_clock;
 
-  struct Means {
-    WholeCache& cache;
+  struct Means : Lender {
     Network& network;
     TransferCounts& counts;
-    std::function<void(const LoanEnd&)> end_loan;
     std::string fingerprint;
     Clock::duration timeout;
   };

@@ -181,7 +181,7 @@ class Taker final : public Side {
     means_.counts.pages += end.written_pages;
     if (const auto missing = std::ssize(pull.layers) - end.written_pages; missing > 0) {
       ++means_.counts.misses;
-      log(LogLevel::kWarning, "{} pages of a prompt are computed here: {}", missing,
+      log(LogLevel::kWarning, "{} pages of a prompt did not come: {}", missing,
           pull.failure.empty() ? "its prefill server does not have them" : pull.failure);
     }
     means_.end_loan(end);

@@ -88,17 +88,13 @@ struct Transfer::State {
   std::jthread thread;  // Last, so that it ends first.
 };
 
-Transfer::Transfer(Handover handover, const TransferOptions& options, WholeCache& cache,
-                   std::function<void(const LoanEnd&)> end_loan)
-    : state_(std::make_unique<State>(handover, options, cache)) {
+Transfer::Transfer(const TransferOptions& options, Lender lender)
+    : state_(std::make_unique<State>(lender.handover, options, lender.cache)) {
   State& state = *state_;
-  Side::Means means{cache,
-                    state.network,
-                    state.counts,
-                    std::move(end_loan),
-                    fmt::format("Warploom " WARPLOOM_VERSION " with {}", cache.fingerprint()),
+  std::string fingerprint = "Warploom " WARPLOOM_VERSION " with " + lender.cache.fingerprint();
+  Side::Means means{std::move(lender), state.network, state.counts, std::move(fingerprint),
                     state.timeout};
-  if (handover == Handover::kGives) {
+  if (state.handover == Handover::kGives) {
     state.place.port = state.network.listen(options.place);
     state.name = name_at(state.place);
     state.side = make_giver(std::move(means), state.name);

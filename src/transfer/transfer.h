@@ -2,14 +2,13 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
 
-#include "backend/whole_cache.h"
 #include "scheduler/request.h"
 #include "transfer/address.h"
+#include "transfer/lender.h"
 
 namespace warploom {
 
@@ -29,10 +28,8 @@ struct TransferStats {
 // Any thread may call any method.
 class Transfer {
  public:
-  // Throws InputError without UCX, or if it cannot listen. `cache` must outlive it. Loans that are
-  // open at its end are not ended.
-  Transfer(Handover handover, const TransferOptions& options, WholeCache& cache,
-           std::function<void(const LoanEnd&)> end_loan);
+  // Throws InputError without UCX, or if it cannot listen. It ends no loan when it is destroyed.
+  Transfer(const TransferOptions& options, Lender lender);
   ~Transfer();
   Transfer(const Transfer&) = delete;
   Transfer& operator=(const Transfer&) = delete;

@@ -42,9 +42,10 @@ struct Ucx {
                      kLibrary, symbol);
   }
 
-  // NOLINTNEXTLINE(bugprone-macro-parentheses)
+  // NOLINTBEGIN(bugprone-macro-parentheses)
 #define WARPLOOM_FIND_UCX(call) \
   decltype(&::call) call = reinterpret_cast<decltype(&::call)>(find(#call));
+  // NOLINTEND(bugprone-macro-parentheses)
   WARPLOOM_UCX_CALLS(WARPLOOM_FIND_UCX)
 #undef WARPLOOM_FIND_UCX
 

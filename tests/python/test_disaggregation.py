@@ -73,7 +73,7 @@ def prompt(length, seed=0):
 
 
 def bits(answer):
-    """Logprobs are FP32. The router parses and writes them again, and can change FP64's last bit."""
+    """Logprobs are FP32. The router writes them again, and can change FP64's last bit."""
     kept = [(choice["token_ids"], choice["logprobs"]) for choice in answer["choices"]]
     return json.loads(json.dumps(kept), parse_float=lambda text: struct.pack("f", float(text)))
 
@@ -124,6 +124,11 @@ def test_through_the_router_a_real_model_keeps_its_bits(fleet, smollm):
         chunks = [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
         streamed = "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
         assert streamed == single.post(path, body).json()["choices"][0]["message"]["content"]
+
+        body = SAMPLED | {"model": "smollm", "prompt": "Hi there", "prompt_logprobs": 0}
+        ours, theirs = (it.post("/v1/completions", json=body).json() for it in (client, single))
+        assert bits(ours) == bits(theirs)
+        assert len(ours["choices"][0]["prompt_logprobs"]) == 2
 
         body = {"model": "smollm", "input": "Hi. " * 80, "temperature": 0, "max_output_tokens": 4}
         ours, theirs = (it.post("/v1/responses", json=body).json() for it in (client, single))
@@ -195,6 +200,32 @@ def test_unclaimed_pages_expire_and_make_room(noise):
     assert metric(prefill, "kv_offers_expired_total") == 3
     assert bits(decode.complete(**offers[0])) == bits(prefill.complete(**bodies[0]))
     assert "its prefill server does not have them" in decode.log
+
+
+def test_abandoned_offers_yield_to_a_prompt_that_needs_their_room(noise):
+    prefill = noise.prefill("--kv-timeout", 3600, "--kv-cache-tokens", 512, "--stall-timeout", 1)
+    offer(prefill, {"prompt": prompt(400)})
+    with ThreadPoolExecutor(1) as pool:
+        second = pool.submit(offer, prefill, {"prompt": prompt(400, 1)})
+        wait_until(lambda: prefill.get("/health").raise_for_status() and second.done())
+    assert metric(prefill, "kv_offers_expired_total") == 1
+    assert cached(noise.decode([prefill]).complete(**second.result())) == 6 * PAGE
+
+
+def test_samples_that_wait_for_their_prompt_hold_up_no_other_request(noise):
+    prefill = noise.prefill()
+    decode = noise.decode([prefill], "--kv-timeout", 3600)
+    assert cached(decode.complete(**offer(prefill, {"prompt": prompt(100)}))) == PAGE
+    samples = offer(prefill, {"prompt": prompt(200), "n": 2})
+    prefill.process.send_signal(signal.SIGSTOP)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(decode.complete, **samples)
+        try:
+            wait_until(lambda: metric(decode, "num_requests_waiting") == 2)
+            decode.complete(prompt=prompt(5))
+        finally:
+            prefill.process.send_signal(signal.SIGCONT)
+        assert cached(waiting.result()) == 3 * PAGE
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])

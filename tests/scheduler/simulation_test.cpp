@@ -50,7 +50,7 @@ class Simulation {
         give_masks_if_due();
       }
       if (scheduler_.idle()) continue;
-      if (scheduler_.steps_in_flight() == 0 && scheduler_.lends_pages()) {
+      if (scheduler_.steps_in_flight() == 0 && scheduler_.awaits_loans()) {
         end_a_loan();
         continue;
       }
@@ -59,7 +59,7 @@ class Simulation {
       for (const auto& [id, event] : scheduler_.retire(device_.wait())) note(id, event);
       if (one_in(300)) cancel_one();
       give_masks_if_due();
-      if (scheduler_.lends_pages()) steps_since_oldest_advanced_ = 0;
+      if (!loans_.empty()) steps_since_oldest_advanced_ = 0;
       EXPECT_LE(++steps_since_oldest_advanced_, options_.limits.sequence_tokens + steps_in_flight_)
           << "the oldest request starves";
       if (testing::Test::HasFailure()) return {};

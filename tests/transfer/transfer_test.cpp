@@ -36,7 +36,7 @@ void wait_until(const auto& condition) {
 // Caches laid out as a GPU's, in which a byte tells where in a prompt's pages it belongs.
 class Server {
  public:
-  Server(Handover handover, TransferOptions options, Parallelism parallelism = {},
+  Server(Handover handover, const TransferOptions& options, Parallelism parallelism = {},
          const std::string& contents = "a model") {
     std::vector<std::unique_ptr<CachePort>> ports;
     for (int index = 0; index < parallelism.ranks(); ++index) {
@@ -53,10 +53,12 @@ class Server {
       ports.push_back(std::make_unique<cpu::HostCachePort>(memory, rank.passed));
     }
     cache_.emplace(std::move(ports), parallelism, kLayers, kHeads, contents);
-    transfer.emplace(handover, options, *cache_, [this](const LoanEnd& end) {
+    const auto end_loan = [this](const LoanEnd& end) {
       const std::scoped_lock lock(mutex_);
       ended_[end.id] = end.written_pages;
-    });
+    };
+    transfer.emplace(
+        options, Lender{handover, true, *cache_, end_loan, [] { return std::chrono::seconds(0); }});
   }
 
   // Of the first step.

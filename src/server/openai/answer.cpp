@@ -27,6 +27,8 @@ class Answer {
       : exchange_(call.exchange),
         shape_(std::move(shape)),
         logprobs_(logprobs),
+        // The router would put their count of entries before the decode server's own logprobs.
+        scores_prompt_(logprobs.of_prompt() && !offers_pages(generation)),
         samples_(generation.options.samples),
         stop_tokens_(generation.requests.front().stop_tokens),
         stream_(call.body["stream"].boolean(false)),
@@ -115,7 +117,7 @@ class Answer {
 
   void add_prompt(JsonText& to, size_t index, const ReplyPiece& first_piece) const {
     if (!prompt_ids_.empty()) to.add("prompt_token_ids", prompt_ids_[index / samples_]);
-    if (logprobs_.of_prompt()) {
+    if (scores_prompt_) {
       to.add("prompt_logprobs", logprobs_.prompt_entries(first_piece.prompt));
     }
   }
@@ -139,6 +141,7 @@ class Answer {
   std::shared_ptr<Exchange> exchange_;
   AnswerShape shape_;
   Logprobs logprobs_;
+  bool scores_prompt_;
   size_t samples_;
   std::vector<TokenId> stop_tokens_;
   bool stream_;

@@ -12,10 +12,14 @@ void read_kv_transfer(const Call& call, Generation& generation) {
   generation.giver = gives ? call.model->transfer->name() : params["remote_engine_id"].string();
 }
 
+bool offers_pages(const Generation& generation) {
+  return generation.giver && generation.model->source.engine.handover == Handover::kGives;
+}
+
 // "push" has the router call both servers at once from then on, provided that there is an address.
 void add_kv_transfer(const Generation& generation, JsonText& answer) {
   const ServedModel& model = *generation.model;
-  if (!generation.giver || model.source.engine.handover != Handover::kGives) return;
+  if (!offers_pages(generation)) return;
   JsonText params = JsonText::object({{"do_remote_prefill", true},
                                       {"do_remote_decode", false},
                                       {"remote_engine_id", *generation.giver},
