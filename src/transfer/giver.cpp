@@ -6,10 +6,18 @@
 #include <optional>
 #include <utility>
 
+#include "base/digest.h"
 #include "transfer/side.h"
 
 namespace warploom {
 namespace {
+
+constexpr size_t kRememberedOffers = 4096;
+
+uint64_t digest_of(const Prompt& prompt) {
+  return warploom::digest_of(std::as_bytes(std::span(prompt.tokens)),
+                             warploom::digest_of(std::as_bytes(std::span(prompt.salt))));
+}
 
 struct Claim {
   LinkId link = 0;
@@ -52,6 +60,11 @@ class Giver final : public Side {
       offer.claim = {link, header};
       return;
     }
+    // To let it wait would idle its taker, whose queue would then make more offers expire.
+    if (const auto late = std::ranges::find(expired_, digest_of(prompt)); late != expired_.end()) {
+      expired_.erase(late);
+      return cut_short({link, header}, 0);
+    }
     early_.push_back({{link, header},
                       std::move(prompt),
                       Clock::now() + (means_.gives_early ? kGrace : Clock::duration())});
@@ -86,6 +99,8 @@ class Giver final : public Side {
       if (offer.claim) return serve(offer);
       if (!offer.whole_since || now < *offer.whole_since + life) return false;
       ++means_.counts.misses;
+      if (expired_.size() == kRememberedOffers) expired_.pop_front();
+      if (means_.gives_early) expired_.push_back(digest_of(offer.errand->prompt));
       return true;
     });
     return awaits_layers_;
@@ -160,6 +175,7 @@ class Giver final : public Side {
   std::string name_;
   std::map<RequestId, Offer> offers_;  // The oldest first.
   std::list<EarlyClaim> early_;        // Likewise.
+  std::deque<uint64_t> expired_;       // The digests of offers that a late claim may still ask for.
   bool awaits_layers_ = false;
 };
 

@@ -257,6 +257,23 @@ TEST_F(TransferTest, GivesNoPagesOfAnotherPromptOrSaltAndLetsTheOfferExpire) {
   EXPECT_EQ(giver_->transfer->stats().misses, 1);
 }
 
+// Unlike an early claim, it does not get the offer that follows it.
+TEST_F(TransferTest, RefusesALateClaimAtOnce) {
+  start_giver({}, 0.5);
+  start_taker();
+  giver_->pass_layers(kLayers);
+  offer(1);
+  giver_->await_end(1);
+  take(2);
+  ++request_.prompt[0];
+  offer(3);
+  take(4, 9);
+  giver_->await_end(3);  // So the first claim has arrived.
+  --request_.prompt[0];
+  offer(5);
+  EXPECT_EQ(taker_->await_end(2), 0);
+}
+
 TEST_F(TransferTest, TakesNoPagesOfAnotherModel) {
   start_giver();
   start_taker({}, 60, "another model");
