@@ -12,11 +12,6 @@ namespace warploom {
 namespace {
 
 constexpr int kRequests = 40;
-#ifdef __SANITIZE_ADDRESS__
-constexpr int kSeeds = 12;  // Each takes fifteen times as long.
-#else
-constexpr int kSeeds = 50;
-#endif
 
 // A crowd has enough sequences at once for some to rest.
 enum class Load : uint8_t { kMixed, kFixedLengths, kCrowd, kPipeline };
@@ -253,46 +248,46 @@ class Simulation {
 TEST(Simulation, EveryRequestGetsTheTokensThatItWouldAlone) {
   int64_t preemptions = 0;
   int64_t cached_tokens = 0;
-  for (int seed = 0; seed < 4 * kSeeds && !HasFailure(); ++seed) {
+  for (int seed = 0; seed < 200 && !HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     const SchedulerStats stats = Simulation(seed).run();
     preemptions += stats.preemptions;
     cached_tokens += stats.cached_tokens;
   }
-  EXPECT_GT(preemptions, 4 * kSeeds);
-  EXPECT_GT(cached_tokens, 4 * kSeeds * kPageTokens);
+  EXPECT_GT(preemptions, 200);
+  EXPECT_GT(cached_tokens, 200 * kPageTokens);
 }
 
 TEST(Simulation, RestsChangeNoToken) {
   int64_t preemptions = 0;
-  for (int seed = 0; seed < kSeeds && !HasFailure(); ++seed) {
+  for (int seed = 0; seed < 50 && !HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     preemptions += Simulation(seed, Load::kCrowd).run().preemptions;
   }
-  EXPECT_GT(preemptions, kSeeds);
+  EXPECT_GT(preemptions, 50);
 }
 
 TEST(Simulation, StagesChangeNoToken) {
   int64_t preemptions = 0;
-  for (int seed = 0; seed < kSeeds && !HasFailure(); ++seed) {
+  for (int seed = 0; seed < 50 && !HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     preemptions += Simulation(seed, Load::kPipeline).run().preemptions;
   }
-  EXPECT_GT(preemptions, kSeeds);
+  EXPECT_GT(preemptions, 50);
 }
 
 TEST(Simulation, LoansChangeNoTokenAndLoseNoPage) {
   for (const Handover handover : {Handover::kGives, Handover::kTakes}) {
     int64_t preemptions = 0;
     int moved_pages = 0;
-    for (int seed = 0; seed < kSeeds && !HasFailure(); ++seed) {
+    for (int seed = 0; seed < 50 && !HasFailure(); ++seed) {
       SCOPED_TRACE(testing::Message() << "seed " << seed);
       Simulation simulation(seed, seed % 4 == 0 ? Load::kPipeline : Load::kMixed, handover);
       preemptions += simulation.run().preemptions;
       moved_pages += simulation.moved_pages();
     }
-    EXPECT_GT(preemptions, kSeeds / 2);
-    EXPECT_GT(moved_pages, 6 * kSeeds);
+    EXPECT_GT(preemptions, 25);
+    EXPECT_GT(moved_pages, 300);
   }
 }
 
@@ -311,7 +306,7 @@ TEST(Stages, EachHasAStepOfItsShareOfTheSequences) {
 }
 
 TEST(Simulation, FixedLengthsDoNotPreemptEachOther) {
-  for (int seed = 0; seed < kSeeds && !HasFailure(); ++seed) {
+  for (int seed = 0; seed < 50 && !HasFailure(); ++seed) {
     EXPECT_EQ(Simulation(seed, Load::kFixedLengths).run().preemptions, 0) << seed;
   }
 }
