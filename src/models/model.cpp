@@ -132,7 +132,7 @@ struct Model::Opened {
   ModelSpec spec;
   std::shared_ptr<const Checkpoint> checkpoint;
   ModelInfo info;
-  uint64_t config_digest;
+  fs::path folder;
 };
 
 Model::Model(const fs::path& folder, bool random_weights) {
@@ -162,7 +162,7 @@ Model::Model(const fs::path& folder, bool random_weights) {
   }
   opened_ = std::make_unique<Opened>(
       Opened{std::move(spec), std::make_shared<const Checkpoint>(std::move(checkpoint)),
-             std::move(info), digest_of(MappedFile(folder / "config.json").bytes())});
+             std::move(info), folder});
 }
 
 Model::Model(std::unique_ptr<Opened> opened) : opened_(std::move(opened)) {}
@@ -171,17 +171,20 @@ Model::~Model() = default;
 
 const ModelInfo& Model::info() const { return opened_->info; }
 
-uint64_t Model::digest() const { return opened_->config_digest ^ opened_->checkpoint->digest(); }
+uint64_t Model::digest() const {
+  const MappedFile config(opened_->folder / "config.json");
+  return digest_of(config.bytes()) ^ opened_->checkpoint->digest();
+}
 
 void Model::check(const Parallelism& parallelism) const {
   check_parallelism(opened_->spec, parallelism);
 }
 
 Model Model::shard(const Peers& peers) const {
-  const auto& [spec, checkpoint, info, config_digest] = *opened_;
+  const auto& [spec, checkpoint, info, folder] = *opened_;
   const int mlp_unit = info.float8_parameters > 0 ? kFloat8Block : kMxBlock;
-  auto own = std::make_unique<Opened>(
-      Opened{shard_of(spec, peers, mlp_unit), checkpoint, info, config_digest});
+  auto own =
+      std::make_unique<Opened>(Opened{shard_of(spec, peers, mlp_unit), checkpoint, info, folder});
   measure(own->spec, *checkpoint, own->info);
   return Model(std::move(own));
 }
