@@ -60,12 +60,8 @@ def noise(fleet, tmp_path):
     return fleet.of(write_config(tmp_path, num_hidden_layers=2), "--random-weights")
 
 
-def metric(server, name):
-    return float(re.search(rf"^\w+:{name}\S* (\S+)$", server.get("/metrics").text, re.M)[1])
-
-
 def wait_for_no_page_in_use(*servers):
-    wait_until(lambda: all(metric(server, "kv_cache_usage_perc") == 0 for server in servers))
+    wait_until(lambda: all(server.metric("vllm:kv_cache_usage_perc") == 0 for server in servers))
 
 
 def prompt(length, seed=0):
@@ -115,7 +111,7 @@ def test_through_the_router_a_real_model_keeps_its_bits(fleet, smollm):
         answers = [send(calls[0]), *pool.map(send, calls[1:])]
         assert [bits(answer) for answer in answers] == [bits(answer) for answer in expected]
         lengths = [answer["usage"]["prompt_tokens"] for answer in expected]
-        received = [metric(decode, "kv_pages_received_total") for decode in decodes]
+        received = [decode.metric("warploom:kv_pages_received_total") for decode in decodes]
         assert sum(received) == sum((length - 1) // PAGE for length in lengths)
         assert min(received) > 0
 
@@ -133,9 +129,9 @@ def test_through_the_router_a_real_model_keeps_its_bits(fleet, smollm):
         body = {"model": "smollm", "input": "Hi. " * 80, "temperature": 0, "max_output_tokens": 4}
         ours, theirs = (it.post("/v1/responses", json=body).json() for it in (client, single))
         assert ours["output"][0]["content"] == theirs["output"][0]["content"]
-    assert [metric(decode, "kv_transfers_failed_total") for decode in decodes] == [0, 0]
-    taken = sum(metric(decode, "kv_pages_received_total") for decode in decodes)
-    assert metric(prefill, "kv_pages_sent_total") == taken > sum(received)
+    assert [decode.metric("warploom:kv_transfers_failed_total") for decode in decodes] == [0, 0]
+    taken = sum(decode.metric("warploom:kv_pages_received_total") for decode in decodes)
+    assert prefill.metric("warploom:kv_pages_sent_total") == taken > sum(received)
     wait_for_no_page_in_use(prefill, *decodes)
 
 
@@ -185,9 +181,9 @@ def test_pages_move_only_where_the_decode_server_lacks_them(noise):
     for body, received in (shorter, 3), (longer, 6), (longer, 6), (scored, 6):
         answer = decode.complete(**offer(prefill, body))
         assert bits(answer) == bits(prefill.complete(**body))
-        assert metric(decode, "kv_pages_received_total") == received
+        assert decode.metric("warploom:kv_pages_received_total") == received
         wait_for_no_page_in_use(prefill, decode)
-    assert metric(prefill, "kv_offers_expired_total") == 0
+    assert prefill.metric("warploom:kv_offers_expired_total") == 0
 
 
 @pytest.mark.sanitize
@@ -197,7 +193,7 @@ def test_unclaimed_pages_expire_and_make_room(noise):
     bodies = [SAMPLED | {"prompt": prompt(400, seed)} for seed in range(3)]
     offers = [offer(prefill, body) for body in bodies]  # The cache holds one at a time.
     wait_for_no_page_in_use(prefill)
-    assert metric(prefill, "kv_offers_expired_total") == 3
+    assert prefill.metric("warploom:kv_offers_expired_total") == 3
     assert bits(decode.complete(**offers[0])) == bits(prefill.complete(**bodies[0]))
     assert "its prefill server does not have them" in decode.log
 
@@ -208,7 +204,7 @@ def test_abandoned_offers_yield_to_a_prompt_that_needs_their_room(noise):
     with ThreadPoolExecutor(1) as pool:
         second = pool.submit(offer, prefill, {"prompt": prompt(400, 1)})
         wait_until(lambda: prefill.get("/health").raise_for_status() and second.done())
-    assert metric(prefill, "kv_offers_expired_total") == 1
+    assert prefill.metric("warploom:kv_offers_expired_total") == 1
     assert cached(noise.decode([prefill]).complete(**second.result())) == 6 * PAGE
 
 
@@ -221,7 +217,7 @@ def test_samples_that_wait_for_their_prompt_hold_up_no_other_request(noise):
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(decode.complete, **samples)
         try:
-            wait_until(lambda: metric(decode, "num_requests_waiting") == 2)
+            wait_until(lambda: decode.metric("vllm:num_requests_waiting") == 2)
             decode.complete(prompt=prompt(5))
         finally:
             prefill.process.send_signal(signal.SIGCONT)
@@ -241,12 +237,12 @@ def test_a_lost_prefill_server_loses_no_request_and_no_page(noise, fate):
     with ThreadPoolExecutor(3) as pool:
         waiting = pool.map(lambda body: bits(decode.complete(**body)), offers[1:4])
         if fate == signal.SIGKILL:
-            wait_until(lambda: metric(decode, "num_requests_waiting") == 3)
+            wait_until(lambda: decode.metric("vllm:num_requests_waiting") == 3)
             kill(prefill)
         assert list(waiting) == expected[1:4]
     kill(prefill)
     assert bits(decode.complete(**offers[4])) == expected[4]
-    assert metric(decode, "kv_transfers_failed_total") == 4
+    assert decode.metric("warploom:kv_transfers_failed_total") == 4
     wait_for_no_page_in_use(decode)
 
     again = noise.prefill(port=prefill.place.rpartition(":")[2])
@@ -267,7 +263,7 @@ def test_behind_the_router_a_prefill_server_may_die_once_it_has_answered(noise):
         kill(prefill)
         decode.process.send_signal(signal.SIGCONT)
         assert bits(response.result().json()) == expected[1]
-    assert metric(decode, "kv_transfers_failed_total") == 1
+    assert decode.metric("warploom:kv_transfers_failed_total") == 1
     wait_for_no_page_in_use(decode)
 
 
@@ -279,10 +275,10 @@ def test_with_overlap_the_router_calls_both_servers_at_once(noise):
         client.post("/v1/completions", json=bodies[0]).raise_for_status()  # It learns the mode.
         prefill.process.send_signal(signal.SIGSTOP)
         response = pool.submit(client.post, "/v1/completions", json=bodies[1])
-        wait_until(lambda: metric(decode, "num_requests_waiting") == 1)
+        wait_until(lambda: decode.metric("vllm:num_requests_waiting") == 1)
         prefill.process.send_signal(signal.SIGCONT)
         assert bits(response.result().json()) == bits(prefill.complete(**bodies[1]))
-    assert metric(decode, "kv_pages_received_total") == 8
+    assert decode.metric("warploom:kv_pages_received_total") == 8
 
 
 @pytest.mark.sanitize
@@ -292,7 +288,7 @@ def test_a_decode_server_takes_only_from_its_own_peers(noise):
     body = SAMPLED | {"prompt": prompt(200)}
     named = offer(other, body)
     assert bits(decode.complete(**named)) == bits(other.complete(**body))
-    assert metric(other, "kv_pages_sent_total") == 0
+    assert other.metric("warploom:kv_pages_sent_total") == 0
     assert "none of --kv-peers" in decode.log
 
     with socket.create_server(("127.0.0.1", 0)) as bait:

@@ -3,7 +3,6 @@
 import copy
 import functools
 import random
-import re
 
 import pytest
 import torch
@@ -245,11 +244,6 @@ def complete(server, prompts):
     return [(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in choices]
 
 
-def counter(server, name):
-    """Without prometheus_client, which the GPU's machine need not have."""
-    return float(re.search(rf"^vllm:{name}\S* (\S+)$", server.get("/metrics").text, re.M)[1])
-
-
 SAME_BITS_CASES = {
     "qwen3_moe": ("qwen3_moe-dense-between-old", None),
     "mixtral": ("mixtral-window-sharded", None),
@@ -281,7 +275,7 @@ def test_the_same_bits_however_a_request_is_served(warploom, tmp_path, device, n
     with serve("--max-num-batched-tokens", 24, "--kv-cache-tokens", 512) as server:
         for _ in range(2):  # In chunks, and then after a hit.
             assert complete(server, prompts[:1]) == alone[:1]
-        assert counter(server, "prefix_cache_hits_total") == 128
+        assert server.metric("vllm:prefix_cache_hits_total") == 128
         assert complete(server, [next_turn]) == next_turn_alone
         assert complete(server, prompts) == alone
-        assert counter(server, "num_preemptions_total") > 0
+        assert server.metric("vllm:num_preemptions_total") > 0

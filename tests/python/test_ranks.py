@@ -165,7 +165,7 @@ def test_the_same_bits_in_any_batch(warploom, tmp_path, ranks):
     tight = ["--max-num-batched-tokens", 24, "--kv-cache-tokens", 512]
     with serve(warploom, folder, ranks, *tight) as server:
         assert experts.complete(server, prompts()) == alone
-        assert experts.counter(server, "num_preemptions_total") > 0
+        assert server.metric("vllm:num_preemptions_total") > 0
 
 
 @pytest.mark.parametrize("ranks", ["pp2-n2", "dp3", "pp2-dp2-ep-n4"])

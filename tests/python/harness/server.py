@@ -105,6 +105,10 @@ class Server:
                 values[sample.name + (labels and f"{{{labels}}}")] = sample.value
         return values
 
+    def metric(self, name):
+        """One value, without prometheus_client, which the GPU's machine need not have."""
+        return float(re.search(rf"^{name}\S* (\S+)$", self.get("/metrics").text, re.M)[1])
+
     def complete(self, **body):
         response = self.post("/v1/completions", body)
         assert response.status_code == 200, response.text
