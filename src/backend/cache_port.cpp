@@ -15,7 +15,7 @@ void copy_on_host(const StridedCopy& runs) {
 
 StridedCopy CacheMemory::runs_of(const PageCopy& copy, size_t index) const {
   const size_t parts = format.parts;
-  const size_t bytes = kv_heads * format.part_bytes;
+  const size_t bytes = format.run_bytes();
   std::byte* cached = data + layer_stride * copy.layer + page_stride * copy.pages[index];
   std::byte* host = copy.host + index * parts * copy.stride;
   if (copy.way == PageCopy::Way::kToHost) return {host, copy.stride, cached, bytes, bytes, parts};

@@ -23,11 +23,14 @@ struct StridedCopy {
 
 void copy_on_host(const StridedCopy& runs);
 
-// One layer of a page is [parts, kv heads, part_bytes].
+// One layer of a page is [parts, kv_heads, part_bytes].
 struct PageFormat {
   std::string name;  // Of the order of the bytes within a part.
   int parts = 1;
+  int kv_heads = 0;
   size_t part_bytes = 0;
+
+  size_t run_bytes() const { return part_bytes * kv_heads; }  // One part of all heads.
 };
 
 // One layer of some pages, and where they are on the host: as [pages, parts], `stride` apart.
@@ -46,7 +49,6 @@ struct CacheMemory {
   std::byte* data = nullptr;
   size_t layer_stride = 0;
   size_t page_stride = 0;
-  int kv_heads = 0;
   PageFormat format;
 
   StridedCopy runs_of(const PageCopy& copy, size_t index) const;  // For one of its pages.

@@ -6,6 +6,14 @@
 #include <utility>
 
 namespace warploom {
+namespace {
+
+PageFormat with_heads(PageFormat format, int kv_heads) {
+  format.kv_heads = kv_heads;
+  return format;
+}
+
+}  // namespace
 
 WholeCache::WholeCache(std::vector<std::unique_ptr<CachePort>> ports,
                        const Parallelism& parallelism, int layers, int kv_heads,
@@ -13,8 +21,7 @@ WholeCache::WholeCache(std::vector<std::unique_ptr<CachePort>> ports,
     : ports_(std::move(ports)),
       parallelism_(parallelism),
       layers_(layers),
-      kv_heads_(kv_heads),
-      format_(ports_.front()->format()),
+      format_(with_heads(ports_.front()->format(), kv_heads)),
       fingerprint_(fmt::format("{}, {} layers of {} bytes a page, laid out for {}", contents,
                                layers, page_bytes(), format_.name)) {}
 
@@ -36,12 +43,11 @@ void WholeCache::copy(int replica, PageCopy::Way way, int layer, std::span<const
   const Stage stage = stage_of(replica, layer);
   int covered_heads = 0;
   for (int index = 0; index < parallelism_.tensor; ++index) {
-    const Share heads = kv_heads_of(kv_heads_, parallelism_.tensor, index);
+    const Share heads = kv_heads_of(format_.kv_heads, parallelism_.tensor, index);
     const bool is_duplicate = std::exchange(covered_heads, heads.end()) == heads.end();
     if (is_duplicate && way == PageCopy::Way::kToHost) continue;
     stage.ports[index]->copy({way, layer - stage.layers.first, pages,
-                              host + format_.part_bytes * heads.first,
-                              format_.part_bytes * kv_heads_});
+                              host + format_.part_bytes * heads.first, format_.run_bytes()});
   }
 }
 

@@ -22,9 +22,7 @@ class WholeCache {
   // A line of text. Caches may exchange pages if theirs are equal.
   const std::string& fingerprint() const { return fingerprint_; }
   int layers() const { return layers_; }
-  size_t page_bytes() const {
-    return format_.part_bytes * format_.parts * kv_heads_;
-  }  // A layer's.
+  size_t page_bytes() const { return format_.run_bytes() * format_.parts; }  // A layer's.
 
   // Whether the replica's first `steps` steps have done with this layer and those before it.
   bool has_passed(int replica, int64_t steps, int layer);
@@ -43,8 +41,7 @@ class WholeCache {
   std::vector<std::unique_ptr<CachePort>> ports_;
   Parallelism parallelism_;
   int layers_;
-  int kv_heads_;
-  PageFormat format_;
+  PageFormat format_;  // With all heads.
   std::string fingerprint_;
 };
 

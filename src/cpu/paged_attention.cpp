@@ -37,8 +37,7 @@ CacheMemory PagedAttention::memory(std::string format_name) const {
   return {cache_.data(),
           layer_bytes,
           page_bytes,
-          spec.kv_heads,
-          {std::move(format_name), 1, layer_bytes / spec.kv_heads}};
+          {std::move(format_name), 1, spec.kv_heads, layer_bytes / spec.kv_heads}};
 }
 
 void PagedAttention::begin_step(const Step& step, std::span<const Place> places) {

@@ -44,8 +44,7 @@ CacheMemory PagedAttention::memory() const {
   return {cache_.get(),
           layer_bytes_,
           shape_.page_bytes,
-          heads,
-          {"Hopper", 2, shape_.page_bytes / 2 / heads}};
+          {"Hopper", 2, heads, shape_.page_bytes / 2 / heads}};
 }
 
 void PagedAttention::launch(Stream& stream, const DeviceStep* step, GraphShape graph,

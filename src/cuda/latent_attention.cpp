@@ -203,7 +203,7 @@ void PagedLatents::launch(Stream& stream, const DeviceStep* step, GraphShape gra
 
 CacheMemory PagedLatents::memory() const {
   constexpr size_t kBytes = kLatentPageBytes;
-  return {cache_.get(), kBytes * pages_, kBytes, 1, {"Hopper", 1, kBytes}};
+  return {cache_.get(), kBytes * pages_, kBytes, {"Hopper", 1, 1, kBytes}};
 }
 
 std::byte* PagedLatents::cache_of(const LatentAttention& layer) const {

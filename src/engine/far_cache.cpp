@@ -11,7 +11,7 @@ enum class Ask : uint8_t { kPassedLayers, kCopy, kClose };
 class FarPort final : public CachePort {
  public:
   FarPort(Mesh& mesh, int rank) : mesh_(mesh), rank_(rank) {
-    MessageReader(answer()).read(format_.name, format_.parts, format_.part_bytes, run_bytes_);
+    MessageReader(answer()).read(format_.name, format_.parts, format_.kv_heads, format_.part_bytes);
   }
 
   ~FarPort() override { ask(Ask::kClose); }
@@ -25,15 +25,16 @@ class FarPort final : public CachePort {
 
   void copy(const PageCopy& copy) override {
     const size_t runs = copy.pages.size() * format_.parts;
+    const size_t run_bytes = format_.run_bytes();
     Message dense;
     if (copy.way == PageCopy::Way::kToCache) {
-      dense.resize(runs * run_bytes_);
-      copy_on_host({dense.data(), run_bytes_, copy.host, copy.stride, run_bytes_, runs});
+      dense.resize(runs * run_bytes);
+      copy_on_host({dense.data(), run_bytes, copy.host, copy.stride, run_bytes, runs});
     }
     ask(Ask::kCopy, copy.way, copy.layer, copy.pages, dense);
     dense = answer();
     if (copy.way == PageCopy::Way::kToHost) {
-      copy_on_host({copy.host, copy.stride, dense.data(), run_bytes_, run_bytes_, runs});
+      copy_on_host({copy.host, copy.stride, dense.data(), run_bytes, run_bytes, runs});
     }
   }
 
@@ -46,7 +47,6 @@ class FarPort final : public CachePort {
   Mesh& mesh_;
   int rank_;
   PageFormat format_;
-  size_t run_bytes_ = 0;  // One part of all the rank's heads.
 };
 
 }  // namespace
@@ -55,11 +55,11 @@ std::unique_ptr<CachePort> reach_cache(Mesh& mesh, int rank) {
   return std::make_unique<FarPort>(mesh, rank);
 }
 
-void serve_cache(Mesh& mesh, int rank, CachePort& port, int kv_heads) {
+void serve_cache(Mesh& mesh, int rank, CachePort& port) {
   const Address back{rank, 0, Channel::kPages};
   const PageFormat format = port.format();
-  const size_t run_bytes = format.part_bytes * kv_heads;
-  mesh.send(back, pack_message(format.name, format.parts, format.part_bytes, run_bytes));
+  const size_t run_bytes = format.run_bytes();
+  mesh.send(back, pack_message(format.name, format.parts, format.kv_heads, format.part_bytes));
   while (true) {
     MessageReader message(mesh.receive({0, rank, Channel::kPages}));
     const auto ask = message.next<Ask>();

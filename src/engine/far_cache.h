@@ -12,6 +12,6 @@ namespace warploom {
 std::unique_ptr<CachePort> reach_cache(Mesh& mesh, int rank);
 
 // In the rank's process. Returns once that port is destroyed.
-void serve_cache(Mesh& mesh, int rank, CachePort& port, int kv_heads);
+void serve_cache(Mesh& mesh, int rank, CachePort& port);
 
 }  // namespace warploom

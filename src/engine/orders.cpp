@@ -29,9 +29,7 @@ class Obeyer {
     LoadReport loaded;
     try {
       const Peers peers = peers_of(mesh, options.parallelism, rank);
-      const Model shard = model.shard(peers);
-      kv_heads_ = shard.info().cache.kv_heads;
-      rank_.emplace(options, shard, peers, rank - mesh.first_local_rank());
+      rank_.emplace(options, model.shard(peers), peers, rank - mesh.first_local_rank());
       loaded = {rank_->plan(), rank_->backend().description()};
     } catch (const std::exception& error) {
       loaded.error = error.what();
@@ -59,7 +57,7 @@ class Obeyer {
       report({});
     } else if (order == Order::kServeCache) {
       cache_thread_ = std::jthread([this, port = backend.open_cache()] {
-        run_or_fail(mesh_, number_, [&] { serve_cache(mesh_, number_, *port, kv_heads_); });
+        run_or_fail(mesh_, number_, [&] { serve_cache(mesh_, number_, *port); });
       });
     } else if (order == Order::kStep) {
       visit_parts(step_, [&](auto&... parts) { message.read(parts...); });
@@ -79,7 +77,6 @@ class Obeyer {
   std::optional<Rank>& rank_;
   int number_;
   bool reports_;
-  int kv_heads_ = 0;
   Step step_;
   std::jthread cache_thread_;
 };

@@ -48,8 +48,7 @@ class Server {
       const CacheMemory memory{rank.bytes.data(),
                                page_bytes * kPages,
                                page_bytes,
-                               rank.heads.count,
-                               {"a test", kParts, kPartBytes}};
+                               {"a test", kParts, rank.heads.count, kPartBytes}};
       ports.push_back(std::make_unique<cpu::HostCachePort>(memory, rank.passed));
     }
     cache_.emplace(std::move(ports), parallelism, kLayers, kHeads, contents);
