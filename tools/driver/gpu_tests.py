@@ -25,7 +25,12 @@ _PYTHON_TESTS = (
 _CASES = "--gtest_filter=*cuda*"
 # The two 16-bit types share every kernel's source, and with it their accesses to memory. A
 # sanitizer runs one kernel at a time, so ranks that share a GPU would wait for each other in vain.
-_SANITIZED_CASES = "--gtest_filter=*cuda*bfloat16*-*PeersTest*"
+_SANITIZED_CASES = {
+    "memcheck": "*cuda*bfloat16*-*PeersTest*",
+    # Under racecheck, most cases of latent attention outlast the time limit.
+    "racecheck": "*cuda*bfloat16*-*PeersTest*:*Latent*Test.Takes*:*Latent*Test.Splits*:"
+    "*Latent*Test.Keeps*:*Latent*Test.Continues*:*Latent*Test.Follows*:*LatentMixedTest*",
+}
 _SANITIZER_SHARDS = 8  # One process would pass the time limit.
 _TIMEOUT_S = 15 * MINUTE_S
 _HOST_MODEL = (ROOT / "bench/models/llama-3.1-70b", "--random-weights", "--device", "cuda")
@@ -65,7 +70,8 @@ def _sanitize(programs: Path, tool: str) -> Tally:
 
     def run_shard(index: int) -> Tally:
         shard = ["env", f"GTEST_TOTAL_SHARDS={_SANITIZER_SHARDS}", f"GTEST_SHARD_INDEX={index}"]
-        command: Command = [*shard, *sanitizer, programs / "backend_test", _SANITIZED_CASES]
+        cases = f"--gtest_filter={_SANITIZED_CASES[tool]}"
+        command: Command = [*shard, *sanitizer, programs / "backend_test", cases]
         return tally.googletest(command, _TIMEOUT_S)
 
     with ThreadPoolExecutor(_SANITIZER_SHARDS) as pool:

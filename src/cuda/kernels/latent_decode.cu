@@ -407,10 +407,12 @@ class Weigher {
       const float shrinks[2] = {row_note(0).shrink, row_note(1).shrink};
       if (adds && __any_sync(kWholeWarp, shrinks[0] != 1 || shrinks[1] != 1)) scale(shrinks);
       add_page(adds);
-      __syncwarp();
-      ring_.empty(side())
-          .in_block(threadIdx.x % 2)
-          .arrive_in_cluster(threadIdx.x % 32 < p_.sharers);
+      // Each thread has read this block's notes. The other block only shares the page.
+      const Barrier empty = ring_.empty(side());
+      empty.arrive();
+      if (p_.sharers > 1) {
+        empty.in_block(1 - blockIdx.x % 2).arrive_in_cluster(threadIdx.x % 32 == 0);
+      }
       if (flags & PageNote::kEndsSegment) end_segment(flags);
     }
   }
@@ -530,7 +532,7 @@ __device__ void latent_decode(const LatentDecodeParams& p) {
       stage.full(1).init(1);
       for (int side = 0; side < 2; ++side) {
         stage.weighed(side).init(kScorers);
-        stage.empty(side).init(4 * p.sharers);
+        stage.empty(side).init(kWeighers / 2 + 4 * (p.sharers - 1));
       }
     }
     for (int i = 0; i < kNotes; ++i, stage.advance()) stage.noted().init(1);
