@@ -41,6 +41,7 @@ double time_rank(Backend& backend, int rank) {
   });
   Step step;
   add_sequence(step, kTokens, kTokens, 0);
+  step.peer_rows = kTokens;
   return median_seconds(9, backend, step) / kLayers;
 }
 

@@ -82,13 +82,17 @@ void GemmBench::upload_rows(int rows) {
 }
 
 double GemmBench::seconds(int rows, const GemmPlan& plan) {
+  return seconds(rows, [&](Stream& stream, const Product& it) { launch_gemm(stream, it, plan); });
+}
+
+double GemmBench::seconds(int rows, const std::function<void(Stream&, Product)>& launch) {
   // About a millisecond and a half of them, which hides the start of the graph.
   const double fastest = std::max(weight_bytes() / 3e12, operations(rows) / 1.5e15);
   const int launches = std::max(2, static_cast<int>(1.5e-3 / fastest));
   upload_rows(rows);
   const Graph graph = stream_.capture([&] {
     for (int i = 0; i < launches; ++i) {
-      launch_gemm(stream_, product(weights_[i % weights_.size()], rows), plan);
+      launch(stream_, product(weights_[i % weights_.size()], rows));
     }
   });
   return median_seconds(3, stream_, graph) / launches;

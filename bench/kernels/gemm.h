@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string_view>
 
 #include "cuda/gemm.h"
@@ -26,7 +27,11 @@ class GemmBench {
   GemmShape shape(int rows) const { return product(weights_[0], rows).shape(); }
   double weight_bytes() const;
   double operations(int rows) const { return 2.0 * rows * weights_[0].weight_rows * in_.cols; }
+  const Matrix& in() const { return in_; }
+  const Matrix& out() const { return out_; }
+
   double seconds(int rows, const GemmPlan& plan);
+  double seconds(int rows, const std::function<void(Stream&, Product)>& launch);
 
  private:
   Product product(const PackedLinear& weight, int rows) const;

@@ -13,6 +13,7 @@
 #include "dispatch.h"
 #include "gemm.h"
 #include "latent.h"
+#include "overlap.h"
 
 namespace warploom::cuda {
 namespace {
@@ -23,9 +24,12 @@ constexpr std::string_view kUsage = R"(usage: kernel_bench COMMAND
   experts | experts-plans                 the like for grouped products
   latent                                  latent attention's decode
   dispatch                                routing, dispatch and combine, with ranks on one GPU
+  overlap                                 products with their transfers, over an emulated link
   attention                               decode and prefill, with both kinds of cache
   figures                                 those of docs/performance.md, as JSON Lines
 )";
+
+constexpr std::array<std::string_view, 3> kForms{"bf16", "fp8", "fp8-blocks"};  // As in Scaling.
 
 // A plan that leaves most of the GPU idle, or takes many small tiles, is not worth its time.
 bool is_hopeless(const GemmPlan& plan, const GemmShape& shape) {
@@ -101,6 +105,45 @@ void print_latent() {
     fmt::print("{:3} heads {} tokens  {:8.2f} us {:5.0f} GB/s {:4.0f} TFLOP/s\n", heads, tokens,
                time.seconds * 1e6, time.gigabytes_s, time.teraflop_s);
   }
+}
+
+// Llama-3.1-70B's products on one of so many tensor ranks.
+std::array<Projection, 4> llama_70b_layer(int ranks) {
+  return {{{"qkv", 10240 / ranks, 8192, Writer::kNorm},
+           {"out", 8192, 8192 / ranks, Writer::kAttention},
+           {"gate_up", 57344 / ranks, 8192, Writer::kNorm, true},
+           {"down", 8192, 28672 / ranks, Writer::kLinear}}};
+}
+
+// Qwen3-235B-A22B's experts likewise.
+std::array<Projection, 2> qwen_235b_experts(int ranks) {
+  return {{{"qwen_up", 3072 / ranks, 4096, Writer::kDispatch, true, 128},
+           {"qwen_dn", 4096, 1536 / ranks, Writer::kLinear, false, 128}}};
+}
+
+void print_overlap() {
+  const auto print_layer = [](std::span<const Projection> layer, Scaling scaling, int ranks) {
+    const auto print = [&](std::string_view name, const OverlapSeconds& it) {
+      fmt::print(
+          "{} ranks {:10} {:8} alone {:7.1f} us  unfused {:7.1f}  fused {:7.1f}  without a limit "
+          "{:7.1f}  hidden {:3.0f}%  slower {:5.1f}%\n",
+          ranks, kForms.at(static_cast<size_t>(scaling)), name, it.product * 1e6, it.unfused * 1e6,
+          it.fused * 1e6, it.fused_without_limit * 1e6, 100 * it.hidden(), 100 * it.slowdown());
+    };
+    OverlapSeconds all;
+    for (const Projection& each : layer) {
+      const OverlapSeconds one = time_overlap(each, scaling, ranks, 4096, each.experts > 0 ? 8 : 1);
+      print(each.name, one);
+      all = {all.product + one.product, all.unfused + one.unfused, all.fused + one.fused,
+             all.fused_without_limit + one.fused_without_limit};
+    }
+    print("layer", all);
+  };
+  for (const int ranks : {2, 4, 8}) print_layer(llama_70b_layer(ranks), Scaling::kNone, ranks);
+  print_layer(llama_70b_layer(4), Scaling::kRows, 4);
+  print_layer(llama_70b_layer(4), Scaling::kBlocks, 4);
+  print_layer(qwen_235b_experts(4), Scaling::kNone, 4);
+  print_layer(qwen_235b_experts(4), Scaling::kBlocks, 4);
 }
 
 // As many tokens as 64 x 2,048: one of 32,768, four of 8,192, eleven of 4,096 and many short ones.
@@ -183,15 +226,16 @@ bool run(const std::vector<std::string>& words) {
     for (const int ranks : {2, 4}) {
       fmt::print("{} ranks {:8.2f} us\n", ranks, seconds_to_dispatch_and_combine(ranks) * 1e6);
     }
+  } else if (words.size() == 1 && words[0] == "overlap") {
+    print_overlap();
   } else if (words.size() == 1 && words[0] == "figures") {
     print_figures();
   } else if (words.size() > 2 && (words[0] == "gemm" || words[0] == "gemm-plans")) {
-    const std::array<std::string_view, 3> forms{"bf16", "fp8", "fp8-blocks"};  // As in Scaling.
-    const auto* form = std::ranges::find(forms, words[1]);
-    if (form == forms.end()) return false;
+    const auto* form = std::ranges::find(kForms, words[1]);
+    if (form == kForms.end()) return false;
     std::vector<int> rows;
     for (const std::string& word : std::span(words).subspan(2)) rows.push_back(std::stoi(word));
-    print_products(static_cast<Scaling>(form - forms.begin()), rows, words[0] == "gemm-plans");
+    print_products(static_cast<Scaling>(form - kForms.begin()), rows, words[0] == "gemm-plans");
   } else {
     return false;
   }

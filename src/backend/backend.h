@@ -185,8 +185,10 @@ struct BackendOptions {
   int gpu = 0;                 // Among those that are visible.
   int gpu_sharers = 1;         // The ranks on it.
   Peers peers;
+  int overlap_rows = kOverlapRows;  // 0: never.
   bool reports_layers = false;  // CachePort::passed_layers should keep up with a step.
 
+  bool overlaps(int rows) const { return overlap_rows > 0 && rows >= overlap_rows; }
   DType cache_dtype() const { return float8_cache ? DType::kFloat8 : dtype; }
 };
 
@@ -259,6 +261,8 @@ class Backend {
   virtual void rotary_angles(const Rotary& rotary, const Matrix& angles) = 0;
   // Copies each output's row. Both are of Role::kHidden.
   virtual void gather(const Matrix& tokens, const Matrix& outputs) = 0;
+  // Tensor ranks may each write a part of `out`, and get the others' as they read it. So all that
+  // read it come before anything is added to `in`.
   virtual void normalize(Rows rows, const Norm& norm, const Matrix& in, const Matrix& out) = 0;
   virtual void linear(Rows rows, const Linear& weight, const Matrix& in, const Matrix& out) = 0;
   // Normalizes and rotates (if there are angles) q and k, stores k and v in the cache, and attends.

@@ -22,12 +22,16 @@ struct Parallelism {
   }
 };
 
+// From so many rows in a step, GPUs move rows to each other while their products run.
+inline constexpr int kOverlapRows = 1024;
+
 // One rank's groups.
 struct Peers {
   Group tensor;    // They have the same rows, and each a part of every layer.
   Group pipeline;  // They have the same steps, and each some of the layers.
   Group experts;   // Whole tensor groups, unless it is of one rank.
 
+  const Group& sharing_layers() const { return experts.size() > 1 ? experts : tensor; }
   // Whose tokens may come to this rank's experts.
   int replicas() const { return ceil_div(experts.size(), tensor.size()); }
 };

@@ -71,6 +71,8 @@ struct Step {
   std::vector<SlotReset> resets;
   std::vector<TokenId> history;
   int32_t masks = 0;  // How many. They come later, as they depend on the step before.
+  // Where replicas share experts: the most rows of any of their steps that run together.
+  int32_t peer_rows = 0;
 };
 
 // What no step exceeds. Back ends size their buffers from it, once.

@@ -74,6 +74,10 @@ void add_model_arguments(CLI::App& command, ModelArguments& arguments) {
                      "Replicas that each take some of the requests");
   command.add_flag("--enable-expert-parallel", parallelism.experts,
                    "Give each rank some whole experts, and not a part of every one");
+  command
+      .add_option("--overlap-min-tokens", engine.overlap_min_tokens,
+                  "Fewest tokens in a step at which GPUs trade rows while they multiply; 0: never")
+      ->capture_default_str();
   command.add_option("--devices", engine.devices, "The GPU of each rank, with commas")
       ->delimiter(',')
       ->allow_extra_args(false);

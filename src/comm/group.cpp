@@ -18,8 +18,10 @@ bool Group::is_local() const {
   return ranks_.front() >= first && ranks_.back() < first + mesh_->local_ranks();
 }
 
-Group Group::part(int first, int count) const {
-  return {*mesh_, {ranks_.begin() + first, ranks_.begin() + first + count}, ranks_[index_]};
+Group Group::part(int first, int count, int step) const {
+  std::vector<int> ranks(count);
+  for (int i = 0; i < count; ++i) ranks[i] = ranks_[first + i * step];
+  return {*mesh_, std::move(ranks), ranks_[index_]};
 }
 
 void Group::send(int member, Message message) const {

@@ -18,7 +18,7 @@ class Group {
   int index() const { return index_; }
 
   bool is_local() const;                   // All its members are in this process.
-  Group part(int first, int count) const;  // Of members that include this one.
+  Group part(int first, int count, int step = 1) const;  // Of members that include this one.
 
   // As in Mesh.
   void send(int member, std::vector<std::byte> message) const;

@@ -26,8 +26,8 @@ endif()
 # division would be a subroutine call, which costs registers.
 set(kernel_list "")
 set(images "")
-foreach(kernel decode dispatch gemm gemm_experts gemm_fp8 latent_decode latent_prefill latent_rows
-               ops ops_plan peers prefill route rows sample store_kv)
+foreach(kernel couriers decode dispatch gemm gemm_experts gemm_fp8 gemm_linked latent_decode
+               latent_prefill latent_rows ops ops_peers ops_plan peers prefill route rows sample store_kv)
   set(image "${CMAKE_CURRENT_BINARY_DIR}/${kernel}.fatbin")
   add_custom_command(
     OUTPUT "${image}"
@@ -53,8 +53,10 @@ set_source_files_properties("${embedded}" PROPERTIES OBJECT_DEPENDS "${images}")
 warploom_library(cuda
   SOURCES attention.cpp attention_plan.cpp cache_port.cpp collectives.cpp cuda_backend.cpp driver.cpp
           experts.cpp gemm.cpp gemm_plan.cpp gpu.cpp item_dealer.cpp latent_attention.cpp matrices.cpp
-          nccl_group.cpp peer_group.cpp step_queue.cpp stream.cpp tensor_map.cpp weights.cpp
-          ops/attention.cpp ops/call.cpp ops/products.cpp ops/rows.cpp ops/run.cpp ops/staging.cpp
+          nccl_group.cpp outbox.cpp peer_group.cpp replica_rows.cpp split_rows.cpp step_queue.cpp
+          stream.cpp tensor_map.cpp transfers.cpp weights.cpp
+          ops/arena.cpp ops/attention.cpp ops/call.cpp ops/exchange.cpp ops/linked_products.cpp
+          ops/operands.cpp ops/products.cpp ops/rows.cpp ops/run.cpp ops/staging.cpp
           "${embedded}"
   USES backend)
 target_include_directories(warploom_cuda SYSTEM PRIVATE "${cuda_include}")

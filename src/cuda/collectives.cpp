@@ -21,6 +21,12 @@ size_t staging_bytes(const BackendOptions& options, const Matrix& partial) {
                   sizeof(float) * options.vocabulary * options.limits.outputs);
 }
 
+bool is_near(const Group& group) { return group.size() > 1 && group.is_local(); }
+
+bool may_split(const BackendOptions& options) {
+  return is_near(options.peers.tensor) && options.overlaps(options.limits.rows);
+}
+
 // The stage before and this one, or this one and the next.
 std::optional<Group> pair_from(const Group& pipeline, int first) {
   if (first < 0 || first + 1 == pipeline.size()) return std::nullopt;
@@ -30,16 +36,14 @@ std::optional<Group> pair_from(const Group& pipeline, int first) {
 }  // namespace
 
 void Collectives::check(const Peers& peers) {
-  if (!peers.experts.is_local()) {
-    throw InputError(
-        "GPUs that share experts must be in one process; leave --enable-expert-parallel out, or "
-        "give each stage a process");
-  }
-  const int size = std::max(peers.tensor.size(), peers.experts.size());
-  const int most = peers.tensor.is_local() ? kMaxPeers : kMaxParties;
-  if (size <= most) return;
-  throw InputError("at most {} GPUs share a layer, not {}; add --pipeline-parallel-size instead",
-                   most, size);
+  const auto check_size = [](const Group& group, int most_apart) {
+    const int most = group.is_local() ? kMaxPeers : most_apart;
+    if (group.size() <= most) return;
+    throw InputError("at most {} GPUs share a layer, not {}; add --pipeline-parallel-size instead",
+                     most, group.size());
+  };
+  check_size(peers.tensor, kMaxParties);
+  check_size(peers.experts, kMaxParties * peers.tensor.size());
 }
 
 size_t Collectives::bytes(const BackendOptions& options, const Matrix& partial) {
@@ -52,7 +56,8 @@ size_t Collectives::bytes(const BackendOptions& options, const Matrix& partial) 
   return bytes_of(tensor, staging_bytes(options, partial)) +
          bytes_of(pair_from(pipeline, pipeline.index() - 1), 0) +
          bytes_of(pair_from(pipeline, pipeline.index()), 0) +
-         (experts.size() > 1 ? PeerGroup::bytes(experts.size(), 1) : 0);
+         (is_near(experts) ? PeerGroup::bytes(experts.size(), 1) : 0) +
+         (may_split(options) ? SplitRows::bytes(partial, tensor.size()) : 0);
 }
 
 Collectives::Collectives(Stream& stream, const BackendOptions& options, const Matrix& partial) {
@@ -64,7 +69,8 @@ Collectives::Collectives(Stream& stream, const BackendOptions& options, const Ma
   };
   const auto& [tensor, pipeline, experts] = options.peers;
   tensor_ = join(tensor, staging_bytes(options, partial));
-  if (experts.size() > 1) experts_.emplace(stream, experts, 1, options);
+  if (is_near(experts)) experts_.emplace(stream, experts, 1, options);
+  if (may_split(options)) split_.emplace(*near_tensor(), partial);
   with_earlier_ = join(pair_from(pipeline, pipeline.index() - 1), 0);
   with_later_ = join(pair_from(pipeline, pipeline.index()), 0);
 }
@@ -75,15 +81,50 @@ Collectives::Destination Collectives::destination(RowCount rows, const Matrix& p
   return {partial, std::exchange(pending_, PendingSum{rows, partial, residual}).has_value()};
 }
 
-bool Collectives::settle(Stream& stream, const Norm& norm, const Matrix* normed) {
-  if (!pending_) return false;
-  const auto [rows, partial, residual] = *std::exchange(pending_, std::nullopt);
-  tensor_->sum(stream, rows, partial, residual, norm, normed != nullptr ? *normed : residual);
+std::optional<Transfer> Collectives::scatter() {
+  if (!pending_ || !splits(pending_->rows)) return std::nullopt;
+  pending_->is_scattered = true;
+  return split_->scatter(pending_->rows, pending_->partial);
+}
+
+void Collectives::note_own_rows(Stream& stream, RowCount rows, const Matrix& residual) {
+  if (splits(rows)) return split_->hold(rows, residual);
+  if (tensor_) tensor_->share(stream, rows, residual, DeviceGroup::Parts::kRows);
+}
+
+void Collectives::sum(Stream& stream, const Norm& norm, const Matrix& normed) {
+  const auto [rows, partial, residual, is_scattered] = std::exchange(pending_, std::nullopt).value();
+  if (!splits(rows)) return tensor_->sum(stream, rows, partial, residual, norm, normed);
+  if (!is_scattered) launch_carry(stream, split_->scatter(rows, partial));
+  split_->hold(rows, residual);
+  split_->sum(stream, &partial, norm, normed);
+}
+
+void Collectives::settle(Stream& stream) {
+  if (pending_) sum(stream, {}, Matrix(pending_->residual));
+}
+
+void Collectives::make_whole(Stream& stream) {
+  settle(stream);
+  if (split_) split_->make_whole(stream);
+}
+
+bool Collectives::normalize(Stream& stream, const Norm& norm, const Matrix& in, const Matrix& out) {
+  if (pending_ && pending_->residual.data == in.data) {
+    sum(stream, norm, out);
+    return true;
+  }
+  if (!split_ || !split_->holds(in)) return false;
+  split_->sum(stream, nullptr, norm, out);
   return true;
 }
 
+std::optional<Transfer> Collectives::gather(Stream& stream, const Matrix& in) {
+  return split_ ? split_->gather(stream, in) : std::nullopt;
+}
+
 void Collectives::send_on(Stream& stream, RowCount rows, const Matrix& residual) {
-  settle(stream);
+  make_whole(stream);
   with_later_->share(stream, rows, residual, DeviceGroup::Parts::kFirstHasAll);
 }
 

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "base/error.h"
+#include "comm/gather.h"
 #include "cuda/attention.h"
 #include "cuda/cache_port.h"
 #include "cuda/collectives.h"
@@ -24,7 +25,6 @@ namespace warploom {
 namespace cuda {
 namespace {
 
-constexpr int kStrideMultiple = 64;  // Rows start on 128 bytes.
 // Kept free for kernels, and for graphs, which take 0.6 MiB for a dense layer at the default
 // limits.
 constexpr size_t kReserveBytes = size_t{48} << 20;
@@ -46,7 +46,7 @@ int next_graph_rows(int rows) {
 size_t reserve_bytes(const BackendOptions& options) {
   const bool latent = options.cache.latent.has_value();
   const int launches = kDenseLaunches + (options.experts.experts > 0 ? kExpertsLaunches : 0) +
-                       (options.peers.experts.size() > 1 ? kExchangeLaunches : 0) +
+                       (options.peers.sharing_layers().size() > 1 ? kExchangeLaunches : 0) +
                        (latent ? PagedLatents::layer_launches(options) : 0) +
                        (options.reports_layers ? 1 : 0);
   return kReserveBytes + kLaunchReserveBytes * launches * options.cache.layers +
@@ -86,7 +86,9 @@ class CudaBackend final : public Backend {
         static_cast<size_t>(options_.memory_fraction * static_cast<double>(at_start_.total));
     const size_t taken = at_start_.free - std::min(free, at_start_.free);
     const size_t left = std::min(free, budget - std::min(taken, budget)) / options_.gpu_sharers;
-    return left - std::min(reserve_bytes(options_) + Collectives::bytes(options_, partial_), left);
+    const size_t to_start = reserve_bytes(options_) + Collectives::bytes(options_, partial_) +
+                            (experts_ ? experts_->bytes_to_join() : 0);
+    return left - std::min(to_start, left);
   }
 
   const Linear& pack(const LinearSource& source) override {
@@ -126,6 +128,9 @@ class CudaBackend final : public Backend {
 
   Matrix input_for(const Linear& reader, const Matrix& matrix, Writer writer) override {
     Matrix input = matrix;
+    if (writer == Writer::kNorm || writer == Writer::kDispatch) {
+      forms_ = mix_bits(forms_ + static_cast<uint64_t>(input_scaling(reader, writer)));
+    }
     if (!reader.takes_codes()) return input;
     Codes& codes = codes_[matrix.data];
     if (codes.data == nullptr) {
@@ -147,8 +152,10 @@ class CudaBackend final : public Backend {
       stream_.synchronize();
       stream_ = Stream();
     }
+    const std::vector<uint64_t> forms = gather_from(options_.peers.sharing_layers(), forms_);
+    if (std::ranges::count(forms, forms_) != std::ssize(forms)) options_.overlap_rows = 0;
     collectives_.emplace(stream_, options_, partial_);
-    if (experts_ && collectives_->experts() != nullptr) experts_->join(*collectives_->experts());
+    if (experts_) experts_->join(stream_, collectives_->experts(), collectives_->near_tensor());
     gpu_.kernel("reset_slots");  // No graph loads these two.
     gpu_.kernel("sample");
     if (options_.cache.latent) {
@@ -156,16 +163,13 @@ class CudaBackend final : public Backend {
     } else {
       attention_ = std::make_unique<PagedAttention>(stream_, options_, pages);
     }
-    const auto capture_ladder = [&](bool decodes_alone, int first_rows, int most_rows) {
-      for (int rows = first_rows;; rows = next_graph_rows(rows)) {
-        graph_ = {decodes_alone, std::min(rows, most_rows)};
-        graphs_[graph_] = stream_.capture(forward);
-        if (rows >= most_rows) return;
-      }
-    };
-    capture_ladder(false, kFewestMixedRows, options_.limits.rows);
-    capture_ladder(true, 1, std::min(options_.limits.rows, options_.limits.slots));
+    capture_graphs([&] {
+      forward();
+      collectives_->make_whole(stream_);
+    });
     stream_.synchronize();
+    // The driver's calls above may wait for every kernel on the GPU, so none may spin for a peer yet.
+    gather_from(options_.peers.sharing_layers(), 0);
   }
 
   std::unique_ptr<CachePort> open_cache() override {
@@ -187,17 +191,14 @@ class CudaBackend final : public Backend {
     const auto rows = static_cast<int>(step.tokens.size());
     plan_.replace(step, latents_ ? PagedLatents::shape(options_.query_heads, options_.limits)
                                  : attention_->shape());
-    const auto graph = graphs_.lower_bound({plan_.decodes_alone(), rows});
-    if (graph == graphs_.end() || graph->first.decodes_alone != plan_.decodes_alone()) {
-      throw Error("a step of {} rows is too large", rows);
-    }
+    const Graph& graph = graph_for(std::max(rows, step.peer_rows));
 
     steps_.begin(stream_, step, plan_);
     if (!step.resets.empty()) {
       stream_.launch("reset_slots", {static_cast<int>(step.resets.size()), kSampleThreads},
                      ResetSlotsParams{steps_.device_step(), slots_});
     }
-    stream_.replay(graph->second);
+    stream_.replay(graph);
     if (step.masks == 0) end_step();
   }
 
@@ -231,13 +232,13 @@ class CudaBackend final : public Backend {
   }
 
   void gather(const Matrix& tokens, const Matrix& outputs) override {
-    collectives_->settle(stream_);
+    collectives_->make_whole(stream_);
     stream_.launch("gather", {max_rows(Rows::kOutputs), threads_for_row(outputs)},
                    GatherParams{steps_.device_step(), tokens.data, outputs.data, outputs.stride});
   }
 
   void normalize(Rows rows, const Norm& norm, const Matrix& in, const Matrix& out) override {
-    if (collectives_->settle(stream_, norm, &out)) return;
+    if (collectives_->normalize(stream_, norm, in, out)) return;
     launch_normalize(stream_, count_of(rows), max_rows(rows), norm, in, out);
   }
 
@@ -245,12 +246,19 @@ class CudaBackend final : public Backend {
     if (rows == Rows::kRouted) return experts_->multiply(stream_, packed(weight), in, out);
     PackedLinear product = packed(weight);
     Matrix to = out;
+    const RowCount count = row_count(rows);
+    // Only a router gives tokens FP32, and it may need no more than the rank's own rows.
+    const bool routes = out.dtype == DType::kFloat32 && experts_ && experts_->routes_own_rows(count);
+    std::optional<Transfer> transfer = routes ? std::nullopt : collectives_->gather(stream_, in);
     if (product.adds) {
-      const auto [matrix, adds] = collectives_->destination(row_count(rows), partial_, out);
+      const auto [matrix, adds] = collectives_->destination(count, partial_, out);
       to = matrix;
       product.adds = adds;
+      const bool experts_add = experts_ && experts_->awaits_combine() && !collectives_->experts();
+      if (!transfer && !experts_add) transfer = collectives_->scatter();
     }
-    launch_gemm(stream_, {product, in, to, count_of(rows), max_rows(rows)});
+    launch_gemm(stream_, {product, in, to, count.on_device, count.most, {},
+                          transfer ? &*transfer : nullptr});
   }
 
   void attention(const Attention& layer, const Matrix& qkv, const Matrix* angles,
@@ -266,7 +274,9 @@ class CudaBackend final : public Backend {
   }
 
   void share_columns(Rows rows, const Matrix& matrix) override {
-    share(row_count(rows), matrix, DeviceGroup::Parts::kColumns);
+    if (const DeviceGroup* group = collectives_->tensor()) {
+      group->share(stream_, row_count(rows), matrix, DeviceGroup::Parts::kColumns);
+    }
   }
 
   void send_on(const Matrix& residual) override {
@@ -286,13 +296,14 @@ class CudaBackend final : public Backend {
   }
 
   void combine(const Matrix& routed, const Matrix& residual) override {
-    if (collectives_->experts() == nullptr) {
-      const auto [to, adds] = collectives_->destination(experts_->rows(), partial_, residual);
-      return experts_->combine(stream_, routed, to, adds);
+    if (collectives_->experts() != nullptr) {
+      collectives_->settle(stream_);
+      experts_->combine(stream_, routed, residual, true);
+      return collectives_->note_own_rows(stream_, experts_->rows(), residual);
     }
-    collectives_->settle(stream_);
-    experts_->combine(stream_, routed, residual, true);
-    share(experts_->rows(), residual, DeviceGroup::Parts::kRows);
+    const auto [to, adds] = collectives_->destination(experts_->rows(), partial_, residual);
+    if (!experts_->scatters()) return experts_->combine(stream_, routed, to, adds);
+    experts_->scatter(stream_, routed, collectives_->scatter().value(), adds);
   }
 
   // Sampling stays out of the graphs, so that masks can come after the forward pass has begun.
@@ -311,6 +322,31 @@ class CudaBackend final : public Backend {
  private:
   static const PackedLinear& packed(const Linear& linear) {
     return static_cast<const PackedLinear&>(linear);
+  }
+
+  // Replicas that share experts need graphs of the same rows, whatever the kinds of their steps.
+  void capture_graphs(const std::function<void()>& forward) {
+    const bool in_step = options_.peers.replicas() > 1;
+    const auto [slots, all_rows] = std::pair{options_.limits.slots, options_.limits.rows};
+    const auto capture_ladder = [&](bool decodes_alone, int first_rows, int most_rows) {
+      for (int rows = first_rows;; rows = next_graph_rows(rows)) {
+        if (in_step && rows > most_rows && most_rows < all_rows) return;
+        graph_ = {decodes_alone, std::min(rows, most_rows)};
+        graphs_[graph_] = stream_.capture(forward);
+        if (rows >= most_rows) return;
+      }
+    };
+    capture_ladder(false, in_step ? 1 : kFewestMixedRows, all_rows);
+    capture_ladder(true, 1, std::min(all_rows, slots));
+  }
+
+  // A graph for mixed steps can run any.
+  const Graph& graph_for(int rows) const {
+    for (const bool decodes_alone : {plan_.decodes_alone(), false}) {
+      const auto graph = graphs_.lower_bound({decodes_alone, rows});
+      if (graph != graphs_.end() && graph->first.decodes_alone == decodes_alone) return graph->second;
+    }
+    throw Error("a step of {} rows is too large", rows);
   }
 
   void end_step() {
@@ -346,11 +382,8 @@ class CudaBackend final : public Backend {
     return rows == Rows::kTokens ? graph_.rows : std::min(graph_.rows, options_.limits.outputs);
   }
 
-  RowCount row_count(Rows rows) const { return {count_of(rows), max_rows(rows)}; }
-
-  void share(RowCount rows, const Matrix& matrix, DeviceGroup::Parts parts) {
-    if (const DeviceGroup* group = collectives_->tensor())
-      group->share(stream_, rows, matrix, parts);
+  RowCount row_count(Rows rows) const {
+    return {count_of(rows), max_rows(rows), rows == Rows::kTokens && options_.overlaps(graph_.rows)};
   }
 
   const Gpu& gpu_;
@@ -368,6 +401,7 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Experts> experts_;        // Null for a dense model.
   std::optional<Collectives> collectives_;  // From `start`.
   Matrix partial_;                          // This rank's part of a sum over tensor ranks.
+  uint64_t forms_ = 0;  // A hash of the inputs' forms. Ranks trade rows only if theirs are alike.
   SlotState slots_{};
   Matrix logits_;  // Without data if `forward` does not sample.
 

@@ -9,6 +9,7 @@ namespace warploom::cuda {
 struct RowCount {
   const int32_t* on_device = nullptr;
   int most = 0;
+  bool overlaps = false;  // They are enough to move between GPUs while products run.
 };
 
 // Collectives among some ranks' GPUs. All members make the same calls, and every kind of group

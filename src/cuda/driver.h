@@ -33,6 +33,9 @@ namespace warploom::cuda {
   X(cuGraphLaunch)               \
   X(cuGraphUpload)               \
   X(cuInit)                      \
+  X(cuIpcCloseMemHandle)         \
+  X(cuIpcGetMemHandle)           \
+  X(cuIpcOpenMemHandle)          \
   X(cuLaunchKernelEx)            \
   X(cuMemAlloc)                  \
   X(cuMemAllocHost)              \

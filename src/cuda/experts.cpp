@@ -4,9 +4,12 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
+#include "comm/gather.h"
 #include "cuda/kernels/rows.h"
 #include "cuda/matrices.h"
+#include "cuda/transfers.h"
 
 namespace warploom::cuda {
 namespace {
@@ -30,46 +33,102 @@ Spans plan_spans(int experts, int choices, bool unfolds) {
   return {.rows = rows, .expected = std::max(std::min(experts, choices), ceil_div(choices, rows))};
 }
 
+void launch_dispatch(Stream& stream, int most_rows, const Matrix& in, DispatchParams params) {
+  params.in = in.data;
+  params.stride = in.stride;
+  params.width = in.cols;
+  params.by_rows = std::ranges::any_of(params.out, [](const auto& it) { return it.codes.by_rows; });
+  stream.launch(fmt::format("dispatch_{}", name_of(in.dtype)), {most_rows, threads_for_row(in)},
+                params);
+}
+
+void launch_combine(Stream& stream, int most_rows, const Matrix& to, CombineParams params) {
+  params.residual = to.data;
+  params.stride = to.stride;
+  params.width = to.cols;
+  const int threads = std::min(round_up(ceil_div(to.cols, 8), 32), kMostCombineThreads);
+  stream.launch(fmt::format("combine_{}", name_of(to.dtype)), {most_rows, threads}, params);
+}
+
 Experts::Experts(Stream& stream, const BackendOptions& options)
-    : replicas_(options.peers.replicas()),
+    : options_(options),
+      held_(share_of(options.experts.experts, options.peers.experts)),
       counters_(allocate_device(sizeof(Counters))),
-      choices_(allocate_device(sizeof(Choice) * options.limits.rows * options.experts.top_k)),
-      span_list_(allocate_device(
-          sizeof(Span) * (options.experts.experts + replicas_ * options.limits.rows *
-                                                        options.experts.top_k / kShortestSpan))),
-      state_{nullptr, options.experts, reinterpret_cast<Choice*>(choices_.get()), counters()->rows},
       loads_(allocate_pinned(kStepsInFlight * sizeof(ExpertLoad))) {
+  const auto [experts, top_k] = options.experts;
+  const size_t choices = size_t{1} * options.peers.replicas() * options.limits.rows * top_k;
+  choices_ = allocate_device(sizeof(Choice) * choices);
+  span_list_ = allocate_device(sizeof(Span) * (experts + choices / kShortestSpan));
   stream.clear(counters_.get(), sizeof(Counters));
-  if (options.peers.experts.size() == 1) return;
-  state_.parts = options.peers.tensor.size();
-  state_.part = options.peers.tensor.index();
 }
 
 void Experts::expect(const PackedLinear& weight) {
+  if (width_ == 0) width_ = weight.inputs;
   unfolds_ = unfolds_ || weight.quantization == Quantization::kMxFloat4;
 }
 
+std::optional<Outbox::Size> Experts::outbox_size() const {
+  const Peers& peers = options_.peers;
+  const Group& group = peers.sharing_layers();
+  const int rows = options_.limits.rows;
+  if (group.size() == 1 || !group.is_local() || !options_.overlaps(rows)) return std::nullopt;
+  return Outbox::Size{group.size(), rows, width_, options_.experts.top_k,
+                      routed_rows(options_.experts, rows * peers.replicas())};
+}
+
+size_t Experts::stacked_row_bytes() const {
+  if (options_.peers.experts.is_local() || options_.peers.replicas() == 1) return 0;
+  return std::max(size_of(options_.dtype) * round_up(width_, kStrideMultiple),
+                  sizeof(float) * round_up(options_.experts.experts, kStrideMultiple));
+}
+
+size_t Experts::bytes_to_join() const {
+  if (stacked_row_bytes() > 0) return ReplicaRows::bytes(options_, stacked_row_bytes());
+  const std::optional<Outbox::Size> size = outbox_size();
+  return size ? Outbox::bytes(*size) : 0;
+}
+
+void Experts::join(Stream& stream, const PeerGroup* holders, const PeerGroup* tensor) {
+  holders_ = holders;
+  if (options_.peers.experts.size() == 1) tensor_ = tensor;
+  if (const auto size = outbox_size()) outbox_.emplace(stream, *size);
+  if (stacked_row_bytes() > 0) replicas_.emplace(stream, options_, stacked_row_bytes());
+}
+
+const PeerGroup* Experts::peers_for(RowCount rows) const {
+  if (holders_ != nullptr) return holders_;
+  return rows.overlaps ? tensor_ : nullptr;
+}
+
+int Experts::own_rows() const {
+  return replicas_ ? state_.fixed_rows : ceil_div(rows_.most, state_.parts);
+}
+
 void Experts::route(Stream& stream, RowCount rows, const Routing& routing, const Matrix& logits) {
-  state_.rows = rows.on_device;
-  max_rows_ = rows.most;
+  rows_ = rows;
+  awaits_combine_ = true;
+  state_ = {rows.on_device, options_.experts, reinterpret_cast<Choice*>(choices_.get()),
+            counters()->rows};
+  const Matrix all = replicas_ ? replicas_->gather(stream, rows, logits) : logits;
+  if (replicas_) {
+    state_.rows = nullptr;
+    state_.fixed_rows = all.rows;
+  } else if (routes_own_rows(rows)) {
+    state_.parts = options_.peers.tensor.size();
+    state_.part = options_.peers.tensor.index();
+  }
   const unsigned size = std::bit_ceil(unsigned(std::max(state_.shape.experts, kFewestRouted)));
-  stream.launch(
-      fmt::format("route_{}", size), {ceil_div(own_rows(), kRouteRows), 32 * kRouteRows},
-      RouteParams{state_, static_cast<const float*>(logits.data), logits.stride, routing});
+  stream.launch(fmt::format("route_{}", size), {ceil_div(own_rows(), kRouteRows), 32 * kRouteRows},
+                RouteParams{state_, static_cast<const float*>(all.data), all.stride, routing,
+                            holders_ != nullptr ? Share{0, state_.shape.experts} : held_,
+                            replicas_ ? replicas_->counts() : nullptr, rows.most});
 }
 
-// Other replicas may have far more rows than this one's graph, so with them spans are never short.
+// All replicas' graphs have the same rows.
 Spans Experts::plan_own_spans() const {
-  constexpr int kRowsFromOthers = 32;  // For each expert.
-  const auto [all, top_k] = state_.shape;
-  const int experts = holders_ != nullptr ? share_of(all, holders_->group()).count : all;
-  const int choices = own_rows() * top_k;
-  return plan_spans(experts, replicas_ > 1 ? std::max(choices, kRowsFromOthers * experts) : choices,
-                    unfolds_);
-}
-
-std::vector<Matrix> Experts::of_holders(const Matrix& own) const {
-  return holders_ != nullptr ? holders_->gather_on_host(own) : std::vector{own};
+  const Peers& peers = options_.peers;
+  const int choices = rows_.most * peers.replicas() * state_.shape.top_k;
+  return plan_spans(held_.count, ceil_div(choices, peers.experts.size()), unfolds_);
 }
 
 void Experts::dispatch(Stream& stream, const Matrix& in, const Matrix& routed) {
@@ -77,37 +136,70 @@ void Experts::dispatch(Stream& stream, const Matrix& in, const Matrix& routed) {
   spans_ = plan_own_spans();
   spans_.list = spans;
   spans_.counts = &counters()->spans;
-  const SpanList list{spans_.rows, spans, &counters()->spans, &counters()->load};
-  DispatchParams params{state_, in.data, in.stride, in.cols, false, list};
-  for (const Matrix& out : of_holders(routed)) {
-    params.out[params.holders++] = {out.data, codes_of(out)};
-    params.by_rows = params.by_rows || out.codes.scaling == Scaling::kRows;
+  DispatchParams params{state_};
+  params.list = {spans_.rows, spans, &counters()->spans, &counters()->load};
+  const auto rows_of = [](const Matrix& it) { return RoutedRows{it.data, codes_of(it)}; };
+  const PeerGroup* peers = peers_for(rows_);
+  if (peers == nullptr) {
+    params.out[0] = rows_of(routed);
+    return launch_dispatch(stream, own_rows(),
+                           replicas_ ? replicas_->gather(stream, rows_, in) : in, params);
   }
-  if (holders_ != nullptr) {
-    params.first_rows = counters()->first_rows;
-    stream.launch("place_rows", {1, 32 * params.holders},
-                  PlaceRowsParams{state_, holders_->links(), list, counters()->first_rows});
-  }
-  stream.launch(fmt::format("dispatch_{}", name_of(in.dtype)), {own_rows(), threads_for_row(in)},
-                params);
-  if (holders_ != nullptr) holders_->meet(stream);
+
+  const Group& group = peers->group();
+  params.first_rows = counters()->first_rows;
+  params.holders = group.size();
+  params.index = group.index();
+  params.all_hold_all = holders_ == nullptr;
+  const Matrix own = posts() ? outbox_.value().in_form_of(routed) : routed;
+  const Manifest manifest = posts() ? outbox_.value().manifest() : Manifest{};
+  const std::vector<Matrix> all = gather_from(group, own);
+  std::ranges::transform(all, params.out, rows_of);
+  std::ranges::copy(gather_from(group, manifest), params.manifests);
+  stream.launch("place_rows", {1, 32 * group.size()},
+                PlaceRowsParams{state_, peers->links(), counters()->first_rows, params.list,
+                                params.all_hold_all, manifest.firsts});
+  launch_dispatch(stream, own_rows(), in, params);
+  peers->meet(stream);
+  if (!posts()) return;
+  gather_ = begin_gather(stream, peers->link(), &counters()->spans.end_row, routed, all, manifest);
 }
 
 // The first product lets no kernel start before it has waited for the spans.
-void Experts::multiply(Stream& stream, const PackedLinear& weight, const Matrix& in,
-                       const Matrix& out) {
-  const int most = replicas_ > 1 ? in.rows : routed_rows(state_.shape, max_rows_);
-  launch_gemm(stream, {weight, in, out, &counters()->spans.end_row, most, spans_});
+void Experts::launch(Stream& stream, const Multiplication& product, const Transfer* transfer) {
+  const std::optional<Transfer> gather = std::exchange(gather_, std::nullopt);
+  if (gather && transfer != nullptr) launch_carry(stream, *gather);
+  if (gather && transfer == nullptr) transfer = &*gather;
+  const int most = routed_rows(state_.shape, rows_.most * options_.peers.replicas());
+  launch_gemm(stream, {*product.weight, product.in, product.out, &counters()->spans.end_row, most,
+                       spans_, transfer});
   spans_.are_settled = true;
 }
 
-void Experts::combine(Stream& stream, const Matrix& routed, const Matrix& residual,
-                      bool adds) const {
-  CombineParams params{state_, residual.data, residual.stride, residual.cols, adds};
-  std::ranges::transform(of_holders(routed), params.routed, &Matrix::data);
-  if (holders_ != nullptr) holders_->meet(stream);
-  const int threads = std::min(round_up(ceil_div(residual.cols, 8), 32), kMostCombineThreads);
-  stream.launch(fmt::format("combine_{}", name_of(routed.dtype)), {own_rows(), threads}, params);
+void Experts::multiply(Stream& stream, const PackedLinear& weight, const Matrix& in,
+                       const Matrix& out) {
+  const Multiplication product{&weight, in, out};
+  if (!scatters()) return launch(stream, product, nullptr);
+  if (const auto before = std::exchange(waiting_, product)) launch(stream, *before, nullptr);
+}
+
+void Experts::combine(Stream& stream, const Matrix& routed, const Matrix& to, bool adds) {
+  awaits_combine_ = false;
+  CombineParams params{state_};
+  params.routed[0] = routed.data;
+  params.adds = adds && !replicas_;
+  if (holders_ != nullptr) {
+    std::ranges::copy(gather_from(holders_->group(), routed.data), params.routed);
+    holders_->meet(stream);
+  }
+  launch_combine(stream, own_rows(), replicas_ ? replicas_->stacked(rows_, to) : to, params);
+  if (replicas_) replicas_->give_back(stream, rows_, to, adds);
+}
+
+void Experts::scatter(Stream& stream, const Matrix& routed, const Transfer& scatter, bool adds) {
+  awaits_combine_ = false;
+  const Transfer sums = with_sums(scatter, routed, outbox_.value().manifest(), adds);
+  launch(stream, std::exchange(waiting_, std::nullopt).value(), &sums);
 }
 
 void Experts::end_step(Stream& stream) {

@@ -1,9 +1,13 @@
 // Launches the kernels of kernels/experts.h, and owns what they share.
 #pragma once
 
+#include <optional>
+
 #include "cuda/gemm.h"
 #include "cuda/kernels/experts.h"
+#include "cuda/outbox.h"
 #include "cuda/peer_group.h"
+#include "cuda/replica_rows.h"
 
 namespace warploom::cuda {
 
@@ -13,21 +17,37 @@ int routed_rows(ExpertsShape shape, int tokens);
 // How the routed rows are cut, if they spread about evenly. The result has no device memory yet.
 Spans plan_spans(int experts, int choices, bool unfolds);
 
+void launch_dispatch(Stream& stream, int most_rows, const Matrix& in, DispatchParams params);
+void launch_combine(Stream& stream, int most_rows, const Matrix& to, CombineParams params);
+
 // The operations are those of Backend, and the later ones cover the rows of the last `route`.
+//
+//   A rank holds                     It routes               Its combine gives
+//   whole experts, in one process    its share of the rows   those rows' whole sums
+//   whole experts, across processes  all replicas' rows      its part of every row's sum
+//   a part of each, without overlap  all rows                its part of every row's sum
+//   a part of each, with overlap     its share of the rows   those parts, to the rows' owners
 class Experts {
  public:
   Experts(Stream& stream, const BackendOptions& options);
 
-  // Before any launch, for each weight that `product` will be given.
+  // Before `join`, for each weight that `multiply` will be given. The first reads the tokens.
   void expect(const PackedLinear& weight);
-  // Likewise, where other ranks hold other experts. `combine` then covers this rank's rows only.
-  void join(const PeerGroup& holders) { holders_ = &holders; }
+  size_t bytes_to_join() const;
+  // Before any launch. Each is null unless it is a group of one process.
+  void join(Stream& stream, const PeerGroup* holders, const PeerGroup* tensor);
 
-  RowCount rows() const { return {state_.rows, max_rows_}; }
+  bool routes_own_rows(RowCount rows) const { return peers_for(rows) != nullptr; }
+  bool awaits_combine() const { return awaits_combine_; }
+  bool scatters() const { return posts() && holders_ == nullptr; }
+
+  RowCount rows() const { return rows_; }
   void route(Stream& stream, RowCount rows, const Routing& routing, const Matrix& logits);
   void dispatch(Stream& stream, const Matrix& in, const Matrix& routed);
   void multiply(Stream& stream, const PackedLinear& weight, const Matrix& in, const Matrix& out);
-  void combine(Stream& stream, const Matrix& routed, const Matrix& residual, bool adds) const;
+  void combine(Stream& stream, const Matrix& routed, const Matrix& to, bool adds);
+  // In its place if it `scatters`, with the scatter of the matrix that it would write.
+  void scatter(Stream& stream, const Matrix& routed, const Transfer& scatter, bool adds);
 
   // Once for each step: after its kernels, and after the host has waited for it.
   void end_step(Stream& stream);
@@ -41,22 +61,44 @@ class Experts {
     int32_t rows[kMaxExperts];
     int32_t first_rows[kMaxExperts];
   };
+  struct Multiplication {
+    const PackedLinear* weight;
+    Matrix in;
+    Matrix out;
+  };
 
   Counters* counters() const { return reinterpret_cast<Counters*>(counters_.get()); }
 
-  int own_rows() const { return ceil_div(max_rows_, state_.parts); }
-  Spans plan_own_spans() const;
-  std::vector<Matrix> of_holders(const Matrix& own) const;
+  // With whom a rank that routes only its own rows trades them.
+  const PeerGroup* peers_for(RowCount rows) const;
+  bool posts() const { return rows_.overlaps && routes_own_rows(rows_); }
+  std::optional<Outbox::Size> outbox_size() const;
+  size_t stacked_row_bytes() const;  // For ReplicaRows, or 0 if there are none.
 
-  int replicas_;
+  int own_rows() const;
+  Spans plan_own_spans() const;
+  void launch(Stream& stream, const Multiplication& product, const Transfer* transfer);
+
+  BackendOptions options_;
+  Share held_;
+  int width_ = 0;
+  bool unfolds_ = false;
   const PeerGroup* holders_ = nullptr;
+  const PeerGroup* tensor_ = nullptr;  // Only where ranks hold parts.
+  std::optional<Outbox> outbox_;
+  std::optional<ReplicaRows> replicas_;
   DeviceMemory counters_;
   DeviceMemory choices_;
   DeviceMemory span_list_;
-  RoutingState state_;
-  bool unfolds_ = false;
-  int max_rows_ = 0;
+
+  // Of the layer that is being recorded.
+  RowCount rows_;
+  RoutingState state_{};
   Spans spans_;
+  bool awaits_combine_ = false;
+  std::optional<Transfer> gather_;  // For the first product.
+  // A product waits for the next call, as only that tells whether it is the one that scatters.
+  std::optional<Multiplication> waiting_;
 
   PinnedMemory loads_;  // One for each step in flight.
   size_t ended_ = 0;

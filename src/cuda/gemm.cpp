@@ -42,7 +42,7 @@ Handover handover_of(const GemmShape& shape, const GemmPlan& plan) {
 
 // The tensors that the copy engine reads.
 void describe_tensors(const Product& product, const GemmPlan& plan, GemmParams& params) {
-  const auto& [weight, in, out, rows, max_rows, spans] = product;
+  const auto& [weight, in, out, rows, max_rows, spans, transfer] = product;
   const GemmTile& tile = plan.tile;
   const int chunks = params.chunks;
   const int heads = weight.head_rows > 0 ? weight.weight_rows / weight.head_rows : 1;
@@ -78,7 +78,7 @@ void describe_tensors(const Product& product, const GemmPlan& plan, GemmParams& 
 }
 
 GemmParams params_of(const Product& product, const GemmPlan& plan) {
-  const auto& [weight, in, out, rows, max_rows, spans] = product;
+  const auto& [weight, in, out, rows, max_rows, spans, transfer] = product;
   const GemmShape shape = product.shape();
   const auto chunks_of = [&](int values) {
     return static_cast<int>(values * size_of(product.weight.dtype) / kGemmChunkBytes);
@@ -112,6 +112,11 @@ GemmParams params_of(const Product& product, const GemmPlan& plan) {
                               .spans_are_settled = spans.are_settled,
                               .clamps = weight.activation == Activation::kClampedSwiglu}};
   describe_tensors(product, plan, params);
+  if (transfer != nullptr) {
+    params.transfer = *transfer;
+    if (weight.experts == 0) params.transfer.cluster_rows = plan.x_rows * plan.weight_sharers;
+    if (transfer->direction == Direction::kScatter) params.transfer.panel_bytes = 2 * plan.tile.cols;
+  }
   if (weight.activation == Activation::kClampedSwiglu) params.linear = kSwigluSlope;
   if (weight.activation == Activation::kSilu) params.linear = 1;
   if (weight.activation == Activation::kGeluTanh) {
@@ -124,8 +129,8 @@ GemmParams params_of(const Product& product, const GemmPlan& plan) {
 std::string kernel_of(const GemmTile& tile, DType dtype) {
   const std::string_view scaled = tile.scaling == Scaling::kRows ? "rows" : "blocks";
   const std::string_view stacked = tile.unfolds() ? "mx_" : "experts_";
-  return fmt::format("gemm_{}_{}_{}_{}{}", tile.warpgroups, tile.cols, tile.chunks,
-                     tile.stack == Stack::kOne ? "" : stacked,
+  return fmt::format("gemm_{}_{}_{}_{}{}{}", tile.warpgroups, tile.cols, tile.chunks,
+                     tile.linked ? "linked_" : "", tile.stack == Stack::kOne ? "" : stacked,
                      tile.scaling == Scaling::kNone ? name_of(dtype) : scaled);
 }
 
@@ -142,7 +147,8 @@ GemmShape Product::shape() const {
           weight.head_rows,
           stack_of(weight),
           has_experts ? spans.expected : 1,
-          has_experts ? std::max(1, spans.expected / weight.experts) : 1};
+          has_experts ? std::max(1, spans.expected / weight.experts) : 1,
+          transfer != nullptr};
 }
 
 void launch_gemm(Stream& stream, const Product& product) {

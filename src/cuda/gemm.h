@@ -23,6 +23,7 @@ struct Product {
   const int32_t* rows;  // In device memory.
   int max_rows;
   Spans spans{};
+  const Transfer* transfer = nullptr;  // Of `in` or of `out`, while it runs.
 
   GemmShape shape() const;
 };

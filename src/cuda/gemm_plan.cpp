@@ -13,6 +13,12 @@ namespace {
 #define WARPLOOM_EXPERTS_MX(...) WARPLOOM_PLAIN(__VA_ARGS__, Stack::kMxExperts)
 #define WARPLOOM_EXPERTS_BY_ROWS(...) WARPLOOM_BY_ROWS(__VA_ARGS__, Stack::kExperts)
 #define WARPLOOM_EXPERTS_BY_BLOCKS(...) WARPLOOM_BY_BLOCKS(__VA_ARGS__, Stack::kExperts)
+#define WARPLOOM_LINKED(stack, ...)                                                       \
+  WARPLOOM_PLAIN(__VA_ARGS__, stack, true) WARPLOOM_BY_ROWS(__VA_ARGS__, stack, true) \
+  WARPLOOM_BY_BLOCKS(__VA_ARGS__, stack, true)
+#define WARPLOOM_LINKED_ONE(...) WARPLOOM_LINKED(Stack::kOne, __VA_ARGS__)
+#define WARPLOOM_LINKED_EXPERTS(...) WARPLOOM_LINKED(Stack::kExperts, __VA_ARGS__)
+#define WARPLOOM_LINKED_MX(...) WARPLOOM_PLAIN(__VA_ARGS__, Stack::kMxExperts, true)
 // clang-format off
 constexpr std::array kTiles{
     WARPLOOM_GEMM_TILES(WARPLOOM_PLAIN)
@@ -21,7 +27,10 @@ constexpr std::array kTiles{
     WARPLOOM_EXPERT_TILES(WARPLOOM_EXPERTS)
     WARPLOOM_EXPERT_TILES_MX(WARPLOOM_EXPERTS_MX)
     WARPLOOM_EXPERT_TILES_BY_ROWS(WARPLOOM_EXPERTS_BY_ROWS)
-    WARPLOOM_EXPERT_TILES_BY_BLOCKS(WARPLOOM_EXPERTS_BY_BLOCKS)};
+    WARPLOOM_EXPERT_TILES_BY_BLOCKS(WARPLOOM_EXPERTS_BY_BLOCKS)
+    WARPLOOM_LINKED_TILES(WARPLOOM_LINKED_ONE)
+    WARPLOOM_LINKED_EXPERT_TILES(WARPLOOM_LINKED_EXPERTS)
+    WARPLOOM_LINKED_EXPERT_TILES_MX(WARPLOOM_LINKED_MX)};
 // clang-format on
 
 // A multiprocessor's whole shared memory. With less, two blocks might share one while others idle.
@@ -37,12 +46,13 @@ constexpr int kStreamingRows = 8;
 constexpr int kStreamingBlocks = 64;
 
 bool has_few_rows(const GemmShape& shape) {
-  return shape.stack == Stack::kOne && shape.max_rows <= kStreamingRows;
+  return shape.stack == Stack::kOne && !shape.linked && shape.max_rows <= kStreamingRows;
 }
 
 bool can_run(const GemmPlan& plan, const GemmShape& shape) {
   const GemmTile& tile = plan.tile;
   if (tile.scaling != shape.scaling || tile.stack != shape.stack) return false;
+  if (tile.linked != shape.linked) return false;
   if (shape.has_run_scales && !tile.fits_runs()) return false;
   if (shape.writes_codes && tile.cols != kCodesTileCols) return false;
   if (tile.stack != Stack::kOne && plan.clusters_down(shape) > 1) return false;

@@ -19,6 +19,7 @@ struct GemmShape {
   // What is expected: in all, and for one expert. Both are 1 without experts.
   int spans;
   int expert_spans;
+  bool linked = false;
 };
 
 // The fields are those of GemmParams.

@@ -10,6 +10,8 @@
 
 namespace warploom::cuda {
 
+inline constexpr int kStrideMultiple = 64;  // Rows start on 128 bytes.
+
 // The strides follow from the matrix's shape alone.
 DeviceCodes codes_of(const Matrix& matrix);
 size_t code_count(const Matrix& matrix);

@@ -5,8 +5,8 @@
 
 #include "base/os.h"
 #include "comm/message.h"
-#include "cuda/kernels/peers.h"
 #include "cuda/matrices.h"
+#include "cuda/transfers.h"
 
 namespace warploom::cuda {
 namespace {
@@ -96,34 +96,47 @@ void NcclGroup::exchange(Stream& stream, const BytesOf& sent_to,
   check_nccl(nccl().end_group());
 }
 
-// Each member sums its share of the rows. The others' parts of those are staged in their order.
-void NcclGroup::sum(Stream& stream, RowCount rows, const Matrix& partial, const Matrix& residual,
-                    const Norm& norm, const Matrix& normed) const {
-  const auto rows_of = [&](const Matrix& matrix, int member) {
-    return bytes_of_rows(matrix, share_of(rows.most, group_.size(), member));
+// NCCL's groups nest, and it launches once, at the end of the outermost.
+void NcclGroup::stack(Stream& stream, std::initializer_list<Stacked> pieces) const {
+  for (const auto& [own, bytes, all] : pieces) {
+    stream.copy({all + bytes * group_.index(), bytes, own, bytes, bytes, 1});
+  }
+  check_nccl(nccl().begin_group());
+  for (const Stacked& piece : pieces) {
+    const auto part_of = [&](int member) {
+      return Bytes(piece.all + piece.bytes * member, piece.bytes);
+    };
+    exchange(stream, [&](int) { return part_of(group_.index()); }, part_of);
+  }
+  check_nccl(nccl().end_group());
+}
+
+// The others' parts are staged in their order.
+void NcclGroup::sum_shares(Stream& stream, const Matrix& partial, int rows, void* to,
+                           bool adds) const {
+  const auto share_for = [&](int member) {
+    return bytes_of_rows(partial, share_of(rows, group_.size(), member));
   };
   const int index = group_.index();
-  const Bytes own = rows_of(partial, index);
+  const Bytes own = share_for(index);
   const auto part_of = [&](int member) {
     if (member == index) return own;
     return staged(own.size() * (member > index ? member - 1 : member), own.size());
   };
-  exchange(stream, [&](int member) { return rows_of(partial, member); }, part_of);
+  exchange(stream, share_for, part_of);
 
-  AddPartsParams params{.residual = rows_of(residual, index).data(),
-                        .words = static_cast<int64_t>(own.size() / 16),
-                        .members = group_.size()};
-  for (int member = 0; member < group_.size(); ++member) {
-    params.parts[member] = part_of(member).data();
-  }
-  const auto blocks = static_cast<int>(ceil_div<int64_t>(params.words, kShareThreads));
-  if (blocks > 0) {
-    stream.launch(fmt::format("add_parts_{}", name_of(residual.dtype)), {blocks, kShareThreads},
-                  params);
-  }
-  exchange(
-      stream, [&](int) { return rows_of(residual, index); },
-      [&](int member) { return rows_of(residual, member); });
+  std::vector<const void*> parts(group_.size());
+  for (int member = 0; member < group_.size(); ++member) parts[member] = part_of(member).data();
+  launch_add_parts(stream, parts, partial.dtype, own.size(), to, adds);
+}
+
+void NcclGroup::sum(Stream& stream, RowCount rows, const Matrix& partial, const Matrix& residual,
+                    const Norm& norm, const Matrix& normed) const {
+  const auto rows_of = [&](int member) {
+    return bytes_of_rows(residual, share_of(rows.most, group_.size(), member));
+  };
+  sum_shares(stream, partial, rows.most, rows_of(group_.index()).data(), true);
+  exchange(stream, [&](int) { return rows_of(group_.index()); }, rows_of);
   if (norm.weight != nullptr) {
     launch_normalize(stream, rows.on_device, rows.most, norm, residual, normed);
   }

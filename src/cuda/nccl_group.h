@@ -4,6 +4,7 @@
 #pragma once
 
 #include <functional>
+#include <initializer_list>
 
 #include "cuda/device_group.h"
 
@@ -24,6 +25,17 @@ class NcclGroup final : public DeviceGroup {
            const Norm& norm, const Matrix& normed) const override;
   // Not by rows, whose shares only the device knows.
   void share(Stream& stream, RowCount rows, const Matrix& matrix, Parts parts) const override;
+
+  // Gives every member each one's bytes, in their order.
+  struct Stacked {
+    const void* own;
+    size_t bytes;
+    std::byte* all;
+  };
+  void stack(Stream& stream, std::initializer_list<Stacked> pieces) const;
+
+  // Sums this member's `share_of` the rows of all members' `partial`. They go to the rows at `to`.
+  void sum_shares(Stream& stream, const Matrix& partial, int rows, void* to, bool adds) const;
 
  private:
   using Bytes = std::span<std::byte>;

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "comm/message.h"
+#include "comm/gather.h"
 #include "cuda/gpu.h"
 #include "cuda/matrices.h"
 
@@ -13,27 +13,18 @@ namespace {
 // Half a minute. A stage waits while a step goes through all those before it.
 constexpr uint32_t kTicksForAStage = 7;
 
-template <typename T>
-std::vector<T> gather(const Group& group, const T& own) {
-  for (int member = 0; member < group.size(); ++member) group.send(member, pack_message(own));
-  std::vector<T> all(group.size());
-  for (int member = 0; member < group.size(); ++member) {
-    MessageReader(group.receive(member)).read(all[member]);
-  }
-  return all;
-}
-
 }  // namespace
 
 PeerGroup::PeerGroup(Stream& stream, Group group, int blocks, const BackendOptions& options)
     : group_(std::move(group)),
       blocks_(blocks),
-      inboxes_(allocate_device(bytes(group_.size(), blocks))),
+      memory_(allocate_device(bytes(group_.size(), blocks))),
+      ledger_(reinterpret_cast<Ledger*>(memory_.get() + bytes(group_.size(), blocks)) - 1),
       links_{.size = group_.size(),
              .index = group_.index(),
              .patience = kTicksForAStage * options.peers.pipeline.size(),
              .shares_gpu = options.gpu_sharers > 1} {
-  stream.clear(inboxes_.get(), bytes(group_.size(), blocks));
+  stream.clear(memory_.get(), bytes(group_.size(), blocks));
   stream.synchronize();
   struct Member {
     const Gpu* gpu;
@@ -41,15 +32,11 @@ PeerGroup::PeerGroup(Stream& stream, Group group, int blocks, const BackendOptio
     int blocks;
   };
   const Gpu& gpu = Gpu::use();
-  for (int index = 0; const Member& member : gather(group_, Member{&gpu, inboxes_.get(), blocks})) {
+  for (int index = 0; const Member& member : gather_from(group_, Member{&gpu, memory_.get(), blocks})) {
     gpu.reach(*member.gpu);
     links_.inboxes[index++] = reinterpret_cast<char*>(member.inboxes);
     blocks_ = std::min(blocks_, member.blocks);
   }
-}
-
-std::vector<Matrix> PeerGroup::gather_on_host(const Matrix& own) const {
-  return gather(group_, own);
 }
 
 void PeerGroup::sum(Stream& stream, RowCount rows, const Matrix& partial, const Matrix& residual,

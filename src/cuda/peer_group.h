@@ -1,10 +1,8 @@
-// Launches the kernels of kernels/peers.h, and owns their inboxes.
+// Launches the kernels of kernels/peers.h, and owns their inboxes and the couriers' ledger.
 #pragma once
 
-#include <vector>
-
 #include "cuda/device_group.h"
-#include "cuda/kernels/peers.h"
+#include "cuda/kernels/couriers.h"
 
 namespace warploom::cuda {
 
@@ -14,13 +12,14 @@ class PeerGroup final : public DeviceGroup {
   // Throws InputError if they cannot.
   PeerGroup(Stream& stream, Group group, int blocks, const BackendOptions& options);
 
-  static size_t bytes(int members, int blocks) { return size_t{1} * blocks * inbox_bytes(members); }
+  static size_t bytes(int members, int blocks) {
+    return sizeof(Ledger) + size_t{1} * blocks * inbox_bytes(members);
+  }
 
   const Group& group() const { return group_; }
   const PeerLinks& links() const { return links_; }
-
-  // Every member's matrix, whose memory kernels here may then use.
-  std::vector<Matrix> gather_on_host(const Matrix& own) const;
+  int blocks() const { return blocks_; }  // That may meet.
+  Link link() const { return {links_.size, links_.index, ledger_}; }
 
   void sum(Stream& stream, RowCount rows, const Matrix& partial, const Matrix& residual,
            const Norm& norm, const Matrix& normed) const override;
@@ -30,7 +29,8 @@ class PeerGroup final : public DeviceGroup {
  private:
   Group group_;
   int blocks_;
-  DeviceMemory inboxes_;
+  DeviceMemory memory_;
+  Ledger* ledger_;  // After the inboxes.
   PeerLinks links_{};
 };
 

@@ -49,8 +49,8 @@ void Stream::copy(const StridedCopy& runs) {
   check(driver().cuMemcpy2DAsync(&copy, stream_));
 }
 
-void Stream::clear(void* device, size_t bytes) {
-  check(driver().cuMemsetD8Async(address_of(device), 0, bytes, stream_));
+void Stream::fill(void* device, uint8_t byte, size_t bytes) {
+  check(driver().cuMemsetD8Async(address_of(device), byte, bytes, stream_));
 }
 
 Graph Stream::capture(const std::function<void()>& enqueue) {

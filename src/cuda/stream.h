@@ -30,7 +30,8 @@ class Stream {
 
   void upload(void* device, const void* host, size_t bytes);
   void copy(const StridedCopy& runs);
-  void clear(void* device, size_t bytes);
+  void fill(void* device, uint8_t byte, size_t bytes);
+  void clear(void* device, size_t bytes) { fill(device, 0, bytes); }
 
   // Records the launches that `enqueue` makes on this stream, without running them.
   Graph capture(const std::function<void()>& enqueue);

@@ -42,6 +42,7 @@ struct EngineOptions {
   // The sizes above are for each replica, and the threads for each rank.
   Parallelism parallelism;
   std::vector<int> devices;  // The GPU of each of this process's ranks. By default, one each.
+  int overlap_min_tokens = kOverlapRows;
   Launch launch;  // With several processes, the first has the engine and the others follow it.
   Handover handover = Handover::kNone;
   bool gives_early = false;  // Pages are claimed while they are still being computed.

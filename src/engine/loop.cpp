@@ -198,23 +198,24 @@ bool Loop::submit_steps() {
     return scheduler.steps_in_flight() < worker_.steps_in_flight;
   };
   if (worker_.in_lockstep && !std::ranges::all_of(schedulers_, has_room)) return false;
-  std::vector<int> without_step;
+  std::vector<Step*> steps(worker_.replicas);
+  int32_t most_rows = 0;
   for (int replica = 0; replica < worker_.replicas; ++replica) {
     Scheduler& scheduler = schedulers_[replica];
-    const bool plans = has_room(scheduler);
-    const Step* step = plans ? scheduler.plan() : nullptr;
-    if (plans) set_stuck(replica, step == nullptr && scheduler.awaits_loans());
-    if (step != nullptr) {
-      submit_step(replica, *step);
-    } else {
-      without_step.push_back(replica);
-    }
+    if (!has_room(scheduler)) continue;
+    const Step* step = steps[replica] = scheduler.plan();
+    set_stuck(replica, step == nullptr && scheduler.awaits_loans());
+    if (step != nullptr) most_rows = std::max(most_rows, static_cast<int32_t>(step->tokens.size()));
   }
-  if (std::ssize(without_step) == worker_.replicas) return false;
-  for (const int replica : without_step) {
-    if (!worker_.in_lockstep) break;
-    if (schedulers_[replica].idle()) progress_[replica] = Clock::now();
-    submit_step(replica, schedulers_[replica].plan_nothing());
+  if (std::ranges::count(steps, nullptr) == worker_.replicas) return false;
+  for (int replica = 0; Step* step : steps) {
+    if (worker_.in_lockstep) {
+      if (schedulers_[replica].idle()) progress_[replica] = Clock::now();
+      if (step == nullptr) step = &schedulers_[replica].plan_nothing();
+      step->peer_rows = most_rows;
+    }
+    if (step != nullptr) submit_step(replica, *step);
+    ++replica;
   }
   return true;
 }

@@ -105,6 +105,9 @@ void check_parallel_options(const EngineOptions& options) {
   check_count<int>("--data-parallel-size", data, kMaxRanks);
   const int ranks = options.parallelism.ranks();
   check_count<int>("the product of the parallel sizes", ranks, kMaxRanks);
+  if (options.overlap_min_tokens < 0) {
+    throw InputError("--overlap-min-tokens is {}; give 0 or more", options.overlap_min_tokens);
+  }
   const int processes = options.launch.processes;
   if (ranks % processes != 0) {
     throw InputError(
@@ -145,6 +148,7 @@ BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model
       .threads = options.threads.value_or(std::max(usable_cores() / host_ranks, 1)),
       .memory_fraction =
           device == Device::kCuda ? options.gpu_memory_utilization : 1.0 / host_ranks,
+      .overlap_rows = options.overlap_min_tokens,
       .reports_layers = options.gives_early};
   if (options.kv_cache_tokens) {
     int& longest = planned.limits.sequence_tokens;

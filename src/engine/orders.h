@@ -26,8 +26,8 @@ enum class Order : uint8_t {
 };
 
 auto visit_parts(auto& step, const auto& visit) {
-  auto& [sequences, tokens, pages, outputs, biases, resets, history, masks] = step;
-  return visit(sequences, tokens, pages, outputs, biases, resets, history, masks);
+  auto& [sequences, tokens, pages, outputs, biases, resets, history, masks, peer_rows] = step;
+  return visit(sequences, tokens, pages, outputs, biases, resets, history, masks, peer_rows);
 }
 
 struct LoadReport {

@@ -96,7 +96,7 @@ SchedulerStats Scheduler::stats() const {
   return stats;
 }
 
-const Step* Scheduler::plan() {
+Step* Scheduler::plan() {
   clear(step_);
   planned_.chunks.clear();
   planned_.masked.clear();
@@ -112,7 +112,7 @@ const Step* Scheduler::plan() {
   return &step_;
 }
 
-const Step& Scheduler::plan_nothing() {
+Step& Scheduler::plan_nothing() {
   in_flight_.emplace_back();
   ++planned_steps_;
   return step_;

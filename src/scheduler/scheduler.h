@@ -80,9 +80,9 @@ class Scheduler {
 
   // The next step, valid until the next plan; null if nothing can run before a retire, an add or
   // the end of a loan.
-  const Step* plan();
+  Step* plan();
   // After a null: a step without rows, for a replica that must keep pace with others.
-  const Step& plan_nothing();
+  Step& plan_nothing();
   // The requests whose first step that was.
   std::span<const RequestId> started() const { return started_; }
   // Whether the masks of the step just planned can be filled already.

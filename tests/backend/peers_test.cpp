@@ -1,13 +1,11 @@
 // Collectives, over many rounds of random sizes, with ranks that come late. Values are small
 // integers, so every sum is exact in any dtype.
+#include <algorithm>
 #include <array>
-#include <chrono>
-#include <cstdlib>
+#include <cmath>
 #include <functional>
-#include <thread>
 
-#include "backend/rig.h"
-#include "comm/mesh.h"
+#include "backend/ranks_rig.h"
 
 namespace warploom {
 namespace {
@@ -32,65 +30,35 @@ std::vector<float> diagonal(int value) {
   return matrix;
 }
 
+// With an epsilon of 1.
+std::vector<double> rms_normed(const std::vector<float>& matrix, int row) {
+  const std::span<const float> values = rows_of(matrix, kWidth, row);
+  std::vector<double> normed(values.begin(), values.end());
+  const double length = std::sqrt(dot(values, normed) / kWidth + 1);
+  for (double& value : normed) value /= length;
+  return normed;
+}
+
 // Mostly a few, as in decode.
 int rows_in(int round, int salt, int fewest) {
   const uint64_t bits = mix_bits(round * 64 + salt);
   return fewest + static_cast<int>((bits >> 8) % (bits % 8 == 0 ? kMostRows - fewest + 1 : 6));
 }
 
-class PeersTest : public BackendTest {
+// Whether GPUs of one process move rows while their products run.
+enum class Overlap : uint8_t { kNever, kAlways };
+
+class PeersTest : public RanksTest {
  protected:
-  struct Member {
-    int index;
-    std::unique_ptr<Backend> backend;
-
-    // One time in fifty it comes late.
-    void run(int round, int rows) const {
-      if (mix_bits(round * 64 + index) % 50 == 0) {
-        std::this_thread::sleep_for(std::chrono::milliseconds(1));
-      }
-      backend->submit(rows > 0 ? plain_step(rows) : Step{});
-      backend->wait();
-    }
-  };
-
-  static int setting(const char* variable, int fallback) {
-    const char* asked = std::getenv(variable);
-    return asked != nullptr ? std::stoi(asked) : fallback;
-  }
-
   static int rounds() { return GetParam().cuda ? setting("WARPLOOM_TEST_ROUNDS", 200) : 12; }
 
-  // Runs `body` on a thread for each rank. Their back ends outlive all the threads. Unless each can
-  // have a GPU, they share the first. Under mpirun a process can run only one case.
-  static void on_ranks(const Parallelism& layout, const std::function<void(const Member&)>& body) {
-    Mesh mesh(layout.ranks(), mpi_launch());
-    const bool apart = layout.ranks() <= setting("WARPLOOM_TEST_GPUS", 1);
-    std::vector<Member> members;
-    members.reserve(layout.ranks());
-    for (int local = 0; local < mesh.local_ranks(); ++local) {
-      const int rank = mesh.first_local_rank() + local;
-      members.push_back({rank, make_backend({.limits = {1, kMostRows, 1, kMostRows},
-                                             .cache = {1, 1, 64},
-                                             .query_heads = 1,
-                                             .vocabulary = 64,
-                                             .experts = {kExperts, 2},
-                                             .gpu = apart ? rank : 0,
-                                             .gpu_sharers = apart ? 1 : mesh.local_ranks(),
-                                             .peers = peers_of(mesh, layout, rank)})});
-    }
-    std::vector<std::jthread> threads;
-    threads.reserve(members.size());
-    for (const Member& member : members) {
-      threads.emplace_back([&] {
-        EXPECT_NO_THROW(body(member));
-        if (HasFailure()) mesh.fail("another rank has failed");
-      });
-    }
+  static void on_ranks(const Parallelism& layout, Overlap overlap,
+                       const std::function<void(const Member&)>& body) {
+    RanksTest::on_ranks(layout, kMostRows, {kExperts, 2}, overlap == Overlap::kAlways ? 1 : 0, body);
   }
 
-  static void check_sums(int ranks) {
-    on_ranks({.tensor = ranks}, [&](const Member& own) {
+  static void check_sums(int ranks, Overlap overlap = Overlap::kNever) {
+    on_ranks({.tensor = ranks}, overlap, [&](const Member& own) {
       Backend& backend = *own.backend;
       const std::vector<float> weight = diagonal(own.index + 1);
       const Linear& linear =
@@ -98,13 +66,18 @@ class PeersTest : public BackendTest {
       const Norm norm{.epsilon = 1, .weight = backend.pack_floats(std::vector<float>(kWidth, 1))};
       const Matrix in = backend.allocate(Rows::kTokens, kWidth, Role::kLinearInput);
       const Matrix residual = backend.allocate(Rows::kTokens, kWidth, Role::kHidden);
-      const Matrix fused = backend.allocate(Rows::kTokens, kWidth, Role::kLinearInput);
-      const Matrix apart = backend.allocate(Rows::kTokens, kWidth, Role::kLinearInput);
+      const Matrix normed = backend.allocate(Rows::kTokens, kWidth, Role::kLinearInput);
+      const Matrix fused = backend.allocate(Rows::kTokens, kWidth, Role::kHidden);
+      const Matrix apart = backend.allocate(Rows::kTokens, kWidth, Role::kHidden);
+      const std::vector<float> identity = diagonal(1);
+      const Linear& copy = backend.pack({.weight = source_of(identity, kWidth, kWidth)});
       backend.start(4, [&] {
         backend.linear(Rows::kTokens, linear, in, residual);
         backend.linear(Rows::kTokens, linear, in, residual);
-        backend.normalize(Rows::kTokens, norm, residual, fused);
-        backend.normalize(Rows::kTokens, norm, residual, apart);
+        for (const Matrix& out : {fused, apart}) {
+          backend.normalize(Rows::kTokens, norm, residual, normed);
+          backend.linear(Rows::kTokens, copy, normed, out);
+        }
       });
       for (int round = 0; round < rounds(); ++round) {
         const int rows = rows_in(round, 0, 1);
@@ -118,7 +91,12 @@ class PeersTest : public BackendTest {
           }
         }
         ASSERT_EQ(backend.read(residual, rows), expected) << "round " << round;
-        ASSERT_TRUE(same_bits(backend.read(fused, rows), backend.read(apart, rows)));
+        const std::vector<float> got = backend.read(fused, rows);
+        ASSERT_TRUE(same_bits(got, backend.read(apart, rows)));
+        for (int row = 0; row < rows; ++row) {
+          ASSERT_LE(relative_error(rows_of(got, kWidth, row), rms_normed(expected, row)), rounding())
+              << "round " << round;
+        }
       }
     });
   }
@@ -131,11 +109,13 @@ class PeersTest : public BackendTest {
     return {first, static_cast<int>((first + 1 + (pick >> 16) % (kExperts - 1)) % kExperts)};
   }
 
-  // Expert e multiplies by e, and both choices weigh a half.
-  static void check_experts(const Parallelism& layout) {
-    on_ranks(layout, [&](const Member& own) {
+  // Expert e multiplies by e, and both choices weigh a half. So does each rank's part of it.
+  static void check_experts(const Parallelism& layout, Overlap overlap = Overlap::kNever) {
+    const int holders = layout.experts ? layout.ranks() : 1;
+    const auto parts = static_cast<float>(layout.experts ? 1 : layout.tensor);
+    on_ranks(layout, overlap, [&](const Member& own) {
       Backend& backend = *own.backend;
-      const Share held = share_of(kExperts, layout.ranks(), own.index);
+      const Share held = share_of(kExperts, holders, own.index % holders);
       std::vector<std::vector<float>> weights(held.count);
       std::vector<LinearSource> sources(held.count);
       for (int i = 0; i < held.count; ++i) {
@@ -143,6 +123,7 @@ class PeersTest : public BackendTest {
         sources[i].weight = source_of(weights[i], kWidth, kWidth);
       }
       const Linear& experts = backend.pack_experts(sources);
+      backend.pack({.weight = sources[0].weight, .adds = true});  // As every model has.
       const Matrix logits = backend.allocate(Rows::kTokens, kExperts, Role::kFloat32);
       const Matrix in = backend.allocate(Rows::kTokens, kWidth, Role::kLinearInput);
       const Matrix routed = backend.allocate(Rows::kRouted, kWidth, Role::kLinearInput);
@@ -156,7 +137,10 @@ class PeersTest : public BackendTest {
       });
       const int replica = own.index / layout.tensor;
       for (int round = 0; round < rounds(); ++round) {
-        const int rows = rows_in(round, replica, layout.data > 1 ? 0 : 1);
+        const auto rows_of = [&](int one) { return rows_in(round, one, layout.data > 1 ? 0 : 1); };
+        int peer_rows = 0;
+        for (int one = 0; one < layout.data; ++one) peer_rows = std::max(peer_rows, rows_of(one));
+        const int rows = rows_of(replica);
         const std::vector<float> x = small_values(round, rows * kWidth, replica);
         std::vector<float> expected = small_values(round, rows * kWidth, 8 + replica);
         std::vector<float> scores(size_t{kExperts} * rows, -200);
@@ -165,12 +149,12 @@ class PeersTest : public BackendTest {
           const auto [first, second] = chosen(round, replica, row);
           scores[row * kExperts + first] = scores[row * kExperts + second] = 0;
           for (int i = row * kWidth; i < (row + 1) * kWidth; ++i) {
-            expected[i] += x[i] * static_cast<float>(first + second) / 2;
+            expected[i] += parts * x[i] * static_cast<float>(first + second) / 2;
           }
         }
         if (rows > 0) backend.write(logits, scores);
         if (rows > 0) backend.write(in, x);
-        own.run(round, rows);
+        own.run(round, rows, peer_rows);
         if (rows == 0) continue;
         ASSERT_EQ(backend.read(residual, rows), expected) << "round " << round;
       }
@@ -183,11 +167,15 @@ TEST_P(PeersTest, SumsOverFourRanks) { check_sums(4); }
 TEST_P(PeersTest, SendsRowsToTheExpertsOfTensorRanks) { check_experts({2, 1, 1, true}); }
 TEST_P(PeersTest, SendsRowsToTheExpertsOfReplicas) { check_experts({1, 1, 4, true}); }
 TEST_P(PeersTest, SendsRowsToTheExpertsOfBoth) { check_experts({2, 1, 2, true}); }
+TEST_P(PeersTest, OverlapsSumsOverTwoRanks) { check_sums(2, Overlap::kAlways); }
+TEST_P(PeersTest, OverlapsSumsOverFourRanks) { check_sums(4, Overlap::kAlways); }
+TEST_P(PeersTest, PostsRowsToPartsOfExperts) { check_experts({4}, Overlap::kAlways); }
+TEST_P(PeersTest, PostsRowsToWholeExperts) { check_experts({2, 1, 2, true}, Overlap::kAlways); }
 
 // On a GPU, a rank's columns of the wide matrix take two rounds.
 TEST_P(PeersTest, SharesColumnsAndHandsRowsToTheNextStage) {
   const Parallelism layout{.tensor = 2, .pipeline = 2};
-  on_ranks(layout, [&](const Member& own) {
+  on_ranks(layout, Overlap::kNever, [&](const Member& own) {
     constexpr int kWide = 17'003;
     Backend& backend = *own.backend;
     const bool is_first = own.index < layout.tensor;

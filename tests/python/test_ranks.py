@@ -33,6 +33,7 @@ SECONDS_TO_END = 10
 
 def serve(warploom, folder, ranks, *flags, device="cpu"):
     launcher, parallel = layout(ranks, device)
+    parallel += ["--overlap-min-tokens", 128]  # So that a prompt has steps of both kinds.
     return Server(warploom, folder, "--device", device, *parallel, *flags, launcher=launcher)
 
 
@@ -97,6 +98,8 @@ def test_half_precision(warploom, tmp_path, case, ranks, report):
         ("gpt_oss-mxfp4-old", "dp4-ep", "bfloat16"),
         ("llama-llama3-tied", "tp2-n2", "float16"),
         ("deepseek_v3-yarn-low-rank-queries", "tp2-pp2-n4", "bfloat16"),
+        ("mixtral-window-sharded", "tp2-ep-n2", "bfloat16"),
+        ("deepseek_v2-yarn-groups-old", "tp2-dp2-ep-n4", "bfloat16"),
     ],
 )
 def test_on_a_gpu(warploom, gpu, tmp_path, case, ranks, dtype, report):
@@ -104,9 +107,13 @@ def test_on_a_gpu(warploom, gpu, tmp_path, case, ranks, dtype, report):
     check_half(run(warploom, folders, ranks, dtype, "cuda"), dtype, report)
 
 
+# NCCL gives the bits of peer memory, but for whole experts, whose sums it rounds on each rank.
 @pytest.mark.gpu
-@pytest.mark.parametrize("ranks", ["tp4-n4", "pp2-n2"])
-def test_nccl_gives_the_bits_of_peer_memory_in_any_batch(warploom, gpu, tmp_path, ranks):
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [("tp4", "tp4-n4"), ("pp2", "pp2-n2"), ("tp2-dp2-ep", "tp2-ep"), ("dp2-ep-n2", "dp2-ep-n2")],
+)
+def test_gpus_give_the_same_bits_in_any_batch(warploom, gpu, tmp_path, first, second):
     folder, _ = write_case(tmp_path, "mixtral-window-sharded")
     request = {"max_tokens": 12, "temperature": 0, "ignore_eos": True, "logprobs": 0}
 
@@ -115,9 +122,9 @@ def test_nccl_gives_the_bits_of_peer_memory_in_any_batch(warploom, gpu, tmp_path
         return [choice["logprobs"]["token_logprobs"] for choice in choices]
 
     start = functools.partial(serve, warploom, folder, device="cuda")
-    with start(ranks.partition("-n")[0], *TINY_FLAGS) as server:
+    with start(first, *TINY_FLAGS) as server:
         alone = [logprobs(server, [prompt])[0] for prompt in prompts()]
-    with start(ranks, *TINY_FLAGS) as server:
+    with start(second, *TINY_FLAGS) as server:
         assert logprobs(server, prompts()) == alone
 
 
@@ -126,6 +133,8 @@ def test_nccl_gives_the_bits_of_peer_memory_in_any_batch(warploom, gpu, tmp_path
     [
         ("SumsOverTwoRanks", "tp2-n2"),
         ("SumsOverFourRanks", "tp4-n4"),
+        ("SendsRowsToTheExpertsOfReplicas", "dp4-ep-n4"),
+        ("SendsRowsToTheExpertsOfBoth", "tp2-dp2-ep-n4"),
         ("SharesColumnsAndHandsRowsToTheNextStage", "tp2-pp2-n4"),
     ],
 )
@@ -235,6 +244,7 @@ def test_no_rank_outlives_mpirun(warploom, two_heads):
         ("dp0", [], "--data-parallel-size is 0"),
         ("tp2-dp500", [], "the product of the parallel sizes is 1000"),
         ("tp2", ["--devices", "0,0"], "--devices names GPUs"),
+        ("tp2", ["--overlap-min-tokens", -1], "--overlap-min-tokens is -1"),
         ("tp2-n3", [], "mpirun started 3 processes for 2 ranks"),
         ("tp2-n2", ["--enable-admin"], "under mpirun the model cannot change"),
         ("tp2-n2", ["--kv-cache-tokens", 2**30], "rank 0: --kv-cache-tokens is"),

@@ -19,17 +19,19 @@ _PYTHON_TESTS = (
     "tests/python/test_parity_quantized.py",
     "tests/python/test_parity_experts.py",
     "tests/python/test_ops.py",
+    "tests/python/test_ops_ranks.py",
     "tests/python/test_ranks.py",
     "tests/python/test_disaggregation.py",
 )
 _CASES = "--gtest_filter=*cuda*"
+_CASES_OF_RANKS = "--gtest_filter=*PeersTest*cuda*:*OverlapTest*"
 # The two 16-bit types share every kernel's source, and with it their accesses to memory. A
 # sanitizer runs one kernel at a time, so ranks that share a GPU would wait for each other in vain.
 _SANITIZED_CASES = {
-    "memcheck": "*cuda*bfloat16*-*PeersTest*",
+    "memcheck": "*cuda*bfloat16*-*PeersTest*:*OverlapTest*",
     # Under racecheck, most cases of latent attention outlast the time limit.
-    "racecheck": "*cuda*bfloat16*-*PeersTest*:*Latent*Test.Takes*:*Latent*Test.Splits*:"
-    "*Latent*Test.Keeps*:*Latent*Test.Continues*:*Latent*Test.Follows*:*LatentMixedTest*",
+    "racecheck": "*cuda*bfloat16*-*PeersTest*:*OverlapTest*:*Latent*Test.Takes*:"
+    "*Latent*Test.Splits*:*Latent*Test.Keeps*:*Latent*Test.Continues*:*Latent*Test.Follows*:*LatentMixedTest*",
 }
 _SANITIZER_SHARDS = 8  # One process would pass the time limit.
 _TIMEOUT_S = 15 * MINUTE_S
@@ -101,7 +103,7 @@ def _check_host(programs: Path, python: Path, gpus: int) -> Tally:
     if not cuda.gpu_present():
         raise DevError("--gpus checks the links between GPUs, and there is no GPU here")
     os.environ["WARPLOOM_TEST_GPUS"] = str(gpus)
-    collectives: Command = [programs / "backend_test", "--gtest_filter=*PeersTest*cuda*"]
+    collectives: Command = [programs / "backend_test", _CASES_OF_RANKS]
     total = _judge("backend_test", tally.googletest(collectives, _TIMEOUT_S))
     total += _pytest(programs, python, "tests/python/test_ranks.py")
     for phase, batch, length in _HOST_STEPS:

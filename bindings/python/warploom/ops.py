@@ -1,24 +1,25 @@
 """The engine's GPU kernels, for PyTorch.
 
-Every function takes tensors on `cuda:0`, from PyTorch or any other source of DLPack, and queues its
+Every function takes tensors on one GPU, from PyTorch or any other source of DLPack, and queues its
 work on PyTorch's current stream. None waits for the GPU, so all can be captured in a graph, and
 none has a gradient. "16-bit" is bfloat16 or float16, and indices are int32 or int64. A result is
 written to `out` if that is given. A bad argument raises ValueError, or TypeError if it is no tensor
-or number.
+or number. `Buffer` has the operations between ranks.
 """
-
-from collections.abc import Sequence
-from numbers import Real
-from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.utils import dlpack
 
-from . import _core
+from ._buffer import Buffer, Handle, Received
+from ._op import Operand
+from ._op import product as _product
+from ._op import run as _run
 
 __all__ = [
+    "Buffer",
+    "Handle",
     "Operand",
+    "Received",
     "gemm",
     "grouped_gemm_contiguous",
     "grouped_gemm_masked",
@@ -31,43 +32,6 @@ __all__ = [
     "rope",
     "sample",
 ]
-
-# 16-bit values, or float8_e4m3fn codes and their float32 scales.
-Operand: TypeAlias = Tensor | tuple[Tensor, Tensor]
-
-
-def _run(op: str, **arguments: Any) -> dict[str, Tensor]:
-    """Returns every tensor by its name, the new ones too."""
-    tensors: dict[str, Tensor] = {}
-    values: dict[str, object] = {}
-    for name, value in arguments.items():
-        if hasattr(value, "__dlpack__"):
-            tensors[name] = value if isinstance(value, Tensor) else dlpack.from_dlpack(value)
-            values[name] = dlpack.to_dlpack(tensors[name])
-        elif isinstance(value, Real):
-            values[name] = float(value)
-        elif value is not None:
-            raise TypeError(f"{name} must be a tensor or a number, not {type(value).__name__}")
-
-    # PyTorch reuses freed memory only in the stream's order, so scratch need not outlive the call.
-    held = []
-
-    def allocate(name: str, dtype: str, shape: Sequence[int]) -> int:
-        tensors[name] = torch.empty(shape, dtype=getattr(torch, dtype), device="cuda:0")
-        held.append(tensors[name])
-        return int(tensors[name].data_ptr())
-
-    on_gpu = any(tensor.is_cuda for tensor in tensors.values())
-    with torch.cuda.device(0 if on_gpu else -1):
-        _core.op(op, values, torch.cuda.current_stream().cuda_stream if on_gpu else 0, allocate)
-    return tensors
-
-
-def _product(op: str, a: Operand, b: Operand, **others: Any) -> Tensor:
-    for name, operand in ("a", a), ("b", b):
-        pair = operand if isinstance(operand, tuple) else (operand, None)
-        others[name], others[f"{name}_scales"] = pair
-    return _run(op, **others)["out"]
 
 
 def quantize(x: Tensor, *, per_row: bool = False) -> tuple[Tensor, Tensor]:
@@ -144,11 +108,11 @@ def rope(x: Tensor, positions: Tensor, frequencies: Tensor, *, out: Tensor | Non
 
 
 def kv_cache(pages: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
-    """One layer's cache for `paged_attention`, in 16 bits or float8_e4m3fn.
+    """One layer's cache for `paged_attention`, in 16 bits or float8_e4m3fn, on the current GPU.
 
     cache[i] is a page of 64 tokens and may be copied whole. Its layout is not public.
     """
-    like = torch.empty(1, dtype=dtype, device="cuda:0")
+    like = torch.empty(1, dtype=dtype, device="cuda")
     return _run("kv_cache", pages=pages, kv_heads=kv_heads, head_dim=head_dim, dtype=like)["out"]
 
 

@@ -1,4 +1,5 @@
 // The `place_rows`, `dispatch` and `combine` of experts.h.
+#include "cuda/kernels/choices.cuh"
 #include "cuda/kernels/experts.h"
 #include "cuda/kernels/norm.cuh"
 #include "cuda/kernels/peers.cuh"
@@ -81,15 +82,18 @@ class Layout {
 __device__ Choice find_place(const DispatchParams& p, bool chooses) {
   __shared__ int first_rows[kMaxExperts];
   Choice* choice = p.choices + blockIdx.x * p.shape.top_k + threadIdx.x;
-  Choice own = chooses ? *choice : Choice{};
+  Choice own = chooses ? *choice : Choice{.expert = -1};
+  own.place = -1;
   if (p.first_rows != nullptr) {
-    own.holder = static_cast<int16_t>(holder_of(own.expert, p.shape.experts, p.holders));
-    own.place = load_past_l1(p.first_rows + own.expert) + own.rank;
+    if (own.expert >= 0) {
+      own.holder = static_cast<int16_t>(holder_of(own.expert, p.shape.experts, p.holders));
+      own.place = load_past_l1(p.first_rows + own.expert) + own.rank;
+    }
   } else {
     const Layout layout(p.counts, p.shape.experts);
     layout.for_each_expert([&](int expert, int row, int) { first_rows[expert] = row; });
     __syncwarp();
-    if (chooses) own.place = first_rows[own.expert] + own.rank;
+    if (own.expert >= 0) own.place = first_rows[own.expert] + own.rank;
     if (blockIdx.x == 0) {
       const int touched = layout.list_spans(p.list);
       if (threadIdx.x == 0) count_routing(*p.list.load, touched);
@@ -97,6 +101,19 @@ __device__ Choice find_place(const DispatchParams& p, bool chooses) {
   }
   if (chooses) *choice = own;
   return own;
+}
+
+// Likewise by the first warp: tells every holder of the row's experts its places there.
+__device__ void post(const DispatchParams& p, const Choice& own, int row) {
+  for (int holder = 0; holder < p.holders; ++holder) {
+    const Manifest& manifest = p.manifests[holder];
+    const int place = p.all_hold_all || own.holder == holder ? own.place : -1;
+    const int first = __reduce_min_sync(kWholeWarp, static_cast<unsigned>(place));
+    if (first < 0 || threadIdx.x >= manifest.top_k) continue;
+    const int token = p.index * manifest.room + row;
+    manifest.choices[token * manifest.top_k + threadIdx.x] = {place, own.weight};
+    if (place >= 0) manifest.firsts[place] = place == first ? token : -1;
+  }
 }
 
 // The first warp finds the row's places while all load it.
@@ -113,8 +130,13 @@ __device__ void dispatch(const DispatchParams& p) {
   uint4 bits[kNormVectors] = {};
   for_each_vector(in_use ? p.width : 0,
                   [&](int i, int col) { bits[i] = *reinterpret_cast<const uint4*>(in + col); });
-  if (warp_index() == 0)
-    choices[threadIdx.x] = find_place(p, in_use && threadIdx.x < p.shape.top_k);
+  const bool posts = p.manifests[0].choices != nullptr;
+  if (warp_index() == 0) {
+    const int row = own.first + blockIdx.x;
+    const Choice choice = find_place(p, in_use && threadIdx.x < p.shape.top_k);
+    if (posts) post(p, choice, row);
+    choices[threadIdx.x] = posts ? Choice{.holder = static_cast<int16_t>(p.index), .place = row} : choice;
+  }
   if (!in_use) return;
   __syncthreads();
 
@@ -129,9 +151,10 @@ __device__ void dispatch(const DispatchParams& p) {
     Quantized quantized{};
     int form = -1;  // The `by_rows` of that.
 #pragma unroll 1
-    for (int choice = 0; choice < p.shape.top_k; ++choice) {
+    for (int choice = 0; choice < (posts ? 1 : p.shape.top_k); ++choice) {
       const RoutedRows& out = p.out[choices[choice].holder];
       const int place = choices[choice].place, col = vector_col(i);
+      if (place < 0) continue;
       if (out.codes.data != nullptr) {
         if (form != out.codes.by_rows) {
           form = out.codes.by_rows;
@@ -153,40 +176,25 @@ __device__ void combine(const CombineParams& p) {
   const bool in_use = blockIdx.x < own.count;
   if (!in_use && blockIdx.x > 0) return;
   wait_for_previous_kernel();
-  for (int expert = threadIdx.x; blockIdx.x == 0 && expert < p.shape.experts;
-       expert += blockDim.x) {
-    p.counts[expert] = 0;
+  if (blockIdx.x == 0 && p.counts != nullptr) {
+    for (int expert = threadIdx.x; expert < p.shape.experts; expert += blockDim.x) {
+      p.counts[expert] = 0;
+    }
   }
 
   const Choice* choices = p.choices + blockIdx.x * p.shape.top_k;
   T* residual = static_cast<T*>(p.residual) + (own.first + int64_t{blockIdx.x}) * p.stride;
   for (int col = 8 * threadIdx.x; in_use && col < p.width; col += 8 * blockDim.x) {
     const Vector before = p.adds ? Vector::load(residual + col) : Vector{};
-    Vector sum{};
-    // In batches, whose loads are all in flight together.
-    constexpr int kBatch = 8;
-    for (int first = 0; first < p.shape.top_k; first += kBatch) {
-      float weights[kBatch];
-      uint4 bits[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const Choice& choice = choices[min(first + i, p.shape.top_k - 1)];
-        weights[i] = choice.weight;
-        bits[i] =
-            __ldcg(reinterpret_cast<const uint4*>(static_cast<const T*>(p.routed[choice.holder]) +
-                                                  int64_t{choice.place} * p.stride + col));
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const Vector values = Vector::unpacked<T>(bits[i]);
-#pragma unroll
-        for (int j = 0; j < 8; ++j) {
-          if (first + i < p.shape.top_k) sum.at[j] = fmaf(values.at[j], weights[i], sum.at[j]);
-        }
-      }
-    }
-    sum += before;
-    sum.store(residual + col);
+    Vector sum[1] = {};
+    sum_choices<T, 8>(sum, p.shape.top_k, [&](int, int i) {
+      const Choice& choice = choices[i];
+      const T* routed = static_cast<const T*>(p.routed[choice.holder]);
+      return Term{routed + int64_t{max(choice.place, 0)} * p.stride + col, choice.weight,
+                  choice.place >= 0};
+    });
+    sum[0] += before;
+    sum[0].store(residual + col);
   }
 }
 
@@ -201,6 +209,7 @@ extern "C" __global__ __launch_bounds__(32 * kMaxPeers) void place_rows(
   const int size = p.links.size;
   for (int expert = threadIdx.x; expert < p.shape.experts; expert += blockDim.x) {
     const int count = load_past_l1(p.counts + expert);
+    p.counts[expert] = 0;
     for (int member = 0; member < size; ++member) meetings.outbox<int>(member)[expert] = count;
   }
   meetings.meet();
@@ -215,14 +224,24 @@ extern "C" __global__ __launch_bounds__(32 * kMaxPeers) void place_rows(
     touched += total > 0;
   }
   touched = reduce_block(touched, Sum{});
-  if (threadIdx.x == 0) count_routing(*p.list.load, touched);
+  if (threadIdx.x == 0 && p.list.load != nullptr) count_routing(*p.list.load, touched);
 
-  const Share held = share_of(p.shape.experts, size, warp_index());
+  const bool is_own = warp_index() == p.links.index;
+  if (p.all_hold_all && !is_own) return;
+  const Share held =
+      p.all_hold_all ? Share{0, p.shape.experts} : share_of(p.shape.experts, size, warp_index());
   const Layout layout(totals + held.first, held.count);
-  layout.for_each_expert([&](int expert, int row, int) {
-    p.first_rows[held.first + expert] = row + earlier[held.first + expert];
+  layout.for_each_expert([&](int expert, int row, int count) {
+    p.first_rows[held.first + expert] =
+        (p.expert_room > 0 ? expert * p.expert_room : row) + earlier[held.first + expert];
+    if (!is_own || p.firsts == nullptr) return;
+    for (int gap = count; gap % kSpanAlignment != 0; ++gap) p.firsts[row + gap] = -1;
   });
-  if (warp_index() == p.links.index) layout.list_spans(p.list);
+  if (!is_own) return;
+  if (p.list.spans != nullptr) layout.list_spans(p.list);
+  for (int i = threadIdx.x % 32; p.held_counts != nullptr && i < held.count; i += 32) {
+    p.held_counts[i] = totals[held.first + i];
+  }
 }
 
 #define WL_DISPATCH(T)                                                           \

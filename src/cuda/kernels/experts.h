@@ -7,6 +7,9 @@
 //         their counts and lists the spans. `dispatch` then writes each row straight to its place
 //         on its expert's GPU, already in FP8 if that takes it, and `combine` reads the results
 //         from there. The ranks meet after `dispatch` and before `combine`.
+//         With many rows, `dispatch` posts them instead: it writes each row once, to an outbox, and
+//         only its places to the others, whose first product fetches it as couriers.h describes.
+//         Ranks that hold a part of every expert then work so too.
 // Order:  an expert's rows lie in the order in which atomics counted them. It varies, but no bit of
 //         a product depends on a row's place. `combine` sums in the order of choice.
 // Graphs: every count stays in device memory.
@@ -17,13 +20,13 @@
 
 #include "backend/experts.h"
 #include "backend/shares.h"
-#include "cuda/kernels/peers.h"
+#include "cuda/kernels/couriers.h"
 #include "cuda/kernels/spans.h"
 
 namespace warploom::cuda {
 
 struct alignas(16) Choice {
-  int16_t expert;
+  int16_t expert;  // Negative if there is none, and then so is the place.
   int16_t holder;  // Of the expert, among the ranks; from `dispatch`.
   int32_t rank;    // Among the expert's rows that come from here.
   int32_t place;   // Among the routed rows; from `dispatch`.
@@ -32,15 +35,17 @@ struct alignas(16) Choice {
 
 // What the three kernels share.
 struct RoutingState {
-  const int32_t* rows;
+  const int32_t* rows;  // Or null, for `fixed_rows`.
   ExpertsShape shape;
   Choice* choices;  // [rows, top_k]
-  int32_t* counts;  // [experts]; zero until `route`, and again after `combine`.
+  int32_t* counts;  // [experts]; zero until `route`, and again after their last use.
   // Which part of the rows is this rank's. `choices` counts from the first of them.
   int32_t parts = 1;
   int32_t part = 0;
+  int32_t fixed_rows = 0;
 
   constexpr Share own_rows() const {
+    if (rows == nullptr) return {0, fixed_rows};
     return parts == 1 ? Share{0, *rows} : share_of(*rows, parts, part);
   }
 };
@@ -54,6 +59,10 @@ struct RouteParams : RoutingState {
   const float* logits;
   int32_t stride;
   Routing routing;
+  Share held;  // Only these experts' choices are kept, and they count from the first.
+  // If not null, the rows lie in runs of equal room, and so many of each are in use.
+  const int32_t* run_rows = nullptr;
+  int32_t run_room = 0;
 };
 
 struct SpanList {
@@ -65,8 +74,13 @@ struct SpanList {
 
 struct PlaceRowsParams : RoutingState {  // A warp for each rank.
   PeerLinks links;
-  SpanList list;
   int32_t* first_rows;  // [experts]: where the rows from here begin, on each expert's GPU.
+  SpanList list;        // May be empty.
+  bool all_hold_all = false;
+  int32_t* firsts = nullptr;  // Of this rank's Manifest, if rows are posted.
+  // For warploom.ops. If not 0, each expert has room for so many rows, and is told its count.
+  int32_t expert_room = 0;
+  int32_t* held_counts = nullptr;
 };
 
 struct RoutedRows {
@@ -83,6 +97,11 @@ struct DispatchParams : RoutingState {
   const int32_t* first_rows;  // From `place_rows`, or null if this rank has all experts.
   int32_t holders;
   RoutedRows out[kMaxPeers];
+
+  // To post the rows. `out` is then the outboxes.
+  Manifest manifests[kMaxPeers];
+  int32_t index;
+  bool all_hold_all;
 };
 
 inline constexpr int kMostCombineThreads = 512;  // Each takes 8 columns at a time.

@@ -2,11 +2,13 @@
 #pragma once
 
 #include "cuda/kernels/gemm_finish.cuh"
+#include "cuda/kernels/gemm_links.cuh"
 #include "cuda/kernels/mxfp4.cuh"
 
 namespace warploom::cuda {
 
-template <typename T, Scaling kScaling, int kWarpgroups, int kCols, int kChunks, Stack kStack>
+template <typename T, Scaling kScaling, int kWarpgroups, int kCols, int kChunks, Stack kStack,
+          bool kLinked>
 class Gemm {
  public:
   __device__ static void run(const GemmParams& params) {
@@ -17,16 +19,18 @@ class Gemm {
 
  private:
   __device__ static constexpr GemmTile shape() {
-    return {kScaling, kWarpgroups, kCols, kChunks, kStack};
+    return {kScaling, kWarpgroups, kCols, kChunks, kStack, kLinked};
   }
   static constexpr bool kExperts = kStack != Stack::kOne;
   static constexpr bool kUnfolds = kStack == Stack::kMxExperts;
   static constexpr bool kByBlocks = kScaling == Scaling::kBlocks;
   static constexpr int kRows = 64 * kWarpgroups;
   static constexpr int kWeightChunkBytes = kCols * kGemmChunkBytes;
-  // Tiles that run together cover this many rows, and so about as many weight rows: that shape
-  // reads the fewest bytes past L2.
-  static constexpr int kBandRows = 2048;
+  // For tiles that trade them.
+  static constexpr int kProducerRegisters = !kLinked ? 40 : kUnfolds ? 64 : 56;
+  static constexpr int kConsumerRegisters =
+      (kUnfolds ? 168 : kWarpgroups == 1 ? 216 : 232) - (kLinked ? 8 : 0);
+  using Links = BlockLinks<kExperts, 4 * kWarpgroups>;
 
   struct Tile {
     int row;
@@ -34,6 +38,7 @@ class Gemm {
     int weight_row;
     int stack_row;  // Among the weight rows of all experts.
     bool is_rehearsal;
+    int band = 0;  // Of the transfer.
   };
 
   // An FP8 chain may be cut again at a step of zeros, so every tile takes as many of them.
@@ -64,19 +69,43 @@ class Gemm {
       prefetch_map(p_.x);
       if (kByBlocks) prefetch_map(p_.x_scales);
     }
+    if (kLinked && warp == 1) Links::prepare();
+    if constexpr (kLinked && kExperts) links().fetch_first_rows(first_wave_rows());
     __syncthreads();
     if (cluster_ > 1) sync_cluster();
 
     if (warp >= shape().producer_warp()) {
-      if constexpr (shape().trades_registers()) shrink_registers<40>();
+      if constexpr (shape().trades_registers()) shrink_registers<kProducerRegisters>();
       if (warp == shape().producer_warp() && elect_one()) produce();
+      if constexpr (kLinked) serve_links(warp - shape().producer_warp());
     } else if (kUnfolds && warp >= 4 * kWarpgroups) {
       if constexpr (kUnfolds) unfold();
     } else {
-      constexpr int kRegisters = kUnfolds ? 168 : kWarpgroups == 1 ? 216 : 232;
-      if constexpr (shape().trades_registers()) grow_registers<kRegisters>();
+      if constexpr (shape().trades_registers()) grow_registers<kConsumerRegisters>();
       consume();
     }
+  }
+
+  __device__ Links links() const { return Links(p_.transfer); }
+
+  // In each column, with experts.
+  __device__ int tiles_down() const { return kExperts ? clusters_down() * p_.weight_sharers : 0; }
+
+  // About how many routed rows the blocks' first tiles cover.
+  __device__ int first_wave_rows() const {
+    return ceil_div<int>(gridDim.x, ceil_div(p_.weight_rows, kCols)) * kRows;
+  }
+
+  // `role` counts warps from the producer's.
+  __device__ void serve_links(int role) const {
+    if (role > 1) links().template courier<shape().trades_registers() ? (kExperts ? 4 : 7) : 32>(tiles_down());
+    if (role != 1) return;
+    links().herald([&](auto visit) {
+      for_each_tile(false, [&](Tile tile) {
+        const int leg = tile.band * ceil_div(p_.weight_rows, kCols) + tile.weight_row / kCols;
+        visit(tile.weight_row < p_.weight_rows ? leg : -1);
+      });
+    });
   }
 
   // The kernel ahead has finished.
@@ -116,13 +145,18 @@ class Gemm {
     const int rank = rank_among(cluster_);
     const int down = clusters_down();
     const int across = among(ceil_div(p_.weight_rows, kCols), p_.x_sharers);
-    const int band = among(kBandRows / kRows, p_.weight_sharers);
+    const bool by_columns = kLinked && kExperts && !links().gathers();
+    const int band = by_columns ? down : among(kBandRows / kRows, p_.weight_sharers);
+    const int turn = kLinked && !kExperts ? p_.transfer.turn(rows_) : 0;
     for (int index = among(blockIdx.x - rank, cluster_); index < down * across;
          index += rehearses ? 0 : among(gridDim.x, cluster_), rehearses = false) {
       const int top = index / (band * across) * band;
       const int height = min(band, down - top);
       const int within = index - top * across;
-      visit(tile_at(top + within % height, within / height, rehearses));
+      const int at = top + within % height + turn;
+      Tile tile = tile_at(kLinked && at >= down ? at - down : at, within / height, rehearses);
+      tile.band = kExperts && !by_columns ? (tile.end_row - 1) / kBandRows : top / band;
+      visit(tile);
     }
   }
 
@@ -214,7 +248,11 @@ class Gemm {
                x.policy, 1);
     };
     int first_x_chunk = 0;
+    int open_legs = 0;
     const auto load_x = [&](Tile tile, int step, int stage) {
+      if constexpr (kLinked) {
+        links().await_x(tile.band, step * kChunks * kGemmChunkBytes, open_legs);
+      }
       x.load(x_at(stage), tile.row, first_x_chunk + step * kChunks, full_[stage]);
       if (!kByBlocks) return;
       copy_box(x_scales_at(stage), p_.x_scales, {tile.row, 0, step * kChunks}, full_[stage],
@@ -276,6 +314,13 @@ class Gemm {
       wait_for_previous_kernel();
       if (elect_one()) x_exists().arrive();
     }
+    // The copy engine's stores are given the time of the next tile's sums to arrive.
+    bool has_stored = false;
+    const auto note_stored_tile = [&] {
+      if (!kLinked || !has_stored) return;
+      if constexpr (shape().stages_results()) wait_for_stored_boxes();
+      links().note_stored_tile(warp);
+    };
     for_each_tile(kWarpgroups == 1 && p_.handover.rehearses && warp == 0, [&](Tile tile) {
       if (kScaling == Scaling::kRows && !tile.is_rehearsal) wait_for_previous_kernel();
       const Finish<T, kScaling, kCols, kExperts, shape().stages_results()> finish(
@@ -290,9 +335,14 @@ class Gemm {
       } else {
         sum_chain(sums, ring, warp);
       }
+      if constexpr (shape().stages_results()) note_stored_tile();
       if (finish.has_work() || tile.is_rehearsal) finish(sums);
+      has_stored = true;
+      if constexpr (!shape().stages_results()) note_stored_tile();
     });
+    if constexpr (shape().stages_results()) note_stored_tile();
     if constexpr (shape().stages_results()) wait_for_boxes();
+    if constexpr (kLinked) links().end_products(tiles_down());
   }
 
   // Starts one chunk's products with the weight rows from `first_col`.
@@ -444,12 +494,13 @@ class Gemm {
   int steps_;
 };
 
-#define WL_GEMM(name, T, scaling, warpgroups, cols, chunks, stack)                                \
+#define WL_GEMM_KERNEL(name, T, scaling, warpgroups, cols, chunks, ...)                           \
   extern "C" __global__ __launch_bounds__(                                                        \
-      (GemmTile{scaling, warpgroups, cols, chunks, stack}.threads()),                             \
-      (GemmTile{scaling, warpgroups, cols, chunks, stack}.resident_blocks())) void                \
+      (GemmTile{scaling, warpgroups, cols, chunks, __VA_ARGS__}.threads()),                       \
+      (GemmTile{scaling, warpgroups, cols, chunks, __VA_ARGS__}.resident_blocks())) void          \
       gemm_##warpgroups##_##cols##_##chunks##_##name(const __grid_constant__ GemmParams params) { \
-    Gemm<T, scaling, warpgroups, cols, chunks, stack>::run(params);                               \
+    Gemm<T, scaling, warpgroups, cols, chunks, __VA_ARGS__>::run(params);                         \
   }
+#define WL_GEMM(...) WL_GEMM_KERNEL(__VA_ARGS__, false)
 
 }  // namespace warploom::cuda

@@ -9,6 +9,7 @@
 //         blocks of a cluster take neighbouring tiles and load the operand they share once.
 //         With experts, W is a stack of weights and a tile's tokens are a Span. MXFP4 is unfolded
 //         to 16 bits in shared memory, by one more warpgroup.
+//         A linked product also moves x or its results between GPUs, as couriers.h describes.
 // Order:  every output is one chain of wgmma steps of 32 bytes, from input 0 upwards. With
 //         Scaling::kBlocks each chunk is a chain of its own, which is scaled and added in fp32.
 //         Nothing splits K, so tile shape and batch cannot change a bit. Few rows fill the GPU with
@@ -26,6 +27,7 @@
 
 #include "base/math.h"
 #include "cuda/kernels/codes.h"
+#include "cuda/kernels/couriers.h"
 #include "cuda/kernels/mxfp4.h"
 #include "cuda/kernels/spans.h"
 
@@ -38,6 +40,7 @@ namespace warploom::cuda {
 #define WARPLOOM_GEMM_TILES(X) X(1, 96, 1) X(2, 128, 1)
 #define WARPLOOM_GEMM_TILES_BY_ROWS(X) X(1, 256, 1)
 #define WARPLOOM_GEMM_TILES_BY_BLOCKS(X) X(1, 256, 1)
+#define WARPLOOM_LINKED_TILES(X) X(2, 256, 1)
 #else
 #define WARPLOOM_GEMM_TILES(X)                                                              \
   X(1, 16, 4) X(1, 32, 4) X(1, 32, 2) X(1, 48, 2) X(1, 64, 2) X(1, 96, 1) X(1, 112, 1)      \
@@ -50,11 +53,14 @@ namespace warploom::cuda {
 #define WARPLOOM_GEMM_TILES_BY_BLOCKS(X)                                                    \
   X(1, 16, 4) X(1, 32, 4) X(1, 64, 2) X(1, 128, 1) X(1, 256, 1)                             \
   X(2, 64, 2) X(2, 96, 1) X(2, 128, 1) X(2, 160, 1) X(2, 192, 1) X(2, 256, 1)
+#define WARPLOOM_LINKED_TILES(X) X(2, 128, 1) X(2, 160, 1) X(2, 192, 1) X(2, 256, 1)
 #endif
 #define WARPLOOM_EXPERT_TILES(X) X(1, 64, 2) X(1, 96, 1) X(1, 128, 1) X(2, 128, 1) X(2, 256, 1)
 #define WARPLOOM_EXPERT_TILES_MX(X) X(1, 64, 2) X(1, 192, 1) X(2, 192, 1)
 #define WARPLOOM_EXPERT_TILES_BY_ROWS(X) X(1, 96, 1) X(1, 256, 1) X(2, 256, 1)
 #define WARPLOOM_EXPERT_TILES_BY_BLOCKS(X) X(1, 64, 2) X(1, 128, 1) X(1, 256, 1) X(2, 256, 1)
+#define WARPLOOM_LINKED_EXPERT_TILES(X) X(2, 256, 1)
+#define WARPLOOM_LINKED_EXPERT_TILES_MX(X) X(2, 192, 1)
 // clang-format on
 
 inline constexpr int kGemmChunkBytes = 128;  // One swizzled row, and one block of FP8.
@@ -85,15 +91,18 @@ struct GemmTile {
   int cols;
   int chunks;
   Stack stack = Stack::kOne;
+  bool linked = false;
 
   constexpr bool unfolds() const { return stack == Stack::kMxExperts; }
   // The tiles that need the most registers take them from a whole warpgroup of producers.
   constexpr bool trades_registers() const {
     return unfolds() ? warpgroups == 2 : scaling == Scaling::kBlocks && cols > 128;
   }
-  // Those that multiply, then those that unfold, then the producer's.
+  // Those that multiply, then those that unfold, then the producer's, then those for links.
   constexpr int producer_warp() const { return 4 * warpgroups + (unfolds() ? 4 : 0); }
-  constexpr int threads() const { return 32 * producer_warp() + (trades_registers() ? 128 : 32); }
+  constexpr int threads() const {
+    return 32 * producer_warp() + (trades_registers() || linked ? 128 : 32);
+  }
   constexpr int resident_blocks() const { return unfolds() ? 1 : 3 - warpgroups; }
 
   // A tile reads RunScales only if its columns divide a run or are whole runs.
@@ -196,6 +205,7 @@ struct GemmParams {
   int32_t head_rows;
   int32_t head_chunks;
   GemmStack stack;
+  Transfer transfer;  // If it is linked.
 };
 
 }  // namespace warploom::cuda

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "cuda/kernels/flags.cuh"
 #include "cuda/kernels/peers.h"
-#include "cuda/kernels/ptx.cuh"
 
 namespace warploom::cuda {
 
@@ -26,14 +26,22 @@ class Meetings {
 
   // What any member wrote before it, in this block or in an earlier kernel, all can read after it.
   __device__ void meet() {
+    arrive();
+    await();
+  }
+
+  // Its two halves, which may lie in two kernels. None of the group's may come between those.
+  __device__ void arrive() {
     __syncthreads();
     ++round_;
+    if (threadIdx.x >= links_.size) return;
+    asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(flags_at(threadIdx.x) + links_.index),
+                 "r"(round_)
+                 : "memory");
+  }
+  __device__ void await() const {
     if (threadIdx.x < links_.size) {
-      asm volatile(
-          "st.release.sys.global.u32 [%0], %1;" ::"l"(flags_at(threadIdx.x) + links_.index),
-          "r"(round_)
-          : "memory");
-      await(flags_at(links_.index) + threadIdx.x);
+      spin_until([&] { return has_come(flags_at(links_.index) + threadIdx.x); }, links_.patience);
     }
     __syncthreads();
   }
@@ -50,18 +58,10 @@ class Meetings {
   }
 
   // The counts wrap around, and the other's may be one ahead.
-  __device__ void await(const int* flag) const {
-    const auto ticks = [] {
-      uint32_t now;
-      asm volatile("mov.u32 %0, %%globaltimer_hi;" : "=r"(now));
-      return now;
-    };
-    for (const uint32_t start = ticks();;) {
-      unsigned seen;
-      asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
-      if (static_cast<int>(seen - round_) >= 0) return;
-      if (ticks() - start > links_.patience) __trap();
-    }
+  __device__ bool has_come(const int* flag) const {
+    unsigned seen;
+    asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
+    return static_cast<int>(seen - round_) >= 0;
   }
 
   const PeerLinks& links_;

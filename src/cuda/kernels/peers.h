@@ -3,9 +3,10 @@
 // Work:   block b of every member meets block b of the others, once for each round. It writes to
 //         their inboxes, raises its flag there, and waits for theirs. `sum_rows` sends each row to
 //         all members, or with many rows to one, which sends the sum back. It then adds that to the
-//         residual and normalizes the row.
+//         residual and normalizes the row. `sum_own_rows` does that between a scatter and a
+//         gather of couriers.h, for only the member's share of the rows, and meets on either side.
 // Order:  the members' values are summed in their order in FP32, then added to the residual, and
-//         rounded once. Both ways give the same bits.
+//         rounded once. All ways give the same bits.
 // Graphs: the rows and the count of rounds are in device memory.
 // Hazard: rounds take two sets of slots in turn. A member writes a set again only after another
 //         meeting, to which the others came after they had read it.
@@ -41,6 +42,13 @@ struct SumRowsParams {
   NormParams norm;      // Without a weight, there is none.
 };
 
+struct SumOwnRowsParams {
+  PeerLinks links;
+  const void* parts[kMaxPeers];  // The others' begin at this member's first row, and its own at 0.
+  int32_t part_count;            // All members', or none.
+  NormParams norm;
+};
+
 inline constexpr int kShareThreads = 512;
 
 // Each member has a part of the matrix, and gets the others'.
@@ -63,6 +71,7 @@ struct AddPartsParams {
   void* residual;
   int64_t words;
   int32_t members;
+  bool adds = true;  // Or else it overwrites.
 };
 
 }  // namespace warploom::cuda

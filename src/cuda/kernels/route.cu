@@ -23,6 +23,11 @@ class Router {
   }
 
   __device__ void route(int first_row, int row) {
+    Choice* choice = p_.choices + row * p_.shape.top_k + lane_;
+    if (p_.run_rows != nullptr && row % p_.run_room >= load_past_l1(p_.run_rows + row / p_.run_room)) {
+      if (lane_ < p_.shape.top_k) *choice = {.expert = -1};
+      return;
+    }
     score(p_.logits + int64_t{first_row + row} * p_.stride);
     Order orders[kOwn] = {};
     for_each_expert([&](int i, int) {
@@ -33,16 +38,18 @@ class Router {
 
     Choice own{};  // Lane j has choice j.
     float total = 0;
-    for (int choice = 0; choice < p_.shape.top_k; ++choice) {
+    for (int i = 0; i < p_.shape.top_k; ++i) {
       const auto [expert, score] = take_best(orders);
       total += score;
-      if (lane_ == choice) own = {.expert = static_cast<int16_t>(expert), .weight = score};
+      const bool is_held = expert >= p_.held.first && expert < p_.held.end();
+      if (lane_ != i) continue;
+      own = {.expert = static_cast<int16_t>(is_held ? expert - p_.held.first : -1), .weight = score};
     }
     if (lane_ >= p_.shape.top_k) return;
     if (p_.routing.renormalize) own.weight /= total + kRenormalizeFloor;
     own.weight *= p_.routing.scale;
-    own.rank = atomicAdd(p_.counts + own.expert, 1);
-    p_.choices[row * p_.shape.top_k + lane_] = own;
+    if (own.expert >= 0) own.rank = atomicAdd(p_.counts + own.expert, 1);
+    *choice = own;
   }
 
  private:

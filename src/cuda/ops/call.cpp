@@ -240,13 +240,17 @@ void* Call::allocate(std::string_view name, Element element, const std::vector<i
 
 Stream& Call::stream() {
   if (stream_) return *stream_;
+  const OpArgument* first = nullptr;
   for (const OpArgument& argument : arguments()) {
-    if (argument.rank == OpArgument::kNumber || argument.gpu == 0) continue;
+    if (argument.rank == OpArgument::kNumber) continue;
     if (argument.gpu == OpArgument::kNoGpu) throw InputError("{} is not on a GPU", argument.name);
-    throw InputError("{} is on cuda:{}, and only cuda:0 works; choose it by CUDA_VISIBLE_DEVICES",
-                     argument.name, argument.gpu);
+    if (first == nullptr) first = &argument;
+    if (argument.gpu == first->gpu) continue;
+    throw InputError("{} is on cuda:{}, but {} is on cuda:{}", argument.name, argument.gpu,
+                     first->name, first->gpu);
   }
-  Gpu::use(0);
+  if (first == nullptr) throw Error("an operation has no tensor to tell its GPU by");
+  Gpu::use(first->gpu);
   return stream_.emplace(static_cast<CUstream>(call_.stream));
 }
 

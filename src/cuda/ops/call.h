@@ -67,7 +67,7 @@ class Call {
   void require(std::string_view dimension, bool holds, std::string_view wanted) const;
   void require_multiple(std::string_view dimension, int multiple) const;  // Above 0.
 
-  // From here on, every tensor must be on the GPU. So these come after all other checks.
+  // From here on, every tensor must be on one GPU. So these come after all other checks.
 
   // The argument of that name if there is one, or else a new tensor of the first of `elements`.
   Matrix result(std::string_view name, const Elements& elements, const Dimensions& dimensions,

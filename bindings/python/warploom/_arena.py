@@ -1,0 +1,68 @@
+"""GPU memory that the processes of a group map from each other."""
+
+import math
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ._op import run
+
+_TICKET_WORDS = 9  # An address, and CUDA's handle.
+_ALIGNMENT = 1024
+
+
+class Arena:
+    def __init__(self, group: dist.ProcessGroup | None, num_bytes: int) -> None:
+        self.group = group
+        self.rank, self.ranks = dist.get_rank(group), dist.get_world_size(group)
+        self.gpu = torch.cuda.current_device()
+        own = torch.empty(_TICKET_WORDS, dtype=torch.int64, device="cpu")
+        run("open_arena", ticket=own, gpu=self.gpu, ranks=self.ranks, num_bytes=num_bytes)
+        tickets: list[Any] = [None] * self.ranks
+        dist.all_gather_object(tickets, own, group)
+        for rank, ticket in enumerate(tickets):
+            if rank != self.rank:
+                run("map_arena", ticket=ticket, gpu=self.gpu)
+        self._addresses = [int(ticket[0]) for ticket in tickets]
+        layout = {"shape": (num_bytes,), "typestr": "|u1", "data": (int(own[0]), False)}
+        raw = SimpleNamespace(__cuda_array_interface__={**layout, "version": 2})
+        self._memory: Tensor | None = torch.as_tensor(raw, device=f"cuda:{self.gpu}")
+        self.used = 0  # By `take`.
+
+    @property
+    def memory(self) -> Tensor:
+        if self._memory is None:
+            raise ValueError("the buffer is closed")
+        return self._memory
+
+    def links(self) -> dict[str, Any]:
+        """The arguments of an operation between ranks."""
+        addresses = {f"arena{rank}": address for rank, address in enumerate(self._addresses)}
+        return {"memory": self.memory, "rank": self.rank, "ranks": self.ranks, **addresses}
+
+    def take(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        """All ranks take the same shapes in the same order."""
+        start = self.used
+        end = start + math.prod(shape) * dtype.itemsize
+        if end > len(self.memory):
+            raise ValueError(
+                f"the buffer has {len(self.memory)} bytes, and this call needs {end} or more; "
+                "raise num_bytes"
+            )
+        self.used = -(-end // _ALIGNMENT) * _ALIGNMENT
+        return self.memory[start:end].view(dtype).view(shape)
+
+    def close(self) -> None:
+        """No rank may free its memory while another has it mapped."""
+        if self._memory is None:
+            return
+        self._memory = None
+        torch.cuda.synchronize(self.gpu)
+        for rank, address in enumerate(self._addresses):
+            if rank != self.rank:
+                run("unmap_arena", address=address, gpu=self.gpu)
+        dist.barrier(self.group)
+        run("close_arena", address=self._addresses[self.rank], gpu=self.gpu)
