@@ -115,35 +115,40 @@ std::array<Projection, 4> llama_70b_layer(int ranks) {
            {"down", 8192, 28672 / ranks, Writer::kLinear}}};
 }
 
-// Qwen3-235B-A22B's experts likewise.
-std::array<Projection, 2> qwen_235b_experts(int ranks) {
-  return {{{"qwen_up", 3072 / ranks, 4096, Writer::kDispatch, true, 128},
-           {"qwen_dn", 4096, 1536 / ranks, Writer::kLinear, false, 128}}};
+// Experts likewise.
+std::array<Projection, 2> experts_layer(int experts, int hidden, int own_width) {
+  return {{{"up", 2 * own_width, hidden, Writer::kDispatch, true, experts},
+           {"down", hidden, own_width, Writer::kLinear, false, experts}}};
 }
 
 void print_overlap() {
-  const auto print_layer = [](std::span<const Projection> layer, Scaling scaling, int ranks) {
+  const auto print_layer = [](std::string_view model, std::span<const Projection> layer,
+ Scaling scaling, int ranks, int top_k = 1) {
     const auto print = [&](std::string_view name, const OverlapSeconds& it) {
       fmt::print(
-          "{} ranks {:10} {:8} alone {:7.1f} us  unfused {:7.1f}  fused {:7.1f}  without a limit "
+          "{:13} {} ranks {:10} {:8} alone {:7.1f} us  unfused {:7.1f}  fused {:7.1f}  without a limit "
           "{:7.1f}  hidden {:3.0f}%  slower {:5.1f}%\n",
-          ranks, kForms.at(static_cast<size_t>(scaling)), name, it.product * 1e6, it.unfused * 1e6,
+          model, ranks, kForms.at(static_cast<size_t>(scaling)), name, it.product * 1e6, it.unfused * 1e6,
           it.fused * 1e6, it.fused_without_limit * 1e6, 100 * it.hidden(), 100 * it.slowdown());
     };
     OverlapSeconds all;
     for (const Projection& each : layer) {
-      const OverlapSeconds one = time_overlap(each, scaling, ranks, 4096, each.experts > 0 ? 8 : 1);
+      const OverlapSeconds one = time_overlap(each, scaling, ranks, 4096, top_k);
       print(each.name, one);
       all = {all.product + one.product, all.unfused + one.unfused, all.fused + one.fused,
              all.fused_without_limit + one.fused_without_limit};
     }
     print("layer", all);
   };
-  for (const int ranks : {2, 4, 8}) print_layer(llama_70b_layer(ranks), Scaling::kNone, ranks);
-  print_layer(llama_70b_layer(4), Scaling::kRows, 4);
-  print_layer(llama_70b_layer(4), Scaling::kBlocks, 4);
-  print_layer(qwen_235b_experts(4), Scaling::kNone, 4);
-  print_layer(qwen_235b_experts(4), Scaling::kBlocks, 4);
+  for (const Scaling scaling : {Scaling::kNone, Scaling::kRows}) {
+    for (const int ranks : {2, 4, 8}) {
+      print_layer("Llama-70B", llama_70b_layer(ranks), scaling, ranks);
+    }
+  }
+  for (const Scaling scaling : {Scaling::kNone, Scaling::kBlocks}) {
+    print_layer("Mixtral-8x22B", experts_layer(8, 6144, 16384 / 4), scaling, 4, 2);
+    print_layer("Qwen3-235B", experts_layer(128, 4096, 1536 / 4), scaling, 4, 8);
+  }
 }
 
 // As many tokens as 64 x 2,048: one of 32,768, four of 8,192, eleven of 4,096 and many short ones.

@@ -1,17 +1,22 @@
 #include "overlap.h"
 
 #include <algorithm>
+#include <chrono>
 #include <numeric>
 #include <random>
+#include <thread>
 
 #include "cuda/gpu.h"
 #include "cuda/matrices.h"
 #include "cuda/transfers.h"
+#include "timing.h"
 
 namespace warploom::cuda {
 namespace {
 
 constexpr float kLinkNsPerByte = 1.0F / 400;
+constexpr int kTurns = 5;
+constexpr std::chrono::milliseconds kRest{40};
 
 // What a rank's peers would hold.
 class Peers {
@@ -102,8 +107,20 @@ OverlapSeconds time_overlap(const Projection& projection, Scaling scaling, int r
       if (!fuses && !gathers) launch_carry(stream, transfer);
     });
   };
-  return {bench.seconds(rows, plan_gemm(bench.shape(rows), Gpu::use().multiprocessors())),
-          seconds(kLinkNsPerByte, false), seconds(kLinkNsPerByte, true), seconds(0, true)};
+  // In turns and with rests, or the power limit would slow whichever comes last.
+  const auto rested = [](auto time) {
+    std::this_thread::sleep_for(kRest);
+    return time();
+  };
+  const GemmPlan plan = plan_gemm(bench.shape(rows), Gpu::use().multiprocessors());
+  std::vector<double> alone, unfused, fused, without_limit;
+  for (int turn = 0; turn < kTurns; ++turn) {
+    alone.push_back(rested([&] { return bench.seconds(rows, plan); }));
+    unfused.push_back(rested([&] { return seconds(kLinkNsPerByte, false); }));
+    fused.push_back(rested([&] { return seconds(kLinkNsPerByte, true); }));
+    without_limit.push_back(rested([&] { return seconds(0, true); }));
+  }
+  return {median_of(alone), median_of(unfused), median_of(fused), median_of(without_limit)};
 }
 
 }  // namespace warploom::cuda

@@ -46,8 +46,8 @@ void launch_combine(Stream& stream, int most_rows, const Matrix& to, CombinePara
   params.residual = to.data;
   params.stride = to.stride;
   params.width = to.cols;
-  const int threads = std::min(round_up(ceil_div(to.cols, 8), 32), kMostCombineThreads);
-  stream.launch(fmt::format("combine_{}", name_of(to.dtype)), {most_rows, threads}, params);
+  stream.launch(fmt::format("combine_{}", name_of(to.dtype)),
+                {most_rows * combine_blocks(to.cols), kCombineThreads}, params);
 }
 
 Experts::Experts(Stream& stream, const BackendOptions& options)

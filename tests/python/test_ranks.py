@@ -100,6 +100,7 @@ def test_half_precision(warploom, tmp_path, case, ranks, report):
         ("deepseek_v3-yarn-low-rank-queries", "tp2-pp2-n4", "bfloat16"),
         ("mixtral-window-sharded", "tp2-ep-n2", "bfloat16"),
         ("deepseek_v2-yarn-groups-old", "tp2-dp2-ep-n4", "bfloat16"),
+        ("qwen3_moe-dense-between-old", "tp2-dp2-ep-n2", "bfloat16"),  # Both kinds of link.
     ],
 )
 def test_on_a_gpu(warploom, gpu, tmp_path, case, ranks, dtype, report):

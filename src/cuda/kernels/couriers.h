@@ -8,7 +8,7 @@
 //         arrived, or all couriers which tiles have been stored. So no warp that multiplies waits
 //         for a link, and no multiprocessor is set aside.
 //         With experts, a gather fetches each token once and copies it to all its routed rows. A
-//         scatter sums each token's results first, so its tiles go column by column.
+//         scatter sums each token's results first, so its tiles go through slabs of columns.
 //         `carry` is the couriers without a product.
 // Order:  rows are copied, and a token's results are summed as `combine` does. No bit changes.
 // Graphs: every count stays in device memory, and a kernel leaves its ledger as it found it.
@@ -27,6 +27,7 @@ namespace warploom::cuda {
 // Tiles that run together cover this many rows, and so about as many weight rows: that shape reads
 // the fewest bytes past L2.
 inline constexpr int kBandRows = 2048;
+inline constexpr int kScatterSlabs = 4;  // Each reads x again, and the last leaves after the product.
 inline constexpr int kPanelBytes = 32 * 16;  // At most. A lane takes 16 bytes of a row.
 inline constexpr int kMaxLegs = 1 << 16;
 inline constexpr int kCarryThreads = 256;

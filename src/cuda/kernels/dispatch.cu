@@ -173,29 +173,29 @@ template <typename T>
 __device__ void combine(const CombineParams& p) {
   let_next_kernel_start();
   const Share own = p.own_rows();
-  const bool in_use = blockIdx.x < own.count;
-  if (!in_use && blockIdx.x > 0) return;
+  const int row = blockIdx.x / combine_blocks(p.width);
+  const int col = 8 * (blockIdx.x % combine_blocks(p.width) * kCombineThreads + threadIdx.x);
+  if (row >= own.count && blockIdx.x > 0) return;
   wait_for_previous_kernel();
   if (blockIdx.x == 0 && p.counts != nullptr) {
-    for (int expert = threadIdx.x; expert < p.shape.experts; expert += blockDim.x) {
+    for (int expert = threadIdx.x; expert < p.shape.experts; expert += kCombineThreads) {
       p.counts[expert] = 0;
     }
   }
+  if (row >= own.count || col >= p.width) return;
 
-  const Choice* choices = p.choices + blockIdx.x * p.shape.top_k;
-  T* residual = static_cast<T*>(p.residual) + (own.first + int64_t{blockIdx.x}) * p.stride;
-  for (int col = 8 * threadIdx.x; in_use && col < p.width; col += 8 * blockDim.x) {
-    const Vector before = p.adds ? Vector::load(residual + col) : Vector{};
-    Vector sum[1] = {};
-    sum_choices<T, 8>(sum, p.shape.top_k, [&](int, int i) {
-      const Choice& choice = choices[i];
-      const T* routed = static_cast<const T*>(p.routed[choice.holder]);
-      return Term{routed + int64_t{max(choice.place, 0)} * p.stride + col, choice.weight,
-                  choice.place >= 0};
-    });
-    sum[0] += before;
-    sum[0].store(residual + col);
-  }
+  const Choice* choices = p.choices + row * p.shape.top_k;
+  T* residual = static_cast<T*>(p.residual) + (own.first + int64_t{row}) * p.stride + col;
+  const Vector before = p.adds ? Vector::load(residual) : Vector{};
+  Vector sum[1] = {};
+  sum_choices<T, 8>(sum, p.shape.top_k, [&](int, int i) {
+    const Choice& choice = choices[i];
+    const T* routed = static_cast<const T*>(p.routed[choice.holder]);
+    return Term{routed + int64_t{max(choice.place, 0)} * p.stride + col, choice.weight,
+                choice.place >= 0};
+  });
+  sum[0] += before;
+  sum[0].store(residual);
 }
 
 }  // namespace
@@ -249,7 +249,7 @@ extern "C" __global__ __launch_bounds__(32 * kMaxPeers) void place_rows(
       const __grid_constant__ DispatchParams params) {                           \
     dispatch<T>(params);                                                         \
   }                                                                              \
-  extern "C" __global__ __launch_bounds__(kMostCombineThreads) void combine_##T( \
+  extern "C" __global__ __launch_bounds__(kCombineThreads) void combine_##T( \
       const __grid_constant__ CombineParams params) {                            \
     combine<T>(params);                                                          \
   }

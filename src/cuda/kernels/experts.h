@@ -1,7 +1,7 @@
 // The kernels around the experts' products: routing, dispatch and combine.
 //
-// Work:   `route` gives a row a warp, which chooses its experts and counts them. `dispatch` and
-//         `combine` give it a block. Routed rows lie expert by expert, each expert's from a
+// Work:   `route` gives a row a warp, which chooses its experts and counts them. `dispatch`
+//         gives it a block, and `combine` a few. Routed rows lie expert by expert, each expert's from a
 //         multiple of kSpanAlignment, and the first block of `dispatch` lists them as spans.
 //         Where ranks hold whole experts, each takes its share of the rows. `place_rows` trades
 //         their counts and lists the spans. `dispatch` then writes each row straight to its place
@@ -104,7 +104,9 @@ struct DispatchParams : RoutingState {
   bool all_hold_all;
 };
 
-inline constexpr int kMostCombineThreads = 512;  // Each takes 8 columns at a time.
+inline constexpr int kCombineThreads = 128;  // Each takes 8 columns.
+
+constexpr int combine_blocks(int width) { return ceil_div(width, 8 * kCombineThreads); }  // A row's.
 
 struct CombineParams : RoutingState {
   void* residual;

@@ -145,17 +145,22 @@ class Gemm {
     const int rank = rank_among(cluster_);
     const int down = clusters_down();
     const int across = among(ceil_div(p_.weight_rows, kCols), p_.x_sharers);
-    const bool by_columns = kLinked && kExperts && !links().gathers();
-    const int band = by_columns ? down : among(kBandRows / kRows, p_.weight_sharers);
+    const int band = among(kBandRows / kRows, p_.weight_sharers);
     const int turn = kLinked && !kExperts ? p_.transfer.turn(rows_) : 0;
+    const bool by_slabs = kLinked && kExperts && !links().gathers();
+    // Tiles go through one strip after another: bands of rows, or else slabs of columns.
+    const int strip = by_slabs ? ceil_div(across, kScatterSlabs) : band;
+    const int breadth = by_slabs ? across : down, length = by_slabs ? down : across;
     for (int index = among(blockIdx.x - rank, cluster_); index < down * across;
          index += rehearses ? 0 : among(gridDim.x, cluster_), rehearses = false) {
-      const int top = index / (band * across) * band;
-      const int height = min(band, down - top);
-      const int within = index - top * across;
-      const int at = top + within % height + turn;
-      Tile tile = tile_at(kLinked && at >= down ? at - down : at, within / height, rehearses);
-      tile.band = kExperts && !by_columns ? (tile.end_row - 1) / kBandRows : top / band;
+      const int edge = index / (strip * length) * strip;
+      const int thickness = min(strip, breadth - edge);
+      const int within = index - edge * length;
+      int over = edge + within % thickness + turn;
+      if (kLinked && over >= breadth) over -= breadth;
+      const int along = within / thickness;
+      Tile tile = tile_at(by_slabs ? along : over, by_slabs ? over : along, rehearses);
+      tile.band = !kExperts ? edge / band : by_slabs ? 0 : (tile.end_row - 1) / kBandRows;
       visit(tile);
     }
   }
