@@ -123,13 +123,15 @@ std::array<Projection, 2> experts_layer(int experts, int hidden, int own_width) 
 
 void print_overlap() {
   const auto print_layer = [](std::string_view model, std::span<const Projection> layer,
- Scaling scaling, int ranks, int top_k = 1) {
+                              Scaling scaling, int ranks, int top_k = 1) {
     const auto print = [&](std::string_view name, const OverlapSeconds& it) {
       fmt::print(
-          "{:13} {} ranks {:10} {:8} alone {:7.1f} us  unfused {:7.1f}  fused {:7.1f}  without a limit "
+          "{:13} {} ranks {:10} {:8} alone {:7.1f} us  unfused {:7.1f}  fused {:7.1f}  without a "
+          "limit "
           "{:7.1f}  hidden {:3.0f}%  slower {:5.1f}%\n",
-          model, ranks, kForms.at(static_cast<size_t>(scaling)), name, it.product * 1e6, it.unfused * 1e6,
-          it.fused * 1e6, it.fused_without_limit * 1e6, 100 * it.hidden(), 100 * it.slowdown());
+          model, ranks, kForms.at(static_cast<size_t>(scaling)), name, it.product * 1e6,
+          it.unfused * 1e6, it.fused * 1e6, it.fused_without_limit * 1e6, 100 * it.hidden(),
+          100 * it.slowdown());
     };
     OverlapSeconds all;
     for (const Projection& each : layer) {

@@ -186,7 +186,7 @@ struct BackendOptions {
   int gpu_sharers = 1;         // The ranks on it.
   Peers peers;
   int overlap_rows = kOverlapRows;  // 0: never.
-  bool reports_layers = false;  // CachePort::passed_layers should keep up with a step.
+  bool reports_layers = false;      // CachePort::passed_layers should keep up with a step.
 
   bool overlaps(int rows) const { return overlap_rows > 0 && rows >= overlap_rows; }
   DType cache_dtype() const { return float8_cache ? DType::kFloat8 : dtype; }

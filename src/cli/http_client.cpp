@@ -9,11 +9,11 @@
 #include <boost/beast/core/flat_buffer.hpp>
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/http/string_body.hpp>
-#include <charconv>
 #include <utility>
 
 #include "base/error.h"
 #include "base/excerpt.h"
+#include "transfer/address.h"
 
 namespace warploom {
 namespace {
@@ -31,7 +31,7 @@ bool is_space_or_control(unsigned char c) { return c <= ' ' || c == 0x7f; }
 struct Url {
   std::string authority;
   std::string host;
-  std::string port = "80";
+  std::string port;
   std::string prefix;
 };
 
@@ -49,20 +49,14 @@ Url parse_url(std::string_view text) {
   }
   text.remove_prefix(kScheme.size());
   Url url;
-  url.host = url.authority = text.substr(0, text.find('/'));
+  url.authority = text.substr(0, text.find('/'));
   url.prefix = text.substr(url.authority.size());
   while (url.prefix.ends_with('/')) url.prefix.pop_back();
-  if (const size_t colon = url.host.rfind(':'); colon != text.npos && !url.host.ends_with(']')) {
-    url.port = url.host.substr(colon + 1);
-    url.host.resize(colon);
-    uint16_t port = 0;
-    const char* end = url.port.data() + url.port.size();
-    if (std::from_chars(url.port.data(), end, port).ptr != end || port == 0) throw malformed();
-  }
-  if (url.host.starts_with('[') && url.host.ends_with(']')) {
-    url.host = url.host.substr(1, url.host.size() - 2);
-  }
-  if (url.host.empty()) throw malformed();
+  const bool has_port = url.authority.find(':') != text.npos && !url.authority.ends_with(']');
+  const auto place = HostAndPort::parse(has_port ? url.authority : url.authority + ":80");
+  if (!place) throw malformed();
+  url.host = place->host;
+  url.port = std::to_string(place->port);
   return url;
 }
 

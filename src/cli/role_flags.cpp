@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 
 #include "base/error.h"
+#include "base/excerpt.h"
 
 namespace warploom {
 
@@ -43,7 +44,14 @@ TransferOptions transfer_options(const RoleArguments& arguments, const EngineOpt
   }
   TransferOptions options;
   options.place = {host, arguments.port.value_or(options.place.port)};
-  for (const std::string& peer : arguments.peers) options.peers.push_back(HostAndPort::parse(peer));
+  for (const std::string& text : arguments.peers) {
+    const std::optional<HostAndPort> peer = HostAndPort::parse(text);
+    if (!peer) {
+      throw InputError("--kv-peers has '{}'; give each as HOST:PORT, with that server's --kv-port",
+                       excerpt(text));
+    }
+    options.peers.push_back(*peer);
+  }
   const double seconds = arguments.timeout_seconds.value_or(options.timeout_seconds);
   if (!(seconds > 0 && seconds <= 3600)) {
     throw InputError("--kv-timeout is {}; it must be above 0 and at most 3600", seconds);

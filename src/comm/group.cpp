@@ -18,6 +18,12 @@ bool Group::is_local() const {
   return ranks_.front() >= first && ranks_.back() < first + mesh_->local_ranks();
 }
 
+std::vector<int> Group::local_ranks() const {
+  std::vector<int> places = ranks_;
+  for (int& place : places) place -= mesh_ != nullptr ? mesh_->first_local_rank() : 0;
+  return places;
+}
+
 Group Group::part(int first, int count, int step) const {
   std::vector<int> ranks(count);
   for (int i = 0; i < count; ++i) ranks[i] = ranks_[first + i * step];

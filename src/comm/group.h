@@ -17,7 +17,8 @@ class Group {
   int size() const { return static_cast<int>(ranks_.size()); }
   int index() const { return index_; }
 
-  bool is_local() const;                   // All its members are in this process.
+  bool is_local() const;                 // All its members are in this process.
+  std::vector<int> local_ranks() const;  // Of a local group: its members' places in the process.
   Group part(int first, int count, int step = 1) const;  // Of members that include this one.
 
   // As in Mesh.

@@ -13,6 +13,7 @@
 
 #include "base/log.h"
 #include "base/os.h"
+#include "base/shared_library.h"
 
 namespace warploom {
 namespace {
@@ -40,13 +41,8 @@ struct OpenMpi {
   static constexpr int kAny = -1;
   static constexpr int kThreadFunneled = 1;
 
-  template <typename T>
-  static T* find(const char* symbol) {
-    constexpr const char* kLibrary = "libmpi.so.40";
-    if (void* found = find_library_symbol(kLibrary, symbol)) return reinterpret_cast<T*>(found);
-    throw InputError("there is no Open MPI here ({} with {}); add it to LD_LIBRARY_PATH", kLibrary,
-                     symbol);
-  }
+  static constexpr SharedLibrary kLibrary{"libmpi.so.40", "there is no Open MPI here",
+                                          "add it to LD_LIBRARY_PATH"};
 
   using Transfer = int(void* data, int count, Handle type, int peer, int tag, Handle world,
                        Handle* request);
@@ -56,14 +52,14 @@ struct OpenMpi {
   using End = int();
 
   // They abort the job on an error.
-  Start* init_thread = find<Start>("MPI_Init_thread");
-  End* finalize = find<End>("MPI_Finalize");
-  Transfer* isend = find<Transfer>("MPI_Isend");
-  Transfer* irecv = find<Transfer>("MPI_Irecv");
-  Probe* iprobe = find<Probe>("MPI_Iprobe");
-  Test* test = find<Test>("MPI_Test");
-  Handle world = find<void>("ompi_mpi_comm_world");
-  Handle byte = find<void>("ompi_mpi_byte");
+  Start* init_thread = kLibrary.find<Start>("MPI_Init_thread");
+  End* finalize = kLibrary.find<End>("MPI_Finalize");
+  Transfer* isend = kLibrary.find<Transfer>("MPI_Isend");
+  Transfer* irecv = kLibrary.find<Transfer>("MPI_Irecv");
+  Probe* iprobe = kLibrary.find<Probe>("MPI_Iprobe");
+  Test* test = kLibrary.find<Test>("MPI_Test");
+  Handle world = kLibrary.find<void>("ompi_mpi_comm_world");
+  Handle byte = kLibrary.find<void>("ompi_mpi_byte");
 };
 
 // A tag is an address, or one of these.

@@ -93,7 +93,8 @@ void Collectives::note_own_rows(Stream& stream, RowCount rows, const Matrix& res
 }
 
 void Collectives::sum(Stream& stream, const Norm& norm, const Matrix& normed) {
-  const auto [rows, partial, residual, is_scattered] = std::exchange(pending_, std::nullopt).value();
+  const auto [rows, partial, residual, is_scattered] =
+      std::exchange(pending_, std::nullopt).value();
   if (!splits(rows)) return tensor_->sum(stream, rows, partial, residual, norm, normed);
   if (!is_scattered) launch_carry(stream, split_->scatter(rows, partial));
   split_->hold(rows, residual);

@@ -168,7 +168,8 @@ class CudaBackend final : public Backend {
       collectives_->make_whole(stream_);
     });
     stream_.synchronize();
-    // The driver's calls above may wait for every kernel on the GPU, so none may spin for a peer yet.
+    // The driver's calls above may wait for every kernel on the GPU, so none may spin for a peer
+    // yet.
     gather_from(options_.peers.sharing_layers(), 0);
   }
 
@@ -248,7 +249,8 @@ class CudaBackend final : public Backend {
     Matrix to = out;
     const RowCount count = row_count(rows);
     // Only a router gives tokens FP32, and it may need no more than the rank's own rows.
-    const bool routes = out.dtype == DType::kFloat32 && experts_ && experts_->routes_own_rows(count);
+    const bool routes =
+        out.dtype == DType::kFloat32 && experts_ && experts_->routes_own_rows(count);
     std::optional<Transfer> transfer = routes ? std::nullopt : collectives_->gather(stream_, in);
     if (product.adds) {
       const auto [matrix, adds] = collectives_->destination(count, partial_, out);
@@ -257,8 +259,9 @@ class CudaBackend final : public Backend {
       const bool experts_add = experts_ && experts_->awaits_combine() && !collectives_->experts();
       if (!transfer && !experts_add) transfer = collectives_->scatter();
     }
-    launch_gemm(stream_, {product, in, to, count.on_device, count.most, {},
-                          transfer ? &*transfer : nullptr});
+    launch_gemm(
+        stream_,
+        {product, in, to, count.on_device, count.most, {}, transfer ? &*transfer : nullptr});
   }
 
   void attention(const Attention& layer, const Matrix& qkv, const Matrix* angles,
@@ -344,7 +347,8 @@ class CudaBackend final : public Backend {
   const Graph& graph_for(int rows) const {
     for (const bool decodes_alone : {plan_.decodes_alone(), false}) {
       const auto graph = graphs_.lower_bound({decodes_alone, rows});
-      if (graph != graphs_.end() && graph->first.decodes_alone == decodes_alone) return graph->second;
+      if (graph != graphs_.end() && graph->first.decodes_alone == decodes_alone)
+        return graph->second;
     }
     throw Error("a step of {} rows is too large", rows);
   }
@@ -383,7 +387,8 @@ class CudaBackend final : public Backend {
   }
 
   RowCount row_count(Rows rows) const {
-    return {count_of(rows), max_rows(rows), rows == Rows::kTokens && options_.overlaps(graph_.rows)};
+    return {count_of(rows), max_rows(rows),
+            rows == Rows::kTokens && options_.overlaps(graph_.rows)};
   }
 
   const Gpu& gpu_;
@@ -422,6 +427,11 @@ std::optional<std::string> cuda_unavailable(int gpu) {
   } catch (const Error& error) {
     return error.what();
   }
+}
+
+void check_cuda_link(int gpu, int other) {
+  const cuda::Gpu& there = cuda::Gpu::use(other);
+  cuda::Gpu::use(gpu).reach(there);
 }
 
 std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& options) {

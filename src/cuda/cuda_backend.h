@@ -12,6 +12,9 @@ namespace warploom {
 // remedy; nothing when it can.
 std::optional<std::string> cuda_unavailable(int gpu = 0);
 
+// Throws InputError unless kernels on one GPU can use the other's memory.
+void check_cuda_link(int gpu, int other);
+
 // Runs in float16 or bfloat16, with heads of 64 or 128.
 std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& options);
 

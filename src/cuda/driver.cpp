@@ -3,21 +3,17 @@
 #include <filesystem>
 
 #include "base/error.h"
-#include "base/os.h"
+#include "base/shared_library.h"
 
 namespace warploom::cuda {
 namespace {
 
-constexpr const char* kLibrary = "libcuda.so.1";
+constexpr SharedLibrary kLibrary{"libcuda.so.1", "there is no NVIDIA driver here",
+                                 "install one, or pass --device cpu"};
 
 template <typename Call>
-void find(Call& call, const char* symbol) {
-  call = reinterpret_cast<Call>(find_library_symbol(kLibrary, symbol));
-  if (call == nullptr) {
-    throw InputError(
-        "there is no NVIDIA driver here ({} with {}); install one, or pass --device cpu", kLibrary,
-        symbol);
-  }
+void find(Call*& call, const char* symbol) {
+  call = kLibrary.find<Call>(symbol);
 }
 
 Driver open_driver() {

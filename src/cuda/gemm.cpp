@@ -115,7 +115,8 @@ GemmParams params_of(const Product& product, const GemmPlan& plan) {
   if (transfer != nullptr) {
     params.transfer = *transfer;
     if (weight.experts == 0) params.transfer.cluster_rows = plan.x_rows * plan.weight_sharers;
-    if (transfer->direction == Direction::kScatter) params.transfer.panel_bytes = 2 * plan.tile.cols;
+    if (transfer->direction == Direction::kScatter)
+      params.transfer.panel_bytes = 2 * plan.tile.cols;
   }
   if (weight.activation == Activation::kClampedSwiglu) params.linear = kSwigluSlope;
   if (weight.activation == Activation::kSilu) params.linear = 1;

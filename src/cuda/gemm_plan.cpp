@@ -13,9 +13,9 @@ namespace {
 #define WARPLOOM_EXPERTS_MX(...) WARPLOOM_PLAIN(__VA_ARGS__, Stack::kMxExperts)
 #define WARPLOOM_EXPERTS_BY_ROWS(...) WARPLOOM_BY_ROWS(__VA_ARGS__, Stack::kExperts)
 #define WARPLOOM_EXPERTS_BY_BLOCKS(...) WARPLOOM_BY_BLOCKS(__VA_ARGS__, Stack::kExperts)
-#define WARPLOOM_LINKED(stack, ...)                                                       \
-  WARPLOOM_PLAIN(__VA_ARGS__, stack, true) WARPLOOM_BY_ROWS(__VA_ARGS__, stack, true) \
-  WARPLOOM_BY_BLOCKS(__VA_ARGS__, stack, true)
+#define WARPLOOM_LINKED(stack, ...)        \
+  WARPLOOM_PLAIN(__VA_ARGS__, stack, true) \
+  WARPLOOM_BY_ROWS(__VA_ARGS__, stack, true) WARPLOOM_BY_BLOCKS(__VA_ARGS__, stack, true)
 #define WARPLOOM_LINKED_ONE(...) WARPLOOM_LINKED(Stack::kOne, __VA_ARGS__)
 #define WARPLOOM_LINKED_EXPERTS(...) WARPLOOM_LINKED(Stack::kExperts, __VA_ARGS__)
 #define WARPLOOM_LINKED_MX(...) WARPLOOM_PLAIN(__VA_ARGS__, Stack::kMxExperts, true)

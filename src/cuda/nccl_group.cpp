@@ -3,7 +3,7 @@
 #include <array>
 #include <utility>
 
-#include "base/os.h"
+#include "base/shared_library.h"
 #include "comm/message.h"
 #include "cuda/matrices.h"
 #include "cuda/transfers.h"
@@ -18,25 +18,20 @@ struct Nccl {
   };
   static constexpr int kUint8 = 1;
 
-  template <typename Call>
-  static Call* find(const char* symbol) {
-    constexpr const char* kLibrary = "libnccl.so.2";
-    if (void* found = find_library_symbol(kLibrary, symbol)) return reinterpret_cast<Call*>(found);
-    throw InputError("GPUs in several processes need NCCL ({} with {}); add it to LD_LIBRARY_PATH",
-                     kLibrary, symbol);
-  }
+  static constexpr SharedLibrary kLibrary{"libnccl.so.2", "GPUs in several processes need NCCL",
+                                          "add it to LD_LIBRARY_PATH"};
 
-  using Transfer = int(void* data, size_t count, int type, int peer, void* communicator, CUstream);
+  using Move = int(void* data, size_t count, int type, int peer, void* communicator, CUstream);
   using Join = int(void** communicator, int size, Id id, int index);
 
-  int (*make_id)(Id*) = find<int(Id*)>("ncclGetUniqueId");
-  Join* join = find<Join>("ncclCommInitRank");
-  int (*abort)(void*) = find<int(void*)>("ncclCommAbort");
-  int (*begin_group)() = find<int()>("ncclGroupStart");
-  int (*end_group)() = find<int()>("ncclGroupEnd");
-  Transfer* send = find<Transfer>("ncclSend");
-  Transfer* receive = find<Transfer>("ncclRecv");
-  const char* (*describe)(int) = find<const char*(int)>("ncclGetErrorString");
+  int (*make_id)(Id*) = kLibrary.find<int(Id*)>("ncclGetUniqueId");
+  Join* join = kLibrary.find<Join>("ncclCommInitRank");
+  int (*abort)(void*) = kLibrary.find<int(void*)>("ncclCommAbort");
+  int (*begin_group)() = kLibrary.find<int()>("ncclGroupStart");
+  int (*end_group)() = kLibrary.find<int()>("ncclGroupEnd");
+  Move* send = kLibrary.find<Move>("ncclSend");
+  Move* receive = kLibrary.find<Move>("ncclRecv");
+  const char* (*describe)(int) = kLibrary.find<const char*(int)>("ncclGetErrorString");
 };
 
 const Nccl& nccl() {
@@ -83,7 +78,7 @@ NcclGroup::Bytes NcclGroup::staged(size_t first, size_t bytes) const {
 
 void NcclGroup::exchange(Stream& stream, const BytesOf& sent_to,
                          const BytesOf& received_from) const {
-  const auto transfer = [&](Nccl::Transfer* call, Bytes bytes, int member) {
+  const auto transfer = [&](Nccl::Move* call, Bytes bytes, int member) {
     if (bytes.empty()) return;
     check_nccl(call(bytes.data(), bytes.size(), Nccl::kUint8, member, communicator_, stream.get()));
   };

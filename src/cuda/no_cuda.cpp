@@ -13,6 +13,8 @@ constexpr const char* kReason =
 
 std::optional<std::string> cuda_unavailable(int /*gpu*/) { return kReason; }
 
+void check_cuda_link(int /*gpu*/, int /*other*/) { throw InputError("{}", kReason); }
+
 std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& /*options*/) {
   throw InputError("{}", kReason);
 }

@@ -32,7 +32,8 @@ PeerGroup::PeerGroup(Stream& stream, Group group, int blocks, const BackendOptio
     int blocks;
   };
   const Gpu& gpu = Gpu::use();
-  for (int index = 0; const Member& member : gather_from(group_, Member{&gpu, memory_.get(), blocks})) {
+  for (int index = 0;
+       const Member& member : gather_from(group_, Member{&gpu, memory_.get(), blocks})) {
     gpu.reach(*member.gpu);
     links_.inboxes[index++] = reinterpret_cast<char*>(member.inboxes);
     blocks_ = std::min(blocks_, member.blocks);

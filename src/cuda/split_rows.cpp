@@ -22,7 +22,8 @@ SplitRows::SplitRows(const PeerGroup& group, const Matrix& partial)
     : group_(group),
       memory_(allocate_device(bytes(partial, group.group().size()))),
       slots_(gather_from(group.group(), Slots{memory_.get(), Slots::bytes_for_each(
-                                                                 partial, group.group().size())})) {}
+                                                                 partial, group.group().size())})) {
+}
 
 Transfer SplitRows::scatter(RowCount rows, const Matrix& partial) const {
   return scatter_of(group_.link(), rows.on_device, partial, slots_);

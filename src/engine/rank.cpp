@@ -42,6 +42,10 @@ std::optional<OpenDevice> open_gpu(const EngineOptions& options, const ModelInfo
     throw InputError("--device cuda cannot be used: {}", *reason);
   }
   required = required || options.parallelism.ranks() > 1;
+  // Before the weights load, which may take minutes.
+  if (const Group& group = peers.sharing_layers(); group.size() > 1 && group.is_local()) {
+    for (const int other : group.local_ranks()) check_cuda_link(gpu, gpu_of(options, other));
+  }
   BackendOptions planned = plan_backend(options, model, Device::kCuda);
   planned.gpu = gpu;
   planned.gpu_sharers = std::max(static_cast<int>(std::ranges::count(options.devices, gpu)), 1);

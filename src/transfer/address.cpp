@@ -7,11 +7,10 @@
 #include <cstring>
 
 #include "base/error.h"
-#include "base/excerpt.h"
 
 namespace warploom {
 
-HostAndPort HostAndPort::parse(std::string_view text) {
+std::optional<HostAndPort> HostAndPort::parse(std::string_view text) {
   const size_t colon = text.rfind(':');
   std::string_view host = text.substr(0, colon);
   const std::string_view digits = colon == std::string_view::npos ? "" : text.substr(colon + 1);
@@ -21,10 +20,9 @@ HostAndPort HostAndPort::parse(std::string_view text) {
   if (in_brackets) host = host.substr(1, host.size() - 2);
   if (port == 0 || end != digits.data() + digits.size() || host.empty() ||
       host.find_first_of(in_brackets ? "/ " : "/ :") != std::string_view::npos) {
-    throw InputError("--kv-peers has '{}'; give each as HOST:PORT, with that server's --kv-port",
-                     excerpt(text));
+    return std::nullopt;
   }
-  return {std::string(host), port};
+  return HostAndPort{std::string(host), port};
 }
 
 std::string HostAndPort::text() const {

@@ -2,6 +2,7 @@
 
 #include <sys/socket.h>
 
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -11,8 +12,8 @@ struct HostAndPort {
   std::string host;
   int port = 0;
 
-  // From "host:port" or "[::1]:port". Throws InputError.
-  static HostAndPort parse(std::string_view text);
+  // From "host:port" or "[::1]:port".
+  static std::optional<HostAndPort> parse(std::string_view text);
   std::string text() const;
 };
 

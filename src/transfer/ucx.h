@@ -4,7 +4,7 @@
 #include <ucp/api/ucp.h>
 
 #include "base/error.h"
-#include "base/os.h"
+#include "base/shared_library.h"
 
 namespace warploom {
 
@@ -35,16 +35,11 @@ namespace warploom {
 
 // Throws InputError where there is none.
 struct Ucx {
-  static void* find(const char* symbol) {
-    constexpr const char* kLibrary = "libucp.so.0";
-    if (void* found = find_library_symbol(kLibrary, symbol)) return found;
-    throw InputError("--role needs UCX, and there is none here ({} with {}); install libucx0",
-                     kLibrary, symbol);
-  }
+  static constexpr SharedLibrary kLibrary{"libucp.so.0", "--role needs UCX, and there is none here",
+                                          "install libucx0"};
 
   // NOLINTBEGIN(bugprone-macro-parentheses)
-#define WARPLOOM_FIND_UCX(call) \
-  decltype(&::call) call = reinterpret_cast<decltype(&::call)>(find(#call));
+#define WARPLOOM_FIND_UCX(call) decltype(&::call) call = kLibrary.find<decltype(::call)>(#call);
   // NOLINTEND(bugprone-macro-parentheses)
   WARPLOOM_UCX_CALLS(WARPLOOM_FIND_UCX)
 #undef WARPLOOM_FIND_UCX

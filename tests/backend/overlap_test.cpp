@@ -134,7 +134,8 @@ class OverlapTest : public RanksTest {
         int peer_rows = 0;
         for (int one = 0; one < layout.data; ++one) peer_rows = std::max(peer_rows, rows_of(one));
         const int rows = rows_of(replica);
-        backend.write(layers.residual(), noise(size_t{1} * rows * form.hidden, 8 * round + replica));
+        backend.write(layers.residual(),
+                      noise(size_t{1} * rows * form.hidden, 8 * round + replica));
         own.run(round, rows, peer_rows);
         residuals[own.index].push_back(backend.read(layers.residual(), rows));
       }
@@ -148,8 +149,8 @@ class OverlapTest : public RanksTest {
       ASSERT_FALSE(HasFailure());
       for (int rank = 0; rank < layout.ranks(); ++rank) {
         for (size_t round = 0; round < kRowCounts.size(); ++round) {
-          SCOPED_TRACE(fmt::format("rank {} of {} x {}, round {}", rank, layout.tensor, layout.data,
-                                   round));
+          SCOPED_TRACE(
+              fmt::format("rank {} of {} x {}, round {}", rank, layout.tensor, layout.data, round));
           ASSERT_TRUE(all_finite(apart[rank][round], form.hidden));
           ASSERT_TRUE(same_bits(overlapped[rank][round], apart[rank][round], form.hidden));
         }

@@ -54,7 +54,8 @@ class PeersTest : public RanksTest {
 
   static void on_ranks(const Parallelism& layout, Overlap overlap,
                        const std::function<void(const Member&)>& body) {
-    RanksTest::on_ranks(layout, kMostRows, {kExperts, 2}, overlap == Overlap::kAlways ? 1 : 0, body);
+    RanksTest::on_ranks(layout, kMostRows, {kExperts, 2}, overlap == Overlap::kAlways ? 1 : 0,
+                        body);
   }
 
   static void check_sums(int ranks, Overlap overlap = Overlap::kNever) {
@@ -94,7 +95,8 @@ class PeersTest : public RanksTest {
         const std::vector<float> got = backend.read(fused, rows);
         ASSERT_TRUE(same_bits(got, backend.read(apart, rows)));
         for (int row = 0; row < rows; ++row) {
-          ASSERT_LE(relative_error(rows_of(got, kWidth, row), rms_normed(expected, row)), rounding())
+          ASSERT_LE(relative_error(rows_of(got, kWidth, row), rms_normed(expected, row)),
+                    rounding())
               << "round " << round;
         }
       }
@@ -165,7 +167,8 @@ class PeersTest : public RanksTest {
 TEST_P(PeersTest, SumsOverTwoRanks) { check_sums(2); }
 TEST_P(PeersTest, SumsOverFourRanks) { check_sums(4); }
 TEST_P(PeersTest, SendsRowsToTheExpertsOfTensorRanks) { check_experts({2, 1, 1, true}); }
-TEST_P(PeersTest, SendsRowsToTheExpertsOfReplicas) { check_experts({1, 1, 4, true}); }
+TEST_P(PeersTest, SendsRowsToTheExpertsOfTwoReplicas) { check_experts({1, 1, 2, true}); }
+TEST_P(PeersTest, SendsRowsToTheExpertsOfFourReplicas) { check_experts({1, 1, 4, true}); }
 TEST_P(PeersTest, SendsRowsToTheExpertsOfBoth) { check_experts({2, 1, 2, true}); }
 TEST_P(PeersTest, OverlapsSumsOverTwoRanks) { check_sums(2, Overlap::kAlways); }
 TEST_P(PeersTest, OverlapsSumsOverFourRanks) { check_sums(4, Overlap::kAlways); }
@@ -176,11 +179,10 @@ TEST_P(PeersTest, PostsRowsToWholeExperts) { check_experts({2, 1, 2, true}, Over
 TEST_P(PeersTest, SharesColumnsAndHandsRowsToTheNextStage) {
   const Parallelism layout{.tensor = 2, .pipeline = 2};
   on_ranks(layout, Overlap::kNever, [&](const Member& own) {
-    constexpr int kWide = 17'003;
     Backend& backend = *own.backend;
     const bool is_first = own.index < layout.tensor;
     const Matrix residual = backend.allocate(Rows::kTokens, kWidth, Role::kHidden);
-    const Matrix wide = backend.allocate(Rows::kTokens, kWide, Role::kFloat32);
+    const Matrix wide = backend.allocate(Rows::kTokens, kVocabulary, Role::kFloat32);
     backend.start(4, [&] {
       backend.share_columns(Rows::kTokens, is_first ? residual : wide);
       is_first ? backend.send_on(residual) : backend.take_over(residual);
@@ -195,12 +197,12 @@ TEST_P(PeersTest, SharesColumnsAndHandsRowsToTheNextStage) {
     for (int round = 0; round < rounds(); ++round) {
       const int rows = rows_in(round, 0, 1);
       const std::vector<float> narrow = small_values(round, rows * kWidth, 0);
-      const std::vector<float> logits = small_values(round, std::min(rows, 2) * kWide, 1);
+      const std::vector<float> logits = small_values(round, std::min(rows, 2) * kVocabulary, 1);
       is_first ? write_own(residual, narrow) : write_own(wide, logits);
       own.run(round, rows);
       ASSERT_EQ(backend.read(residual, rows), narrow) << "round " << round;
       if (is_first) continue;
-      ASSERT_TRUE(same_bits(backend.read(wide, std::min(rows, 2)), logits, kWide));
+      ASSERT_TRUE(same_bits(backend.read(wide, std::min(rows, 2)), logits, kVocabulary));
     }
   });
 }

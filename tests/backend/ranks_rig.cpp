@@ -31,10 +31,10 @@ void RanksTest::on_ranks(const Parallelism& layout, int most_rows, ExpertsShape 
   members.reserve(layout.ranks());
   for (int local = 0; local < mesh.local_ranks(); ++local) {
     const int rank = mesh.first_local_rank() + local;
-    members.push_back({rank, make_backend({.limits = {1, most_rows, 1, most_rows},
+    members.push_back({rank, make_backend({.limits = {1, most_rows, most_rows, most_rows},
                                            .cache = {1, 1, 64},
                                            .query_heads = 1,
-                                           .vocabulary = 64,
+                                           .vocabulary = kVocabulary,
                                            .experts = experts,
                                            .gpu = apart ? rank : 0,
                                            .gpu_sharers = apart ? 1 : mesh.local_ranks(),

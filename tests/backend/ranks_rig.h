@@ -10,6 +10,8 @@ namespace warploom {
 
 class RanksTest : public BackendTest {
  protected:
+  static constexpr int kVocabulary = 17'003;
+
   struct Member {
     int index;
     std::unique_ptr<Backend> backend;

@@ -52,7 +52,9 @@ def check_throughput_mode(ops, buffer, rank, ranks):
             assert torch.equal(got.x, all_x[comes])
         assert torch.equal(got.topk_idx, (all_indices % held).where(is_here, -1)[comes])
         assert torch.equal(got.topk_weights, (all_weights * is_here)[comes])
-        assert got.tokens_per_expert == [(all_indices == rank * held + i).sum() for i in range(held)]
+        assert got.tokens_per_expert == [
+            (all_indices == rank * held + i).sum() for i in range(held)
+        ]
 
         out = buffer.combine(all_x[comes] * 2**rank, got.handle)
         factor = sum((indices // held == other).any(1) * 2**other for other in range(ranks))
@@ -153,7 +155,9 @@ def check_grouped_products(ops, buffer, rank, ranks):
         got = buffer.all_gather_grouped_gemm(rows_of(a, mine), b, m_indices, places)
         assert_close(got[places], of_choices(a_values[:, None].expand(-1, TOP_K, -1), b_values))
 
-        pairs = [list(operands(scaling, (len(m_indices), k), (experts, n, k))) for _ in range(ranks)]
+        pairs = [
+            list(operands(scaling, (len(m_indices), k), (experts, n, k))) for _ in range(ranks)
+        ]
         (a, _), (b, _) = pairs[rank]
         results = sum(of_choices(x[places], weight) for (_, x), (_, weight) in pairs)
         got = buffer.grouped_gemm_reduce_scatter(a, b, m_indices, places, weights)

@@ -134,7 +134,8 @@ def test_gpus_give_the_same_bits_in_any_batch(warploom, gpu, tmp_path, first, se
     [
         ("SumsOverTwoRanks", "tp2-n2"),
         ("SumsOverFourRanks", "tp4-n4"),
-        ("SendsRowsToTheExpertsOfReplicas", "dp4-ep-n4"),
+        ("SendsRowsToTheExpertsOfTwoReplicas", "dp2-ep-n2"),
+        ("SendsRowsToTheExpertsOfFourReplicas", "dp4-ep-n4"),
         ("SendsRowsToTheExpertsOfBoth", "tp2-dp2-ep-n4"),
         ("SharesColumnsAndHandsRowsToTheNextStage", "tp2-pp2-n4"),
     ],

@@ -333,10 +333,10 @@ TEST_F(TransferTest, OutlivesTakersThatEndInMidTransfer) {
 
 TEST(HostAndPort, ReadsNamesAndBothKindsOfAddress) {
   for (const char* text : {"prefill-0.svc:5600", "192.0.2.1:1", "[::1]:65535"}) {
-    EXPECT_EQ(HostAndPort::parse(text).text(), text);
+    EXPECT_EQ(HostAndPort::parse(text).value().text(), text);
   }
   for (const char* text : {"", "a", "a:", ":1", "a:0", "a:65536", "a:1x", "::1:5", "http://a:1"}) {
-    EXPECT_THROW(HostAndPort::parse(text), InputError) << text;
+    EXPECT_FALSE(HostAndPort::parse(text)) << text;
   }
 }
 

@@ -14,13 +14,13 @@ from .tally import Tally
 _GOOGLETESTS = ("backend_test", "engine_test")
 _PROGRAMS = ("warploom", *_GOOGLETESTS)
 # By name, as the other files import clients that the GPU's machine need not have.
+_PYTHON_TESTS_OF_RANKS = ("tests/python/test_ranks.py", "tests/python/test_ops_ranks.py")
 _PYTHON_TESTS = (
     "tests/python/test_parity_random.py",
     "tests/python/test_parity_quantized.py",
     "tests/python/test_parity_experts.py",
     "tests/python/test_ops.py",
-    "tests/python/test_ops_ranks.py",
-    "tests/python/test_ranks.py",
+    *_PYTHON_TESTS_OF_RANKS,
     "tests/python/test_disaggregation.py",
 )
 _CASES = "--gtest_filter=*cuda*"
@@ -98,21 +98,21 @@ def _run(programs: Path, python: Path, *flags: str) -> Tally:
     return total + _sanitize(programs, "memcheck") + _sanitize(programs, "racecheck")
 
 
-def _check_host(programs: Path, python: Path, gpus: int) -> Tally:
+def _check_host(programs: Path, python: Path, gpus: int, *flags: str) -> Tally:
     """The tests of ranks with a GPU for each, and then the steps of docs/distributed.md's table."""
     if not cuda.gpu_present():
         raise DevError("--gpus checks the links between GPUs, and there is no GPU here")
     os.environ["WARPLOOM_TEST_GPUS"] = str(gpus)
     collectives: Command = [programs / "backend_test", _CASES_OF_RANKS]
     total = _judge("backend_test", tally.googletest(collectives, _TIMEOUT_S))
-    total += _pytest(programs, python, "tests/python/test_ranks.py")
+    total += _pytest(programs, python, *_PYTHON_TESTS_OF_RANKS, *flags)
     for phase, batch, length in _HOST_STEPS:
-        flags = (
+        step = (
             f"--quantization fp8 --kv-cache-dtype fp8 --tensor-parallel-size {gpus} "
             f"--phase {phase} --batch {batch} --length {length}"
         )
-        say(f"Llama-3.1-70B with {flags}")
-        command: Command = [programs / "warploom", "bench", "step", *_HOST_MODEL, *flags.split()]
+        say(f"Llama-3.1-70B with {step}")
+        command: Command = [programs / "warploom", "bench", "step", *_HOST_MODEL, *step.split()]
         total += Tally(failed=1) if status_of(command, _TIMEOUT_S) else Tally()
     return total
 
@@ -130,4 +130,6 @@ def run_prebuilt(programs: Path, gpus: int | None = None) -> Tally:
                 f"{programs} lacks {name}. Fill it with `./dev build --cuda --gpu-tests DIR`"
             )
     python = Path(sys.executable)
-    return _check_host(programs, python, gpus) if gpus else _run(programs, python, "--installed")
+    if gpus:
+        return _check_host(programs, python, gpus, "--installed")
+    return _run(programs, python, "--installed")

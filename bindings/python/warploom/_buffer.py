@@ -260,7 +260,9 @@ class Buffer:
             words=words,
             choices=words.new_empty(len(x), slots, 4),
             held_counts=words.new_empty(held),
-            routed=arena.take(torch.float8_e4m3fn if quantizes else x.dtype, held, room, x.shape[1]),
+            routed=arena.take(
+                torch.float8_e4m3fn if quantizes else x.dtype, held, room, x.shape[1]
+            ),
             routed_scales=scales,
             routed_words=arena.take(torch.int32, held, room, 1 + words.shape[1]),
             **arena.links(),

@@ -27,7 +27,8 @@ namespace warploom::cuda {
 // Tiles that run together cover this many rows, and so about as many weight rows: that shape reads
 // the fewest bytes past L2.
 inline constexpr int kBandRows = 2048;
-inline constexpr int kScatterSlabs = 4;  // Each reads x again, and the last leaves after the product.
+inline constexpr int kScatterSlabs =
+    4;  // Each reads x again, and the last leaves after the product.
 inline constexpr int kPanelBytes = 32 * 16;  // At most. A lane takes 16 bytes of a row.
 inline constexpr int kMaxLegs = 1 << 16;
 inline constexpr int kCarryThreads = 256;

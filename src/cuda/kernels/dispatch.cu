@@ -135,7 +135,8 @@ __device__ void dispatch(const DispatchParams& p) {
     const int row = own.first + blockIdx.x;
     const Choice choice = find_place(p, in_use && threadIdx.x < p.shape.top_k);
     if (posts) post(p, choice, row);
-    choices[threadIdx.x] = posts ? Choice{.holder = static_cast<int16_t>(p.index), .place = row} : choice;
+    choices[threadIdx.x] =
+        posts ? Choice{.holder = static_cast<int16_t>(p.index), .place = row} : choice;
   }
   if (!in_use) return;
   __syncthreads();
@@ -244,14 +245,14 @@ extern "C" __global__ __launch_bounds__(32 * kMaxPeers) void place_rows(
   }
 }
 
-#define WL_DISPATCH(T)                                                           \
-  extern "C" __global__ __launch_bounds__(1024) void dispatch_##T(               \
-      const __grid_constant__ DispatchParams params) {                           \
-    dispatch<T>(params);                                                         \
-  }                                                                              \
+#define WL_DISPATCH(T)                                                       \
+  extern "C" __global__ __launch_bounds__(1024) void dispatch_##T(           \
+      const __grid_constant__ DispatchParams params) {                       \
+    dispatch<T>(params);                                                     \
+  }                                                                          \
   extern "C" __global__ __launch_bounds__(kCombineThreads) void combine_##T( \
-      const __grid_constant__ CombineParams params) {                            \
-    combine<T>(params);                                                          \
+      const __grid_constant__ CombineParams params) {                        \
+    combine<T>(params);                                                      \
   }
 WL_DISPATCH(float16)
 WL_DISPATCH(bfloat16)

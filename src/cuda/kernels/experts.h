@@ -1,8 +1,8 @@
 // The kernels around the experts' products: routing, dispatch and combine.
 //
 // Work:   `route` gives a row a warp, which chooses its experts and counts them. `dispatch`
-//         gives it a block, and `combine` a few. Routed rows lie expert by expert, each expert's from a
-//         multiple of kSpanAlignment, and the first block of `dispatch` lists them as spans.
+//         gives it a block, and `combine` a few. Routed rows lie expert by expert, each expert's
+//         from a multiple of kSpanAlignment, and the first block of `dispatch` lists them as spans.
 //         Where ranks hold whole experts, each takes its share of the rows. `place_rows` trades
 //         their counts and lists the spans. `dispatch` then writes each row straight to its place
 //         on its expert's GPU, already in FP8 if that takes it, and `combine` reads the results
@@ -106,7 +106,9 @@ struct DispatchParams : RoutingState {
 
 inline constexpr int kCombineThreads = 128;  // Each takes 8 columns.
 
-constexpr int combine_blocks(int width) { return ceil_div(width, 8 * kCombineThreads); }  // A row's.
+constexpr int combine_blocks(int width) {
+  return ceil_div(width, 8 * kCombineThreads);
+}  // A row's.
 
 struct CombineParams : RoutingState {
   void* residual;

@@ -5,8 +5,8 @@
 
 namespace warploom::cuda {
 
-// Traps after so many ticks of 2^32 ns, which fails the step instead of hanging the GPU. With `trap`
-// itself, ptxas would deny a warp the registers that it has traded for.
+// Traps after so many ticks of 2^32 ns, which fails the step instead of hanging the GPU. With
+// `trap` itself, ptxas would deny a warp the registers that it has traded for.
 template <typename Done>
 __device__ void spin_until(Done is_done, uint32_t patience = 4) {
   const auto ticks = [] {

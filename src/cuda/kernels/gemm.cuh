@@ -28,8 +28,10 @@ class Gemm {
   static constexpr int kWeightChunkBytes = kCols * kGemmChunkBytes;
   // For tiles that trade them.
   static constexpr int kProducerRegisters = !kLinked ? 40 : kUnfolds ? 64 : 56;
-  static constexpr int kConsumerRegisters =
-      (kUnfolds ? 168 : kWarpgroups == 1 ? 216 : 232) - (kLinked ? 8 : 0);
+  static constexpr int kConsumerRegisters = (kUnfolds           ? 168
+                                             : kWarpgroups == 1 ? 216
+                                                                : 232) -
+                                            (kLinked ? 8 : 0);
   using Links = BlockLinks<kExperts, 4 * kWarpgroups>;
 
   struct Tile {
@@ -98,7 +100,8 @@ class Gemm {
 
   // `role` counts warps from the producer's.
   __device__ void serve_links(int role) const {
-    if (role > 1) links().template courier<shape().trades_registers() ? (kExperts ? 4 : 7) : 32>(tiles_down());
+    if (role > 1)
+      links().template courier<shape().trades_registers() ? (kExperts ? 4 : 7) : 32>(tiles_down());
     if (role != 1) return;
     links().herald([&](auto visit) {
       for_each_tile(false, [&](Tile tile) {

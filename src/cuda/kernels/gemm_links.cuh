@@ -22,7 +22,8 @@ class BlockLinks {
   // By the producer, before it loads x from `byte`. It knows that `open_legs` have arrived.
   __device__ void await_x(int band, int byte, int& open_legs) const {
     if (!gathers()) return;
-    const int leg = band * ceil_div(t_.row_bytes, kPanelBytes) + min(byte, t_.row_bytes - 1) / kPanelBytes;
+    const int leg =
+        band * ceil_div(t_.row_bytes, kPanelBytes) + min(byte, t_.row_bytes - 1) / kPanelBytes;
     if (leg < open_legs) return;
     spin_until([&] { return leg < (open_legs = acquire(note(kOpenLegs))); });
     publish_global();

@@ -85,7 +85,8 @@ extern "C" __global__ __launch_bounds__(kSendThreads) void send_back(
     const int64_t row = expert * p.expert_room + i;
     const int origin = p.origins[row * p.origin_stride];
     const uint4* __restrict__ from = static_cast<const uint4*>(p.routed) + row * p.row_words;
-    uint4* __restrict__ to = static_cast<uint4*>(p.to[origin % p.members]) + int64_t{origin / p.members} * p.row_words;
+    uint4* __restrict__ to =
+        static_cast<uint4*>(p.to[origin % p.members]) + int64_t{origin / p.members} * p.row_words;
 #pragma unroll 4
     for (int word = threadIdx.x; word < p.row_words; word += kSendThreads) to[word] = from[word];
   }

@@ -40,8 +40,8 @@ struct SendWordsParams : RoutingState {
 // Sends each routed row to row c of its origin's matrix, and points this rank's choices there.
 struct SendBackParams : RoutingState {
   const void* routed;  // [experts, expert_room, row_words]
-  int32_t row_words;  // Of 16 bytes.
-  int32_t experts;  // Of this rank. They divide the grid.
+  int32_t row_words;   // Of 16 bytes.
+  int32_t experts;     // Of this rank. They divide the grid.
   int32_t expert_room;
   const int32_t* held_counts;
   const int32_t* origins;

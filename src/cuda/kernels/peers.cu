@@ -37,7 +37,9 @@ class ResidualRows {
     };
 #pragma unroll 1
     for (int member = 0; member <= members; member += 2) {
-      const auto term = [&](int i) { return load(i < members ? part_of(i) : row_of(norm_.in, row)); };
+      const auto term = [&](int i) {
+        return load(i < members ? part_of(i) : row_of(norm_.in, row));
+      };
       const Bits first = term(member), second = term(member + 1);
       add(first);
       if (member < members) add(second);
@@ -90,11 +92,13 @@ __device__ void sum_rows(const SumRowsParams& p) {
   }
   for (int first = blockIdx.x * size; first < rows; first += gridDim.x * size) {
     const int owners = min(size, rows - first);
-    for (int owner = 0; owner < owners; ++owner) send(owner, residual.load(p.partial, first + owner));
+    for (int owner = 0; owner < owners; ++owner)
+      send(owner, residual.load(p.partial, first + owner));
     meetings.meet();
     if (index < owners) send_to_all(residual.sum(first + index, size, received));
     meetings.meet();
-    for (int owner = 0; owner < owners; ++owner) residual.finish(first + owner, residual.load(received(owner)));
+    for (int owner = 0; owner < owners; ++owner)
+      residual.finish(first + owner, residual.load(received(owner)));
   }
 }
 

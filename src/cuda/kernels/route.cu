@@ -24,7 +24,8 @@ class Router {
 
   __device__ void route(int first_row, int row) {
     Choice* choice = p_.choices + row * p_.shape.top_k + lane_;
-    if (p_.run_rows != nullptr && row % p_.run_room >= load_past_l1(p_.run_rows + row / p_.run_room)) {
+    if (p_.run_rows != nullptr &&
+        row % p_.run_room >= load_past_l1(p_.run_rows + row / p_.run_room)) {
       if (lane_ < p_.shape.top_k) *choice = {.expert = -1};
       return;
     }
@@ -43,7 +44,8 @@ class Router {
       total += score;
       const bool is_held = expert >= p_.held.first && expert < p_.held.end();
       if (lane_ != i) continue;
-      own = {.expert = static_cast<int16_t>(is_held ? expert - p_.held.first : -1), .weight = score};
+      own = {.expert = static_cast<int16_t>(is_held ? expert - p_.held.first : -1),
+             .weight = score};
     }
     if (lane_ >= p_.shape.top_k) return;
     if (p_.routing.renormalize) own.weight /= total + kRenormalizeFloor;

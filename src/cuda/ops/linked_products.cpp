@@ -79,11 +79,14 @@ void all_gather_gemm(Call& call) {
   const int own = product.own_tokens(arena);
   call.set_size("T / ranks", own);
   const auto matrices = [&](std::string_view all, std::string_view shard, std::string_view cols) {
-    const Tensor to = call.tensor(all, {Element::kFloat32, Element::kFloat8, Element::kBFloat16, Element::kFloat16}, {"M", cols});
+    const Tensor to = call.tensor(
+        all, {Element::kFloat32, Element::kFloat8, Element::kBFloat16, Element::kFloat16},
+        {"M", cols});
     return std::pair{to.dense_matrix(), call.tensor(shard, {to.element}, {"T / ranks", cols}).data};
   };
   const auto values = matrices("a", "shard", "K");
-  const auto scales = call.has("shard_scales") ? matrices("gathered_scales", "shard_scales", "floats") : values;
+  const auto scales =
+      call.has("shard_scales") ? matrices("gathered_scales", "shard_scales", "floats") : values;
   const Matrix out = product.operands().result();
 
   const Manifest manifest = product.list_places(own);

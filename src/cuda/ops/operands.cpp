@@ -96,9 +96,7 @@ void Operands::stage_scales(Staging& staging, const Tensor& of_a, const Tensor& 
         staging.add(by_block(of_b, weight_.outputs, weight_.stacked_rows() + kGemmMaxCols));
     return;
   }
-  const auto floats_for = [](int rows) {
-    return kRunScalesFloats * ceil_div(rows, kScaleRunRows);
-  };
+  const auto floats_for = [](int rows) { return kRunScalesFloats * ceil_div(rows, kScaleRunRows); };
   StagedFloats runs =
       by_block(of_b, floats_for(weight_.outputs), floats_for(weight_.stacked_rows()));
   runs.repeats = floats_for(kFloat8Block);
