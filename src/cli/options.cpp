@@ -76,7 +76,7 @@ void add_model_arguments(CLI::App& command, ModelArguments& arguments) {
                    "Give each rank some whole experts, and not a part of every one");
   command
       .add_option("--overlap-min-tokens", engine.overlap_min_tokens,
-                  "Fewest tokens in a step at which GPUs trade rows while they multiply; 0: never")
+                  "From about so many tokens in a step, GPUs trade rows as they multiply; 0: never")
       ->capture_default_str();
   command.add_option("--devices", engine.devices, "The GPU of each rank, with commas")
       ->delimiter(',')

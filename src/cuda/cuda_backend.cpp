@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "comm/gather.h"
 #include "cuda/attention.h"
 #include "cuda/cache_port.h"
@@ -66,7 +67,7 @@ class CudaBackend final : public Backend {
     const int stride = round_up(options.vocabulary, kStrideMultiple);
     slots_ = {zeroed<TokenId>(slots), zeroed<TokenCount>(slots * stride), stride};
     if (options.experts.experts > 0) {
-      experts_ = std::make_unique<Experts>(stream_, options);
+      experts_ = std::make_unique<Experts>(stream_, options_);
     }
   }
 
@@ -153,7 +154,13 @@ class CudaBackend final : public Backend {
       stream_ = Stream();
     }
     const std::vector<uint64_t> forms = gather_from(options_.peers.sharing_layers(), forms_);
-    if (std::ranges::count(forms, forms_) != std::ssize(forms)) options_.overlap_rows = 0;
+    if (std::ranges::count(forms, forms_) != std::ssize(forms) && options_.overlap_rows > 0) {
+      options_.overlap_rows = 0;
+      if (options_.peers.sharing_layers().index() == 0) {
+        log(LogLevel::kWarning,
+            "products will not overlap with transfers, as only some ranks hold a weight in FP8");
+      }
+    }
     collectives_.emplace(stream_, options_, partial_);
     if (experts_) experts_->join(stream_, collectives_->experts(), collectives_->near_tensor());
     gpu_.kernel("reset_slots");  // No graph loads these two.
@@ -333,8 +340,7 @@ class CudaBackend final : public Backend {
     const auto [slots, all_rows] = std::pair{options_.limits.slots, options_.limits.rows};
     const auto capture_ladder = [&](bool decodes_alone, int first_rows, int most_rows) {
       for (int rows = first_rows;; rows = next_graph_rows(rows)) {
-        if (in_step && rows > most_rows && most_rows < all_rows) return;
-        graph_ = {decodes_alone, std::min(rows, most_rows)};
+        graph_ = {decodes_alone, std::min(rows, in_step ? all_rows : most_rows)};
         graphs_[graph_] = stream_.capture(forward);
         if (rows >= most_rows) return;
       }

@@ -19,9 +19,8 @@ constexpr int kStepsInFlight = 2;
 
 }  // namespace
 
-// A tile copies the scales of 16 rows from a span's first.
 int routed_rows(ExpertsShape shape, int tokens) {
-  return tokens * shape.top_k + (kSpanAlignment - 1) * shape.experts + 16;
+  return tokens * shape.top_k + (kSpanAlignment - 1) * shape.experts + kScaleSlack;
 }
 
 // While weights bound the time, a span has room for twice the mean, so that few are read twice.

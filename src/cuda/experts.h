@@ -29,7 +29,7 @@ void launch_combine(Stream& stream, int most_rows, const Matrix& to, CombinePara
 //   a part of each, with overlap     its share of the rows   those parts, to the rows' owners
 class Experts {
  public:
-  Experts(Stream& stream, const BackendOptions& options);
+  Experts(Stream& stream, const BackendOptions& options);  // Which must outlive it.
 
   // Before `join`, for each weight that `multiply` will be given. The first reads the tokens.
   void expect(const PackedLinear& weight);
@@ -79,7 +79,7 @@ class Experts {
   Spans plan_own_spans() const;
   void launch(Stream& stream, const Multiplication& product, const Transfer* transfer);
 
-  BackendOptions options_;
+  const BackendOptions& options_;
   Share held_;
   int width_ = 0;
   bool unfolds_ = false;

@@ -50,10 +50,10 @@ void describe_tensors(const Product& product, const GemmPlan& plan, GemmParams& 
   // Experts with many rows keep L2 so busy that fetching ahead costs more than it saves.
   const Fetch fetch =
       tile.stages_results() && plan.weight_sharers > 1 ? Fetch::kExact : Fetch::kAhead;
-  params.x = map_of_operand(x.data != nullptr ? x.data : in.data,
-                            x.data != nullptr ? x.stride : in.stride * size_of(in.dtype),
-                            {max_rows, (heads - 1) * params.head_chunks + chunks},
-                            slice_of(tile, plan.x_rows, plan.x_sharers), fetch);
+  params.x =
+      map_of_operand(content_of(in), x.data != nullptr ? x.stride : in.stride * size_of(in.dtype),
+                     {max_rows, (heads - 1) * params.head_chunks + chunks},
+                     slice_of(tile, plan.x_rows, plan.x_sharers), fetch);
   if (!tile.unfolds()) {
     params.weight = map_of_operand(weight.weight, weight.stride * size_of(weight.dtype),
                                    {weight.stacked_rows(), chunks},

@@ -17,6 +17,10 @@ DeviceCodes codes_of(const Matrix& matrix);
 size_t code_count(const Matrix& matrix);
 size_t scale_count(const Matrix& matrix);  // Enough for either scaling.
 
+inline void* content_of(const Matrix& matrix) {
+  return matrix.codes.data != nullptr ? matrix.codes.data : matrix.data;
+}
+
 // For a kernel that gives a row a block. Throws InputError if it is too wide.
 int threads_for_row(const Matrix& matrix);
 

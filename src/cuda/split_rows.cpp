@@ -6,13 +6,6 @@
 #include "cuda/matrices.h"
 
 namespace warploom::cuda {
-namespace {
-
-const void* content_of(const Matrix& matrix) {
-  return matrix.codes.data != nullptr ? matrix.codes.data : matrix.data;
-}
-
-}  // namespace
 
 size_t SplitRows::bytes(const Matrix& partial, int members) {
   return std::max<size_t>(Slots::bytes_for_each(partial, members) * members, 1);

@@ -17,13 +17,10 @@ Transfer transfer_of(const Link& link, Direction direction, const int32_t* rows,
   const DeviceCodes codes = codes_of(matrix);
   const auto size = static_cast<int>(size_of(matrix.dtype));
   const bool gathers = direction == Direction::kGather;
-  Transfer transfer{link, direction, rows, static_cast<char*>(matrix.data)};
+  Transfer transfer{link, direction, rows, static_cast<char*>(content_of(matrix))};
   transfer.stride_bytes = size * matrix.stride;
   transfer.row_bytes = round_up(size * matrix.cols, gathers ? kGemmChunkBytes : 16);
-  if (codes.data != nullptr) {
-    transfer.local = reinterpret_cast<char*>(codes.data);
-    transfer.stride_bytes = transfer.row_bytes = codes.stride;
-  }
+  if (codes.data != nullptr) transfer.stride_bytes = transfer.row_bytes = codes.stride;
   const int64_t panels = ceil_div(transfer.row_bytes, gathers ? kPanelBytes : kPanelBytes / 2);
   if (panels * ceil_div(matrix.rows, kBandRows) > kMaxLegs) {
     throw InputError("{} rows of {} values are too many to overlap with a product", matrix.rows,
@@ -39,9 +36,8 @@ Transfer begin_gather(Stream& stream, const Link& link, const int32_t* rows, con
   const DeviceCodes codes = codes_of(x);
   Transfer gather = transfer_of(link, Direction::kGather, rows, x);
   gather.manifest = manifest;
-  std::ranges::transform(from, gather.peers, [&](const Matrix& matrix) {
-    return static_cast<char*>(codes.data != nullptr ? matrix.codes.data : matrix.data);
-  });
+  std::ranges::transform(from, gather.peers,
+                         [](const Matrix& it) { return static_cast<char*>(content_of(it)); });
   if (codes.data == nullptr) return gather;
 
   FetchScalesParams params{.transfer = gather,

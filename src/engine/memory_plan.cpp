@@ -134,11 +134,14 @@ BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model
   const DType dtype = options.dtype.value_or(narrows ? DType::kFloat16 : model.stored_dtype);
   const int host_ranks =
       options.parallelism.ranks() / options.launch.processes * options.launch.on_this_host;
+  // Each rank has room for the routed rows of all replicas that share its experts.
+  const bool shares = device == Device::kCuda && options.parallelism.experts;
+  const int rows = std::max(defaults.rows / (shares ? options.parallelism.data : 1), slots);
   BackendOptions planned{
       .dtype = dtype,
       .float8_cache = options.float8_cache,
       .limits = {.slots = slots,
-                 .rows = options.max_num_batched_tokens.value_or(std::max(defaults.rows, slots)),
+                 .rows = options.max_num_batched_tokens.value_or(rows),
                  .outputs = std::max(defaults.outputs, slots),
                  .sequence_tokens = options.max_model_len.value_or(model.max_positions)},
       .cache = model.cache,

@@ -178,6 +178,15 @@ def check_refusals(ops, buffer, rank, ranks):
             buffer.low_latency_dispatch(*arguments)
     with pytest.raises(ValueError, match="M = 5, which must be a multiple"):
         buffer.gemm_reduce_scatter(noise(5, 64), noise(8, 64))
+    weights = torch.ones(4, 2, device=DEVICE)
+    with pytest.raises(ValueError, match="topk_weights must have topk_idx's shape"):
+        buffer.dispatch(x, indices, weights[:, :1], 4, ranks)
+    with pytest.raises(ValueError, match="the ranks differ in max_tokens"):
+        buffer.dispatch(x, indices, weights, 4 + rank, ranks)
+    with pytest.raises(ValueError, match="num_bytes must be the same"):
+        ops.Buffer(None, 1024 + rank)
+    with pytest.raises(ValueError, match="rank 1: the GPU has no room"):
+        ops.Buffer(None, 1 << 50 if rank == 1 else 1024)
 
 
 def run_rank(rank, ranks, store):

@@ -1,6 +1,7 @@
 """GPU memory that the processes of a group map from each other."""
 
 import math
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,15 +20,20 @@ class Arena:
         self.group = group
         self.rank, self.ranks = dist.get_rank(group), dist.get_world_size(group)
         self.gpu = torch.cuda.current_device()
-        own = torch.empty(_TICKET_WORDS, dtype=torch.int64, device="cpu")
-        run("open_arena", ticket=own, gpu=self.gpu, ranks=self.ranks, num_bytes=num_bytes)
-        tickets: list[Any] = [None] * self.ranks
-        dist.all_gather_object(tickets, own, group)
-        for rank, ticket in enumerate(tickets):
-            if rank != self.rank:
-                run("map_arena", ticket=ticket, gpu=self.gpu)
+        self._own: int | None = None
+        self._mapped: list[int] = []
+        try:
+            tickets, sizes = zip(
+                *self._on_all(lambda: (self._open(num_bytes), num_bytes)), strict=True
+            )
+            if len(set(sizes)) > 1:
+                raise ValueError(f"num_bytes must be the same on all ranks, not {list(sizes)}")
+            self._on_all(lambda: self._map(tickets))
+        except ValueError:
+            self._release()
+            raise
         self._addresses = [int(ticket[0]) for ticket in tickets]
-        layout = {"shape": (num_bytes,), "typestr": "|u1", "data": (int(own[0]), False)}
+        layout = {"shape": (num_bytes,), "typestr": "|u1", "data": (self._own, False)}
         raw = SimpleNamespace(__cuda_array_interface__={**layout, "version": 2})
         self._memory: Tensor | None = torch.as_tensor(raw, device=f"cuda:{self.gpu}")
         self.used = 0  # By `take`.
@@ -56,13 +62,41 @@ class Arena:
         return self.memory[start:end].view(dtype).view(shape)
 
     def close(self) -> None:
-        """No rank may free its memory while another has it mapped."""
         if self._memory is None:
             return
         self._memory = None
         torch.cuda.synchronize(self.gpu)
-        for rank, address in enumerate(self._addresses):
+        self._release()
+
+    def _on_all(self, step: Callable[[], Any]) -> list[Any]:
+        """Each rank's result. If one fails, all do."""
+        try:
+            own = step()
+        except (ValueError, TypeError, RuntimeError) as error:
+            own = ValueError(f"rank {self.rank}: {error}")
+        results: list[Any] = [None] * self.ranks
+        dist.all_gather_object(results, own, self.group)
+        for result in results:
+            if isinstance(result, ValueError):
+                raise result
+        return results
+
+    def _open(self, num_bytes: int) -> Tensor:
+        ticket = torch.empty(_TICKET_WORDS, dtype=torch.int64, device="cpu")
+        run("open_arena", ticket=ticket, gpu=self.gpu, ranks=self.ranks, num_bytes=num_bytes)
+        self._own = int(ticket[0])
+        return ticket
+
+    def _map(self, tickets: Sequence[Tensor]) -> None:
+        for rank, ticket in enumerate(tickets):
             if rank != self.rank:
-                run("unmap_arena", address=address, gpu=self.gpu)
+                run("map_arena", ticket=ticket, gpu=self.gpu)
+                self._mapped.append(int(ticket[0]))
+
+    def _release(self) -> None:
+        """No rank may free its memory while another has it mapped."""
+        for address in self._mapped:
+            run("unmap_arena", address=address, gpu=self.gpu)
         dist.barrier(self.group)
-        run("close_arena", address=self._addresses[self.rank], gpu=self.gpu)
+        if self._own is not None:
+            run("close_arena", address=self._own, gpu=self.gpu)

@@ -25,7 +25,7 @@ class Handle:
     origins: Tensor
     max_tokens: int
     # If `origins` lies in the buffer: which call wrote it, and where that call's tensors end.
-    call: int | None = None
+    call: object = None
     end: int = 0
 
 
@@ -64,7 +64,7 @@ class Buffer:
 
     def __init__(self, group: dist.ProcessGroup | None, num_bytes: int) -> None:
         self._arena = Arena(group, num_bytes)
-        self._calls = 0
+        self._call = object()
         self._hook: Hook | None = None
 
     def close(self) -> None:
@@ -95,6 +95,8 @@ class Buffer:
             _per_token("topk_idx", topk_idx, torch.int32, len(values)),
             _per_token("topk_weights", topk_weights, torch.float32, len(values)),
         ]
+        if topk_weights.shape != topk_idx.shape:
+            raise ValueError(f"topk_weights must have topk_idx's shape {list(topk_idx.shape)}")
         rows = values
         if scales is not None:
             parts.append(_per_token("the scales of x", scales, torch.float32, len(values)))
@@ -103,6 +105,8 @@ class Buffer:
         self._await()
 
         count = int(sent["held_counts"])
+        if count < 0:
+            raise ValueError("the ranks differ in max_tokens, num_experts, or the form of x or K")
         widths = [1, *(part.shape[1] for part in parts)]
         origins, indices, weights, *floats = sent["routed_words"][0, :count].split(widths, 1)
         got = sent["routed"][0, :count].clone().view(values.dtype)
@@ -119,6 +123,8 @@ class Buffer:
     def combine(self, x: Tensor, handle: Handle) -> Tensor:
         """Returns 16-bit x [received, H] to the tokens' ranks: [T, H], summed without weights."""
         _require("x", x, 2)
+        if len(x) != handle.origins.shape[1]:
+            raise ValueError(f"x has {len(x)} rows, and {handle.origins.shape[1]} were received")
         out, hook = self._send_back(x[None], None, handle)
         hook()
         return out
@@ -137,16 +143,17 @@ class Buffer:
 
         Returns rows [L, R * max_tokens, H], how many each expert has, the handle, and the hook.
         The rows are in FP8 unless `use_fp8` is off, and in no fixed order. They lie in the buffer,
-        so they and the handle last until its next call that is no combine. With
-        `return_recv_hook` they are there only once the hook has been called, and other work may
-        come between. Nothing waits for the GPU.
+        so they and the handle last until its next call other than `low_latency_combine`. The rows
+        leave once all ranks have made this call. With `return_recv_hook` they are there only after
+        the hook, and other work may come between. The host waits for nothing, so if the ranks'
+        sizes differ, the counts are -1.
         """
         self._held_experts(num_experts)
         _require("x", x, 2)
         sent = self._send(x, topk_idx, max_tokens, num_experts, None, use_fp8)
         rows, counts = sent["routed"], sent["held_counts"]
         origins = sent["routed_words"][..., 0]
-        handle = Handle(sent["choices"], counts, origins, max_tokens, self._calls, self._arena.used)
+        handle = Handle(sent["choices"], counts, origins, max_tokens, self._call, self._arena.used)
         hook = self._finish(self._await, return_recv_hook)
         if not use_fp8:
             return rows, counts, handle, hook
@@ -162,6 +169,7 @@ class Buffer:
         the dispatch.
         """
         _require("x", x, 3)
+        _require("topk_weights", topk_weights, 2)
         out, hook = self._send_back(x, topk_weights, handle)
         return out, self._finish(hook, return_recv_hook)
 
@@ -186,6 +194,9 @@ class Buffer:
         may be the same.
         """
         _require("m_indices", m_indices, 1)
+        _require("scatter_index", scatter_index, 2)
+        if len(scatter_index) != (tokens := len(split(a)[0]) * self._arena.ranks):
+            raise ValueError(f"scatter_index must have a row for each of all {tokens} tokens")
         return self._gather(a, b, len(m_indices), m_indices=m_indices, scatter_index=scatter_index)
 
     def grouped_gemm_reduce_scatter(
@@ -196,6 +207,8 @@ class Buffer:
         Returns [T / R, N]. `scatter_index` is as in the gather, and `topk_weights` is like it.
         """
         _require("scatter_index", scatter_index, 2)
+        _require("m_indices", m_indices, 1)
+        _require("topk_weights", topk_weights, 2)
         routing = {"m_indices": m_indices, "scatter_index": scatter_index}
         return self._scatter(a, b, len(scatter_index), **routing, topk_weights=topk_weights)
 
@@ -209,7 +222,8 @@ class Buffer:
         """Gives up what earlier calls have in the arena past `keep`."""
         if self._hook is not None:
             raise ValueError("the hook of the buffer's last call has not been called")
-        self._calls += keep == 0
+        if keep == 0:
+            self._call = object()
         self._arena.used = keep
         return self._arena
 
@@ -239,8 +253,8 @@ class Buffer:
     ) -> dict[str, Tensor]:
         """With `words` for each token, it goes to ranks, and else to experts."""
         _require("topk_idx", topk_idx, 2)
-        if max_tokens < max(len(x), 1):
-            raise ValueError(f"max_tokens is {max_tokens}, and x has {len(x)} tokens")
+        if max_tokens < (fewest := max(len(x), 1)):
+            raise ValueError(f"max_tokens is {max_tokens}, and must be at least {fewest}")
         arena = self._begin()
         by_ranks = words is not None
         held, room = 1 if by_ranks else num_experts // arena.ranks, arena.ranks * max_tokens
@@ -269,8 +283,8 @@ class Buffer:
         )
 
     def _send_back(self, x: Tensor, weights: Tensor | None, handle: Handle) -> tuple[Tensor, Hook]:
-        if handle.call not in (None, self._calls):
-            raise ValueError("the handle has expired, as the buffer has been used since")
+        if handle.call not in (None, self._call):
+            raise ValueError("the handle has expired, or is another buffer's")
         arena = self._begin(handle.end)
         tokens, slots, _ = handle.choices.shape
         inbox = arena.take(x.dtype, handle.max_tokens * slots, x.shape[2])

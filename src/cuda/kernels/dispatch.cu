@@ -213,6 +213,7 @@ extern "C" __global__ __launch_bounds__(32 * kMaxPeers) void place_rows(
     p.counts[expert] = 0;
     for (int member = 0; member < size; ++member) meetings.outbox<int>(member)[expert] = count;
   }
+  if (threadIdx.x < size) meetings.outbox<int>(threadIdx.x)[kMaxExperts] = p.sizes;
   meetings.meet();
   int touched = 0;
   for (int expert = threadIdx.x; expert < p.shape.experts; expert += blockDim.x) {
@@ -240,8 +241,11 @@ extern "C" __global__ __launch_bounds__(32 * kMaxPeers) void place_rows(
   });
   if (!is_own) return;
   if (p.list.spans != nullptr) layout.list_spans(p.list);
-  for (int i = threadIdx.x % 32; p.held_counts != nullptr && i < held.count; i += 32) {
-    p.held_counts[i] = totals[held.first + i];
+  if (p.held_counts == nullptr) return;
+  const bool agree = __all_sync(
+      kWholeWarp, __ldcg(meetings.inbox<int>(threadIdx.x % 32 % size) + kMaxExperts) == p.sizes);
+  for (int i = threadIdx.x % 32; i < held.count; i += 32) {
+    p.held_counts[i] = agree ? totals[held.first + i] : -1;
   }
 }
 

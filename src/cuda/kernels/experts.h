@@ -81,6 +81,7 @@ struct PlaceRowsParams : RoutingState {  // A warp for each rank.
   // For warploom.ops. If not 0, each expert has room for so many rows, and is told its count.
   int32_t expert_room = 0;
   int32_t* held_counts = nullptr;
+  int32_t sizes = 0;  // Unless all ranks' are equal, those counts are -1.
 };
 
 struct RoutedRows {

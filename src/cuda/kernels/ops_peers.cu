@@ -81,9 +81,11 @@ extern "C" __global__ __launch_bounds__(kSendThreads) void send_back(
     choice.weight = read<float>(p.weights, at / top_k, at % top_k);
   }
   const int expert = blockIdx.x % p.experts;
-  for (int i = blockIdx.x / p.experts; i < p.held_counts[expert]; i += gridDim.x / p.experts) {
+  const int count = min(p.held_counts[expert], p.expert_room);
+  for (int i = blockIdx.x / p.experts; i < count; i += gridDim.x / p.experts) {
     const int64_t row = expert * p.expert_room + i;
     const int origin = p.origins[row * p.origin_stride];
+    if (origin < 0 || origin / p.members >= p.inbox_rows) continue;  // The caller has the counts.
     const uint4* __restrict__ from = static_cast<const uint4*>(p.routed) + row * p.row_words;
     uint4* __restrict__ to =
         static_cast<uint4*>(p.to[origin % p.members]) + int64_t{origin / p.members} * p.row_words;

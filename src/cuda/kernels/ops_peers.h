@@ -48,6 +48,7 @@ struct SendBackParams : RoutingState {
   int32_t origin_stride;
   int32_t members;
   void* to[kMaxPeers];
+  int32_t inbox_rows;
   ChoiceTable weights;
 };
 

@@ -6,6 +6,7 @@
 namespace warploom::cuda {
 
 inline constexpr int kSpanAlignment = 4;  // Their FP8 scales are copied 16 bytes at a time.
+inline constexpr int kScaleSlack = 16;    // A tile copies so many rows' scales from a span's first.
 
 // Some of one expert's rows: at least one, and no more than a product's tile takes.
 struct alignas(16) Span {

@@ -213,6 +213,11 @@ void Call::require_multiple(std::string_view dimension, int multiple) const {
   require(dimension, size(dimension) % multiple == 0, fmt::format("a multiple of {}", multiple));
 }
 
+void Call::require_from_one(std::string_view dimension, int most) const {
+  require(dimension, size(dimension) >= 1 && size(dimension) <= most,
+          fmt::format("from 1 to {}", most));
+}
+
 Matrix Call::result(std::string_view name, const Elements& elements, const Dimensions& dimensions,
                     int inner) {
   if (has(name)) {

@@ -66,6 +66,7 @@ class Call {
   // Throws InputError unless the dimension's size is as `wanted` says.
   void require(std::string_view dimension, bool holds, std::string_view wanted) const;
   void require_multiple(std::string_view dimension, int multiple) const;  // Above 0.
+  void require_from_one(std::string_view dimension, int most) const;
 
   // From here on, every tensor must be on one GPU. So these come after all other checks.
 

@@ -36,8 +36,7 @@ void dispatch(Call& call) {
   const Matrix in = x.dense_matrix();
   threads_for_row(in);
   const Tensor indices = call.tensor("topk_idx", kIntegers, {"T", "K"});
-  call.require("K", call.size("K") >= 1 && call.size("K") <= kMaxTopK,
-               fmt::format("from 1 to {}", kMaxTopK));
+  call.require_from_one("K", kMaxTopK);
   const ExpertsShape given{call.integer("num_experts", 1, kMaxExperts), call.size("K")};
   const int most_tokens = call.integer("max_tokens", std::max(in.rows, 1), kMaxRows);
   const bool by_ranks = call.integer("by_ranks", 0, 1) == 1;
@@ -72,6 +71,9 @@ void dispatch(Call& call) {
   PlaceRowsParams places{state, arena.links(), first_rows};
   places.expert_room = call.size("room");
   places.held_counts = held_counts;
+  for (const int size : {most_tokens, given.experts, given.top_k, in.cols, words.width}) {
+    places.sizes = static_cast<int32_t>(mix_bits(places.sizes + size));
+  }
   stream.launch("place_rows", {1, 32 * arena.ranks()}, places);
   if (in.rows > 0) {
     launch_dispatch(stream, in.rows, in, params);
@@ -96,6 +98,7 @@ void send_back(Call& call) {
   params.origin_stride = static_cast<int32_t>(origins.strides[1]);
   params.members = arena.ranks();
   void* inbox = call.tensor("inbox", {x.element}, {"choices", "H"}).data;
+  params.inbox_rows = call.size("choices");
   for (int member = 0; member < arena.ranks(); ++member) {
     params.to[member] = arena.there(member, inbox);
   }

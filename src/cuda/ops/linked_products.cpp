@@ -21,8 +21,7 @@ class LinkedProduct {
     indices_ = call.tensor("m_indices", kIntegers, {"M"});
     places_ = call.tensor("scatter_index", kIntegers, {"T", "top_k"});
     weights_ = call.optional("topk_weights", kFloats, {"T", "top_k"});
-    call.require("top_k", call.size("top_k") >= 1 && call.size("top_k") <= kMaxTopK,
-                 fmt::format("from 1 to {}", kMaxTopK));
+    call.require_from_one("top_k", kMaxTopK);
   }
 
   bool is_grouped() const { return is_grouped_; }

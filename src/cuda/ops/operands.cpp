@@ -7,7 +7,6 @@ namespace {
 
 // DeepGEMM's. So many rows from each multiple of it have one expert.
 constexpr int kContiguousRows = 128;
-constexpr int kScaleSlack = 16;  // A tile copies so many rows' scales from a span's first.
 
 Dimensions with(Dimensions first, const Dimensions& last) {
   first.insert(first.end(), last.begin(), last.end());
