@@ -148,6 +148,7 @@ void Experts::dispatch(Stream& stream, const Matrix& in, const Matrix& routed) {
   const Group& group = peers->group();
   params.first_rows = counters()->first_rows;
   params.holders = group.size();
+  params.posts = posts();
   params.index = group.index();
   params.all_hold_all = holders_ == nullptr;
   const Matrix own = posts() ? outbox_.value().in_form_of(routed) : routed;

@@ -130,13 +130,12 @@ __device__ void dispatch(const DispatchParams& p) {
   uint4 bits[kNormVectors] = {};
   for_each_vector(in_use ? p.width : 0,
                   [&](int i, int col) { bits[i] = *reinterpret_cast<const uint4*>(in + col); });
-  const bool posts = p.manifests[0].choices != nullptr;
   if (warp_index() == 0) {
     const int row = own.first + blockIdx.x;
     const Choice choice = find_place(p, in_use && threadIdx.x < p.shape.top_k);
-    if (posts) post(p, choice, row);
+    if (p.posts) post(p, choice, row);
     choices[threadIdx.x] =
-        posts ? Choice{.holder = static_cast<int16_t>(p.index), .place = row} : choice;
+        p.posts ? Choice{.holder = static_cast<int16_t>(p.index), .place = row} : choice;
   }
   if (!in_use) return;
   __syncthreads();
@@ -152,7 +151,7 @@ __device__ void dispatch(const DispatchParams& p) {
     Quantized quantized{};
     int form = -1;  // The `by_rows` of that.
 #pragma unroll 1
-    for (int choice = 0; choice < (posts ? 1 : p.shape.top_k); ++choice) {
+    for (int choice = 0; choice < (p.posts ? 1 : p.shape.top_k); ++choice) {
       const RoutedRows& out = p.out[choices[choice].holder];
       const int place = choices[choice].place, col = vector_col(i);
       if (place < 0) continue;

@@ -94,12 +94,13 @@ struct DispatchParams : RoutingState {
   int32_t stride;  // Of all matrices.
   int32_t width;
   bool by_rows;  // Some codes are.
+  bool posts;    // `out` is then the outboxes.
   SpanList list;
   const int32_t* first_rows;  // From `place_rows`, or null if this rank has all experts.
   int32_t holders;
   RoutedRows out[kMaxPeers];
 
-  // To post the rows. `out` is then the outboxes.
+  // To post the rows.
   Manifest manifests[kMaxPeers];
   int32_t index;
   bool all_hold_all;

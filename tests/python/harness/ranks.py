@@ -23,6 +23,8 @@ def _with_nccl(shared):
     """PyTorch's NCCL. It takes two ranks on one GPU only if they seem to be on two hosts."""
     [package] = importlib.util.find_spec("nvidia.nccl").submodule_search_locations
     settings = ["NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1", "NCCL_RAS_ENABLE=0"]
+    if shared:  # Or NCCL's streams may queue behind a rank of the process that waits for them.
+        settings.append("CUDA_DEVICE_MAX_CONNECTIONS=32")
     host = "NCCL_HOSTID=$OMPI_COMM_WORLD_RANK" if shared else ""
     script = f'{host} LD_LIBRARY_PATH=$0:$LD_LIBRARY_PATH exec "$@"'
     return ["env", *settings, "sh", "-c", script, f"{package}/lib"]
