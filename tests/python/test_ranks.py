@@ -33,7 +33,8 @@ SECONDS_TO_END = 10
 
 def serve(warploom, folder, ranks, *flags, device="cpu"):
     launcher, parallel = layout(ranks, device)
-    parallel += ["--overlap-min-tokens", 128]  # So that a prompt has steps of both kinds.
+    if device == "cuda":
+        parallel += ["--overlap-min-tokens", 128]  # So that a prompt has steps of both kinds.
     return Server(warploom, folder, "--device", device, *parallel, *flags, launcher=launcher)
 
 

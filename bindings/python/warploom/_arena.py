@@ -18,7 +18,8 @@ _ALIGNMENT = 1024
 class Arena:
     def __init__(self, group: dist.ProcessGroup | None, num_bytes: int) -> None:
         self.group = group
-        self.rank, self.ranks = dist.get_rank(group), dist.get_world_size(group)
+        self.rank: int = dist.get_rank(group)
+        self.ranks: int = dist.get_world_size(group)
         self.gpu = torch.cuda.current_device()
         self._own: int | None = None
         self._mapped: list[int] = []
