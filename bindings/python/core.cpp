@@ -58,6 +58,7 @@ struct Options : warploom_engine_options {
   std::string dtype_name;
   std::string quantization_name = "none";
   std::string kv_cache_dtype_name;
+  std::string speculate_name = "none";
 };
 
 struct Request : warploom_request {
@@ -137,6 +138,7 @@ class Engine {
     options.dtype = c_string(given.dtype_name, "dtype");
     options.quantization = c_string(given.quantization_name, "quantization");
     options.kv_cache_dtype = c_string(given.kv_cache_dtype_name, "kv_cache_dtype");
+    options.speculate = c_string(given.speculate_name, "speculate");
     options.download = Download::report;
     options.download_user_data = &download;
     warploom_engine* engine = nullptr;
@@ -225,6 +227,8 @@ void bind_inputs(nb::module_& module) {
       .def_rw("pipeline_parallel_size", &Options::pipeline_parallel_size)
       .def_rw("data_parallel_size", &Options::data_parallel_size)
       .def_rw("enable_expert_parallel", &Options::enable_expert_parallel)
+      .def_rw("speculate", &Options::speculate_name)
+      .def_rw("num_speculative_tokens", &Options::num_speculative_tokens)
       .def_rw("random_weights", &Options::random_weights);
 
   nb::class_<Request>(module, "Request")

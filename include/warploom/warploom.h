@@ -99,6 +99,8 @@ typedef struct warploom_engine_options {
   int32_t tensor_parallel_size;
   int32_t pipeline_parallel_size;
   int32_t data_parallel_size;
+  const char* speculate; /* "none" or "ngram". */
+  int32_t num_speculative_tokens;
 } warploom_engine_options;
 
 /* Loads `model`, a folder or a Hugging Face id. `options` may be NULL. */

@@ -61,6 +61,8 @@ struct Options {
   int32_t pipeline_parallel_size = 0;
   int32_t data_parallel_size = 0;
   bool enable_expert_parallel = false;
+  std::string speculate = "none";
+  int32_t num_speculative_tokens = 0;
 };
 
 struct ChatJson {
@@ -168,6 +170,8 @@ class Executor {
     raw.pipeline_parallel_size = kept.pipeline_parallel_size;
     raw.data_parallel_size = kept.data_parallel_size;
     raw.enable_expert_parallel = kept.enable_expert_parallel;
+    if (kept.speculate != "none") raw.speculate = kept.speculate.c_str();
+    raw.num_speculative_tokens = kept.num_speculative_tokens;
     if (kept.download)
       raw.download = call<decltype(kept.download), const char*, uint64_t, uint64_t>;
     raw.download_user_data = &state_->options.download;

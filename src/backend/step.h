@@ -44,8 +44,9 @@ struct StepOutput {
   int32_t row;
   int32_t slot;
   int32_t position;  // Of the row.
-  // kSampleToken: sample, keep the token in the slot, and count it there under penalties. A slot
-  // has at most one such output a step. Otherwise report this token's logprobs and touch no slot.
+  // kSampleToken: sample, keep the token in the slot, and count it there under penalties. Without
+  // penalties a slot may have several such outputs in a step, and then keeps any one's token.
+  // Otherwise report this token's logprobs and touch no slot.
   TokenId given;
   int32_t first_bias;  // Into Step::biases; no token twice.
   int32_t biases;

@@ -48,6 +48,7 @@ EngineOptions read_options(const char* model, const warploom_engine_options& giv
                         .kv_cache_tokens = unless_zero(given.kv_cache_tokens),
                         .threads = unless_zero(given.threads),
                         .enable_prefix_caching = !given.disable_prefix_caching,
+                        .num_speculative_tokens = unless_zero(given.num_speculative_tokens),
                         .parallelism = {unless_zero(given.tensor_parallel_size).value_or(1),
                                         unless_zero(given.pipeline_parallel_size).value_or(1),
                                         unless_zero(given.data_parallel_size).value_or(1),
@@ -56,6 +57,7 @@ EngineOptions read_options(const char* model, const warploom_engine_options& giv
   read_choice("dtype", given.dtype, dtype_names(), options.dtype);
   read_choice("quantization", given.quantization, quantization_names(), options.quantization);
   read_choice("kv_cache_dtype", given.kv_cache_dtype, float8_cache_names(), options.float8_cache);
+  read_choice("speculate", given.speculate, speculation_names(), options.speculate);
   if (given.gpu_memory_utilization != 0) {
     options.gpu_memory_utilization = given.gpu_memory_utilization;
   }

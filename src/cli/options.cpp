@@ -21,6 +21,25 @@ void add_choice(CLI::App& command, const std::string& flag, Value& value,
       ->check(CLI::IsMember(names.values));
 }
 
+// TGI gives it the number of drafts, or 0.
+void add_speculation(CLI::App& command, EngineOptions& engine) {
+  const OptionNames<Speculation> names = speculation_names();
+  const auto read = [&engine, names](const std::string& value) {
+    if (names.values.contains(value)) {
+      engine.speculate = names.values.at(value);
+    } else if (const int drafts = std::stoi(value); drafts > 0) {
+      engine.speculate = Speculation::kNgram;
+      engine.num_speculative_tokens = drafts;
+    }
+  };
+  command
+      .add_option_function<std::string>("--speculate", read,
+                                        "Guess tokens, and check several in one step")
+      ->check(CLI::IsMember(names.values) | CLI::Range(0, 99));
+  command.add_option("--num-speculative-tokens", engine.num_speculative_tokens,
+                     "Most guesses for a sequence in one step");
+}
+
 class ProgressBar {
  public:
   void operator()(const DownloadProgress& progress) {
@@ -66,6 +85,7 @@ void add_model_arguments(CLI::App& command, ModelArguments& arguments) {
       ->capture_default_str();
   command.add_flag("--enable-prefix-caching,!--no-enable-prefix-caching",
                    engine.enable_prefix_caching, "Reuse the KV cache of a prefix seen before");
+  add_speculation(command, engine);
   Parallelism& parallelism = engine.parallelism;
   command.add_option("--tensor-parallel-size", parallelism.tensor, "Ranks that share each layer");
   command.add_option("--pipeline-parallel-size", parallelism.pipeline,

@@ -1,6 +1,7 @@
 #include "cpu/sampler.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <limits>
 
@@ -158,7 +159,7 @@ SampleResult Sampler::sample(const Step& step, const StepOutput& output, float* 
     const bool plain = output.biases == 0 && !params.has_penalties() && mask == nullptr;
     result.token = plain ? choose(output, logits, largest, scratch)
                          : choose_adjusted(step, output, logits, mask, scratch);
-    last_tokens_[output.slot] = result.token;
+    std::atomic_ref(last_tokens_[output.slot]).store(result.token, std::memory_order_relaxed);
     if (params.has_penalties()) slot[result.token] = count_generated(slot[result.token]);
   }
   if (params.top_logprobs == kNoLogprobs) return result;

@@ -23,6 +23,8 @@ class WholeCache;
 
 enum class Device { kAuto, kCpu, kCuda };
 
+enum class Speculation { kNone, kNgram };
+
 // What is absent is chosen for the model and the device.
 struct EngineOptions {
   std::filesystem::path folder;
@@ -39,6 +41,8 @@ struct EngineOptions {
   std::optional<int> threads;
   double gpu_memory_utilization = 0.95;
   bool enable_prefix_caching = true;
+  Speculation speculate = Speculation::kNone;
+  std::optional<int> num_speculative_tokens;
   // The sizes above are for each replica, and the threads for each rank.
   Parallelism parallelism;
   std::vector<int> devices;  // The GPU of each of this process's ranks. By default, one each.

@@ -13,6 +13,8 @@
 namespace warploom {
 namespace {
 
+constexpr int kDefaultDrafts = 4;
+
 Quantization quantization_of(const EngineOptions& options, const ModelInfo& model) {
   if (options.quantization != Quantization::kNone) return options.quantization;
   if (model.float8_parameters > 0) return Quantization::kFloat8;
@@ -118,8 +120,14 @@ LoadedModel load_model(const EngineOptions& options) {
                               .stages = parallelism.pipeline,
                               .end_tokens = end_tokens_of(options, model->info()),
                               .vocabulary = model->info().vocabulary,
-                              .handover = options.handover};
+                              .handover = options.handover,
+                              .draft_rows = plan.draft_rows};
   scheduling.limits.sequence_tokens = plan.cache.context_tokens;
+  if (options.speculate != Speculation::kNone) {
+    scheduling.draft_tokens = options.num_speculative_tokens.value_or(kDefaultDrafts);
+    // A replica that waits for its drafts would sit out every other step.
+    if (worker.in_lockstep) worker.steps_in_flight = parallelism.pipeline;
+  }
   EngineInfo info{.model = model->info(),
                   .device = std::move(device),
                   .dtype = plan.dtype,

@@ -41,10 +41,7 @@ Loop::Loop(const SchedulerOptions& options, Worker worker)
       progress_(worker_.replicas),
       is_stuck_(worker_.replicas),
       mask_threads_(mask_threads(),
-                    [this](int index) {
-                      schedulers_[masked_replica_].fill_mask(
-                          index, std::span(masks_).subspan(index * mask_words_, mask_words_));
-                    }),
+                    [this](int index) { schedulers_[masked_replica_].fill_mask(index, masks_); }),
       stats_{summed_stats(schedulers_), {}},
       thread_([this] { run(); }) {}
 

@@ -19,10 +19,11 @@ struct StepDefaults {
   int slots;
   int rows;
   int outputs;
+  int draft_rows;  // Up to about so many, reading the weights takes most of a step's time.
 };
 
-constexpr StepDefaults kGpuStep{.slots = 2048, .rows = 8192, .outputs = 256};
-constexpr StepDefaults kCpuStep{.slots = 64, .rows = 512, .outputs = 64};
+constexpr StepDefaults kGpuStep{.slots = 2048, .rows = 8192, .outputs = 256, .draft_rows = 128};
+constexpr StepDefaults kCpuStep{.slots = 64, .rows = 512, .outputs = 64, .draft_rows = 16};
 
 // What old prefixes may add to the resident memory, unless the user has sized the cache.
 constexpr size_t kCpuIdleBytes = size_t{64} << 20;
@@ -30,6 +31,7 @@ constexpr size_t kCpuIdleBytes = size_t{64} << 20;
 // Far beyond any use, and low enough that sizes and indices cannot overflow.
 constexpr int kMaxSlots = 1 << 14;
 constexpr int kMaxRows = 1 << 18;
+constexpr int kMaxDrafts = 15;  // Which both devices' `draft_rows` have room for.
 constexpr int kMaxThreads = 1 << 10;
 constexpr int64_t kMaxCacheTokens = int64_t{1} << 30;
 
@@ -56,6 +58,10 @@ void check_options(const EngineOptions& options, const ModelInfo& model) {
   check_count("--max-num-batched-tokens", options.max_num_batched_tokens, kMaxRows);
   check_count("--kv-cache-tokens", options.kv_cache_tokens, kMaxCacheTokens);
   check_count("--threads", options.threads, kMaxThreads);
+  check_count("--num-speculative-tokens", options.num_speculative_tokens, kMaxDrafts);
+  if (options.num_speculative_tokens && options.speculate == Speculation::kNone) {
+    throw InputError("--num-speculative-tokens needs --speculate");
+  }
   const double fraction = options.gpu_memory_utilization;
   if (!(fraction > 0 && fraction <= 1)) {
     throw InputError("--gpu-memory-utilization is {}; it must be above 0 and at most 1", fraction);
@@ -124,6 +130,8 @@ void check_parallel_options(const EngineOptions& options) {
                      fmt::join(devices, ","), ranks / processes);
   }
 }
+
+int draft_rows(Device device) { return (device == Device::kCuda ? kGpuStep : kCpuStep).draft_rows; }
 
 BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model, Device device) {
   check_options(options, model);

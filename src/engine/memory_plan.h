@@ -14,6 +14,8 @@ namespace warploom {
 // What needs no model. Nothing else may use the number of ranks before it.
 void check_parallel_options(const EngineOptions& options);
 
+int draft_rows(Device device);  // As in SchedulerOptions.
+
 // `model` is the rank's shard.
 BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model, Device device);
 

@@ -38,6 +38,10 @@ inline OptionNames<Quantization> quantization_names() {
           "none, fp8 or int8"};
 }
 
+inline OptionNames<Speculation> speculation_names() {
+  return {{{"none", Speculation::kNone}, {"ngram", Speculation::kNgram}}, "none or ngram"};
+}
+
 inline OptionNames<bool> float8_cache_names() {
   return {{{"auto", false}, {"fp8", true}, {"fp8_e4m3", true}, {"fp8_e4m3fn", true}},
           "auto or fp8"};

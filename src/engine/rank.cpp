@@ -82,7 +82,8 @@ Rank::Rank(const EngineOptions& options, const Model& model, const Peers& peers,
            .cache = plan_cache(options, planned, device, backend_->free_bytes()),
            .steps_in_flight = backend_->steps_in_flight(),
            .prompt_context_tokens = backend_->prompt_context_tokens(),
-           .row_tile = backend_->row_tile()};
+           .row_tile = backend_->row_tile(),
+           .draft_rows = draft_rows(device)};
 }
 
 void Rank::start(int pages) {

@@ -15,6 +15,7 @@ struct RankPlan {
   int steps_in_flight = 1;
   int prompt_context_tokens = 0;
   int row_tile = 1;
+  int draft_rows = 0;
 };
 
 // A model, or one rank's shard of it, on a device.

@@ -20,6 +20,8 @@ class TokenMatcher {
   virtual bool narrow(std::span<MaskWord> mask) = 0;
   // The token that came next. It is one that `narrow` left, and never an end token.
   virtual void accept(TokenId token) = 0;
+  // One that goes on from here by itself, to follow drafts. Null if there can be none.
+  virtual std::unique_ptr<TokenMatcher> clone() const { return nullptr; }
 };
 
 // Immutable, so any number of requests and threads may share one.

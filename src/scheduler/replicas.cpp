@@ -25,7 +25,8 @@ SchedulerStats summed_stats(const std::deque<Scheduler>& schedulers) {
   SchedulerStats sum;
   for (const Scheduler& scheduler : schedulers) {
     const auto [waiting, running, pages_in_use, total_pages, steps, preemptions, prompt_tokens,
-                queried_tokens, cached_tokens, generated_tokens] = scheduler.stats();
+                queried_tokens, cached_tokens, generated_tokens, drafts, draft_tokens,
+                accepted_draft_tokens] = scheduler.stats();
     sum.waiting += waiting;
     sum.running += running;
     sum.pages_in_use += pages_in_use;
@@ -36,6 +37,9 @@ SchedulerStats summed_stats(const std::deque<Scheduler>& schedulers) {
     sum.queried_tokens += queried_tokens;
     sum.cached_tokens += cached_tokens;
     sum.generated_tokens += generated_tokens;
+    sum.drafts += drafts;
+    sum.draft_tokens += draft_tokens;
+    sum.accepted_draft_tokens += accepted_draft_tokens;
   }
   return sum;
 }

@@ -100,8 +100,10 @@ Step* Scheduler::plan() {
   clear(step_);
   planned_.chunks.clear();
   planned_.masked.clear();
-  prompt_pages_ = 0;
+  planned_.has_drafts = false;
+  prompt_pages_ = draft_masks_ = 0;
   started_.clear();
+  if (options_.stages == 1 && !in_flight_.empty() && in_flight_.back().has_drafts) return nullptr;
   if (plan_running() || running_.empty()) plan_waiting();
   release_duplicates();
   if (planned_.chunks.empty()) return nullptr;
@@ -124,14 +126,16 @@ bool Scheduler::plan_running() {
   const auto due = static_cast<int>(std::ranges::count_if(running_, has_rows_left));
   rota_.start_step(last_step_decoded_alone_ ? due : 0);
   const int most = std::min(ceil_div(due, options_.stages), options_.limits.rows);
+  const int drafts = drafts_for_each(due);
   int index = 0;
   for (Sequence& sequence : running_) {
     if (!has_rows_left(sequence)) continue;
     if (!sequence.decoding) return plan_prefill(sequence);
-    if (rota_.rests(index++) || count(step_.tokens) == most) continue;
+    if (rota_.rests(index++) || count(step_.sequences) == most) continue;
     if (options_.stages > 1 && sequence.planned_rows >= sequence.known_tokens()) continue;
     if (!make_room(sequence)) return false;
     plan_rows(sequence, 1);
+    if (drafts > 0) plan_drafts(sequence, drafts);
   }
   return true;
 }
@@ -325,17 +329,26 @@ void Scheduler::plan_sample(Sequence& sequence) {
   step_.biases.insert(step_.biases.end(), sequence.logit_bias.begin(), sequence.logit_bias.end());
   if (sequence.filter.applies_after(sequence.planned_rows - sequence.prompt_tokens)) {
     step_.outputs.back().mask = step_.masks++;
-    planned_.masked.push_back(sequence.id);
+    planned_.masked.push_back({sequence.id, 1});
   }
 }
 
-void Scheduler::fill_mask(int index, std::span<MaskWord> mask) {
+void Scheduler::fill_mask(int index, std::span<MaskWord> masks) {
   const PlannedStep& step = options_.stages > 1 ? in_flight_.back() : in_flight_.front();
-  const auto found = sequences_.find(step.masked[index]);
-  if (found == sequences_.end()) return allow_all(mask, options_.vocabulary);
+  const auto [id, own] = step.masked[index];
+  const size_t words = mask_words(options_.vocabulary);
+  masks = masks.subspan(index * words, own * words);
+  const auto found = sequences_.find(id);
+  if (own == 0 || found == sequences_.end()) {
+    for (int i = 0; i < own; ++i) allow_all(masks.subspan(i * words, words), options_.vocabulary);
+    return;
+  }
   Sequence& sequence = *found->second;
-  sequence.filter.fill(std::span(sequence.tokens).subspan(sequence.prompt_tokens),
-                       sequence.stop_tokens, mask);
+  const auto generated = std::span(sequence.tokens).subspan(sequence.prompt_tokens);
+  sequence.filter.fill(generated, sequence.stop_tokens, masks.first(words));
+  if (own == 1) return;
+  sequence.checked_drafts =
+      sequence.filter.fill_ahead(generated, sequence.drafts, sequence.stop_tokens, masks);
 }
 
 std::span<RequestEvent> Scheduler::retire(std::span<const SampleResult> results) {
@@ -345,15 +358,22 @@ std::span<RequestEvent> Scheduler::retire(std::span<const SampleResult> results)
   events_.clear();
   for (const Chunk& chunk : planned_.chunks) {
     const size_t outputs = chunk.scores + (chunk.samples ? 1 : 0);
-    if (outputs > results.size()) throw Error("a step returned fewer results than it had outputs");
+    if (outputs + chunk.drafts > results.size()) {
+      throw Error("a step returned fewer results than it had outputs");
+    }
     const auto own_results = results.first(outputs);
-    results = results.subspan(outputs);
+    const auto of_drafts = results.subspan(outputs, chunk.drafts);
+    results = results.subspan(outputs + chunk.drafts);
 
     const auto found = sequences_.find(chunk.id);
     if (found == sequences_.end()) continue;  // Stopped or cancelled since the step was planned.
-    Event event = retire_chunk(*found->second, chunk, own_results);
-    if (event.finish) remove(found->second);
-    if (event.finish || outputs > 0) events_.push_back({chunk.id, std::move(event)});
+    Sequence& sequence = *found->second;
+    if (sequence.slot != Sequence::kNoSlot) sequence.planned_rows -= chunk.drafts;
+    Event event = retire_chunk(sequence, chunk, own_results);
+    if (!event.finish && outputs == 0) continue;
+    events_.push_back({chunk.id, std::move(event)});
+    if (chunk.drafts > 0) retire_drafts(sequence, of_drafts);
+    if (events_.back().event.finish) remove(found->second);
   }
   release_duplicates();
   return events_;
@@ -374,14 +394,17 @@ Event Scheduler::retire_chunk(Sequence& sequence, const Chunk& chunk,
     event.error = ending->error;
     event.request_at_fault = ending->reason == FinishReason::kError;
   } else {
-    ++totals_.generated_tokens;
-    const SampleResult& sample = results.back();
-    event.generated.push_back(scored_token(sample, sequence.sampling.top_logprobs));
-    if (sequence.stops_at(sample.token)) event.finish = FinishReason::kStop;
-    sequence.tokens.push_back(sample.token);
-    publish_pages(sequence);
+    take_sample(sequence, results.back(), event);
   }
   return event;
+}
+
+void Scheduler::take_sample(Sequence& sequence, const SampleResult& sample, Event& event) {
+  ++totals_.generated_tokens;
+  event.generated.push_back(scored_token(sample, sequence.sampling.top_logprobs));
+  if (sequence.stops_at(sample.token)) event.finish = FinishReason::kStop;
+  sequence.tokens.push_back(sample.token);
+  publish_pages(sequence);
 }
 
 Prefix Scheduler::prefix_of(const Sequence& sequence, int tokens) const {

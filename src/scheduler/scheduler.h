@@ -25,6 +25,9 @@
 //             stage.
 // Masks:      depend on the token before, so a step's are filled once it is the oldest in flight,
 //             or at once in a pipeline.
+// Drafts:     follow a decoding sequence's row while the step has few rows. Where the sequence goes
+//             on depends on how many were right, so no step is planned behind one with drafts,
+//             except in a pipeline, where the sequence waits anyway.
 // Loans:      a sequence that takes pages is admitted like any other, but then stands aside
 //             with its slot and pages until the loan ends, and starts ahead of all that wait. Lent
 //             pages cannot be preempted, so even the oldest sequence may have to wait for them.
@@ -59,6 +62,8 @@ struct SchedulerOptions {
   int vocabulary = 0;  // Of the model. Only masks need it.
   Handover handover = Handover::kNone;
   int replica = 0;
+  int draft_tokens = 0;  // The most for one sequence in a step.
+  int draft_rows = 0;    // Drafts fill a step up to so many rows.
 };
 
 struct RequestEvent {
@@ -87,12 +92,12 @@ class Scheduler {
   std::span<const RequestId> started() const { return started_; }
   // Whether the masks of the step just planned can be filled already.
   bool knows_last_tokens() const { return options_.stages > 1 || in_flight_.size() == 1; }
-  // Fills a mask of that step, or else of the oldest in flight; each needs that once before its
-  // step retires. Calls for different masks may run at once, while no other method does. A failure
-  // of the request's constraint is not thrown, but becomes its final event.
-  void fill_mask(int index, std::span<MaskWord> mask);
+  // Fills one of the `masks` of that step, or else of the oldest in flight; each needs that once
+  // before its step retires. Calls for different masks may run at once, while no other method does.
+  // A failure of the request's constraint is not thrown, but becomes its final event.
+  void fill_mask(int index, std::span<MaskWord> masks);
   // Takes the results of the oldest step in flight. The events are valid until the next retire,
-  // and the caller may move from them.
+  // and the caller may move from them. Each has at most one generated token.
   std::span<RequestEvent> retire(std::span<const SampleResult> results);
 
   int steps_in_flight() const { return static_cast<int>(in_flight_.size()); }
@@ -104,17 +109,24 @@ class Scheduler {
  private:
   using Queue = std::list<Sequence>;  // In the order above.
 
-  // One sequence's part of a step. Its results are the prompt's scores, then the sample.
+  // One sequence's part of a step. Its results are the prompt's scores, the sample, and one more
+  // for each draft.
   struct Chunk {
     RequestId id = 0;
     int scores = 0;
     bool samples = false;
     bool is_last = false;  // Of the request, unless a stop token ends it earlier.
+    int drafts = 0;
   };
 
   struct PlannedStep {
     std::vector<Chunk> chunks;
-    std::vector<RequestId> masked;  // By the index of the mask.
+    struct Masked {
+      RequestId id = 0;
+      int masks = 0;  // That are filled together from here on. A draft's has none.
+    };
+    std::vector<Masked> masked;  // By the index of the mask.
+    bool has_drafts = false;
   };
 
   bool plan_running();
@@ -129,6 +141,11 @@ class Scheduler {
   int plan_scores(Sequence& sequence, const StepSequence& placed);
   void plan_sample(Sequence& sequence);
 
+  // In drafts.cpp.
+  int drafts_for_each(int due) const;
+  void plan_drafts(Sequence& sequence, int most);
+  void retire_drafts(Sequence& sequence, std::span<const SampleResult> samples);
+
   // In handover.cpp.
   void lend(Sequence& sequence, int end, int64_t steps, bool is_last);
   void stop_lending(Sequence& sequence);
@@ -138,6 +155,7 @@ class Scheduler {
   bool plan_arrived(int rows);
 
   Event retire_chunk(Sequence& sequence, const Chunk& chunk, std::span<const SampleResult> results);
+  void take_sample(Sequence& sequence, const SampleResult& sample, Event& event);
 
   Prefix prefix_of(const Sequence& sequence, int tokens) const;
   void publish_pages(Sequence& sequence);
@@ -163,6 +181,7 @@ class Scheduler {
   Step step_;
   PlannedStep planned_;   // Of step_, while it is planned.
   int prompt_pages_ = 0;  // Of step_, towards prompt_context_tokens.
+  int draft_masks_ = 0;   // Of step_.
   PageForecast forecast_;
   std::vector<RequestId> started_;
   std::vector<RequestEvent> events_;

@@ -7,6 +7,7 @@
 
 #include "backend/step.h"
 #include "base/math.h"
+#include "scheduler/ngram_drafter.h"
 #include "scheduler/request.h"
 #include "scheduler/token_filter.h"
 
@@ -39,6 +40,10 @@ struct Sequence {
   std::string cache_salt;
   int64_t priority;
   TokenFilter filter;
+
+  NgramDrafter drafter;
+  std::vector<TokenId> drafts;  // In flight.
+  int checked_drafts = 0;       // How many of them have their right masks.
 
   Borrower borrower;   // Until the last news of its loan.
   int lent_pages = 0;  // Where that loan has got to.

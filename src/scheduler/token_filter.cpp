@@ -26,6 +26,16 @@ TokenFilter::TokenFilter(Request& request, std::span<const TokenId> end_tokens, 
   set(allowed_, request.allowed_tokens, true);
 }
 
+TokenFilter::TokenFilter(const TokenFilter& other, std::unique_ptr<TokenMatcher> matcher)
+    : end_tokens_(other.end_tokens_),
+      vocabulary_(other.vocabulary_),
+      min_tokens_(other.min_tokens_),
+      allowed_(other.allowed_),
+      banned_sequences_(other.banned_sequences_),
+      constraint_(other.constraint_),
+      matcher_(std::move(matcher)),
+      accepted_tokens_(other.accepted_tokens_) {}
+
 bool TokenFilter::applies_after(int generated_tokens) const {
   return constraint_ || !allowed_.empty() || !banned_sequences_.empty() ||
          generated_tokens < min_tokens_;
@@ -51,6 +61,35 @@ void TokenFilter::fill(std::span<const TokenId> generated, std::span<const Token
                                                  generated.size(), error.what())};
   }
   allow_all(mask, vocabulary_);
+}
+
+// Where the copy fails or ends, the filter itself will when it gets there.
+int TokenFilter::fill_ahead(std::span<const TokenId> generated, std::span<const TokenId> drafts,
+                            std::span<const TokenId> stop_tokens, std::span<MaskWord> masks) const {
+  const size_t words = mask_words(vocabulary_);
+  const auto mask = [&](size_t index) { return masks.subspan(index * words, words); };
+  for (size_t i = 1; i <= drafts.size(); ++i) allow_all(mask(i), vocabulary_);
+  const auto may_follow = [&](size_t i) {
+    return allows(mask(i).data(), drafts[i]) && !std::ranges::binary_search(stop_tokens, drafts[i]);
+  };
+  if (ending_ || drafts.empty() || !may_follow(0)) return 0;
+  std::unique_ptr<TokenMatcher> matcher;
+  try {
+    if (constraint_) matcher = matcher_->clone();
+  } catch (const std::exception&) {
+    return 0;
+  }
+  if (constraint_ && !matcher) return 0;
+
+  TokenFilter ahead(*this, std::move(matcher));
+  std::vector<TokenId> reply(generated.begin(), generated.end());
+  int filled = 0;
+  for (; filled < std::ssize(drafts) && may_follow(filled); ++filled) {
+    reply.push_back(drafts[filled]);
+    ahead.fill(reply, stop_tokens, mask(filled + 1));
+    if (ahead.ending()) break;
+  }
+  return filled;
 }
 
 // Returns whether the reply may end here.

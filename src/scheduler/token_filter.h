@@ -28,6 +28,12 @@ class TokenFilter {
   void fill(std::span<const TokenId> generated, std::span<const TokenId> stop_tokens,
             std::span<MaskWord> mask);
 
+  // After `fill`, which filled the first of `masks`: the masks that would follow each draft.
+  // Returns how many drafts got theirs; the other masks allow everything. The filter stays as it
+  // is.
+  int fill_ahead(std::span<const TokenId> generated, std::span<const TokenId> drafts,
+                 std::span<const TokenId> stop_tokens, std::span<MaskWord> masks) const;
+
   struct Ending {
     FinishReason reason;
     std::string error;  // With FinishReason::kError.
@@ -35,6 +41,8 @@ class TokenFilter {
   const std::optional<Ending>& ending() const { return ending_; }
 
  private:
+  TokenFilter(const TokenFilter& other, std::unique_ptr<TokenMatcher> matcher);
+
   bool apply_constraint(std::span<const TokenId> generated, std::span<MaskWord> mask);
   void apply_lists(std::span<const TokenId> generated, std::span<MaskWord> mask) const;
   void set(std::span<MaskWord> mask, std::span<const TokenId> tokens, bool allowed) const;

@@ -95,6 +95,12 @@ void add_engine(Exposition& out, const EngineStats& stats) {
           "Prompt tokens looked up in the prefix cache.");
   out.add("counter", {"vllm:prefix_cache_hits_total"}, stats.cached_tokens,
           "Prompt tokens found in the prefix cache.");
+  out.add("counter", {"vllm:spec_decode_num_drafts_total"}, stats.drafts,
+          "Times that a step checked a sequence's drafts.");
+  out.add("counter", {"vllm:spec_decode_num_draft_tokens_total"}, stats.draft_tokens,
+          "Tokens that were drafted.");
+  out.add("counter", {"vllm:spec_decode_num_accepted_tokens_total"}, stats.accepted_draft_tokens,
+          "Drafted tokens that were right.");
   out.add("counter", {"warploom:expert_routings_total"}, stats.experts.routings,
           "Times that a layer routed a step's tokens to experts.");
   out.add("counter", {"warploom:experts_touched_total"}, stats.experts.touched,

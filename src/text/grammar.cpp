@@ -75,7 +75,7 @@ class GrammarMatcher final : public TokenMatcher {
  public:
   GrammarMatcher(bridge::Matcher* handle, TokenId end) : handle_(handle), end_(end) {}
 
-  std::unique_ptr<GrammarMatcher> clone() const {
+  std::unique_ptr<TokenMatcher> clone() const override {
     bridge::Matcher* copy = nullptr;
     checked(bridge::wl_matcher_clone, handle_.get(), &copy);
     return std::make_unique<GrammarMatcher>(copy, end_);

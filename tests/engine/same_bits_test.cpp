@@ -154,6 +154,29 @@ TEST_P(SameBits, ProbesGetFullRepliesWithVariedLogprobs) {
   }
 }
 
+// Few tokens repeat, so that some drafts are right and some are wrong.
+TEST_P(SameBits, WithDrafts) {
+  std::vector<Request> requests = probes();
+  requests[0].allowed_tokens = {3, 4};
+  requests[1].logit_bias = {{3, 100}, {4, 99}};
+  requests[4].constraint = fake_constraint(
+      [](const auto& reply, TokenId next) { return next < 6 && in_chain(reply, next); });
+  std::vector<Reply> expected;
+  {
+    Engine engine(options());
+    expected = run_together(engine, requests);
+  }
+  EngineOptions speculating = options();
+  speculating.speculate = Speculation::kNgram;
+  Engine engine(speculating);
+  const std::vector<Reply> together = run_together(engine, requests);
+  for (size_t i = 0; i < requests.size(); ++i) expect_same_bits(together[i], expected[i]);
+  expect_same_bits(run_alone(engine, requests[1]), expected[1]);
+  const EngineStats stats = engine.stats();
+  EXPECT_GT(stats.accepted_draft_tokens, 0);
+  EXPECT_GT(stats.draft_tokens, stats.accepted_draft_tokens);
+}
+
 TEST_P(SameBits, AmongOthers) {
   // The probes come in the middle, and the batch shrinks around them.
   std::vector<Request> requests;

@@ -157,6 +157,13 @@ def test_one_bad_request_refuses_the_call(wl, llm, prompt, settings, error, caus
     wait_until(lambda: llm.stats().generated_tokens == 3)
 
 
+def test_speculation_reaches_the_engine(wl, tiny):
+    options = {"device": "cpu", "random_weights": True, "num_speculative_tokens": 2}
+    wl.LLM(tiny, speculate="ngram", **options).shutdown()
+    with pytest.raises(ValueError, match="needs --speculate"):
+        wl.LLM(tiny, **options)
+
+
 def test_quantization_reaches_the_engine(wl, tiny, caplog):
     options = {"device": "cpu", "random_weights": True}
     with caplog.at_level("INFO", "warploom"):

@@ -17,6 +17,7 @@ inline std::shared_ptr<const TokenConstraint> fake_constraint(
     TokenRule rule, size_t least_tokens = std::numeric_limits<size_t>::max()) {
   struct Fake final : TokenConstraint, TokenMatcher {
     std::unique_ptr<TokenMatcher> start() const override { return std::make_unique<Fake>(*this); }
+    std::unique_ptr<TokenMatcher> clone() const override { return start(); }
     void accept(TokenId token) override { reply.push_back(token); }
     bool narrow(std::span<MaskWord> mask) override {
       for (TokenId token = 0; token < std::ssize(mask) * kMaskWordBits; ++token) {

@@ -20,7 +20,7 @@ TokenId choose(uint64_t logits, const SamplingParams& params, std::span<const Lo
   uint64_t state = fold(logits, params.seed);
   for (const LogitBias& bias : biases) state = fold(state, bias.token);
   if (params.has_penalties()) state = fold(state, counts);
-  auto token = static_cast<TokenId>(state % kFakeVocabulary);
+  auto token = static_cast<TokenId>(state % (params.top_k > 0 ? params.top_k : kFakeVocabulary));
   while (mask != nullptr && !allows(mask, token)) token = (token + 1) % kFakeVocabulary;
   return token;
 }
@@ -53,6 +53,7 @@ void FakeDevice::check(const Step& step) const {
   ASSERT_LE(std::ssize(step.history), limits_.sequence_tokens);
   ASSERT_TRUE(std::ranges::is_sorted(step.outputs, {}, &StepOutput::row));
   ASSERT_FALSE(is_pipeline_ && std::ranges::count(step.tokens, kTokenFromSlot) > 0);
+  ASSERT_LE(step.masks, limits_.slots);
   std::set<int> slots;
   int rows = 0;
   int prompt_context = 0;
@@ -152,6 +153,7 @@ void FakeDevice::sample_masked(std::span<const MaskWord> masks) {
 
 void FakeDevice::sample(const Step& step, std::span<const MaskWord> masks) {
   std::vector<SampleResult>& results = unread_.emplace_back();
+  std::set<int> sampled;
   for (const StepOutput& output : step.outputs) {
     const uint64_t row = fold(logits_.at(output.row), output.position);
     TokenId token = output.given;
@@ -161,6 +163,10 @@ void FakeDevice::sample(const Step& step, std::span<const MaskWord> masks) {
       const size_t words = mask_words(kFakeVocabulary);
       const MaskWord* mask = output.mask == kNoMask ? nullptr : &masks[output.mask * words];
       token = slot.token = choose(row, output.params, biases, slot.counts, mask);
+      if (!sampled.insert(output.slot).second) {
+        EXPECT_FALSE(output.params.has_penalties());
+        slot.token = kFakeVocabulary;  // Which one it keeps is open.
+      }
       slot.counts += count_of(token, true);
     }
     const ScoredToken scored = score(row, token, output.params.top_logprobs);

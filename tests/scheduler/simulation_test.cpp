@@ -18,8 +18,10 @@ enum class Load : uint8_t { kMixed, kFixedLengths, kCrowd, kPipeline };
 
 class Simulation {
  public:
-  explicit Simulation(int seed, Load load = Load::kMixed, Handover handover = Handover::kNone)
-      : only_fixed_lengths_(load == Load::kFixedLengths),
+  explicit Simulation(int seed, Load load = Load::kMixed, Handover handover = Handover::kNone,
+                      bool speculates = false)
+      : speculates_(speculates),
+        only_fixed_lengths_(load == Load::kFixedLengths),
         crowd_(load == Load::kCrowd),
         handover_(handover),
         random_(seed),
@@ -88,7 +90,9 @@ class Simulation {
         .prompt_context_tokens = one_in(2) ? 0 : pages_for(context) * kPageTokens + between(0, 200),
         .stages = stages_,
         .vocabulary = kFakeVocabulary,
-        .handover = handover_};
+        .handover = handover_,
+        .draft_tokens = speculates_ ? between(1, 7) : 0,
+        .draft_rows = speculates_ ? between(2, 60) : 0};
   }
 
   SchedulerOptions crowd_options() {
@@ -137,6 +141,11 @@ class Simulation {
     if (one_in(4)) request.priority = between(-2, 2);
     if (one_in(6)) request.cache_salt = "salt";
     request.ignore_eos = one_in(2);
+    if (speculates_) {  // So few tokens repeat, and drafts are often right.
+      request.sampling.top_k = between(1, 3);
+      if (one_in(3)) request.stop_tokens = {between(1, 2)};
+      if (one_in(4)) request.constraint = fake_constraint(in_chain);
+    }
     if (crowd_) {  // Each outgrows its spare page, which admission cannot foresee.
       request.prompt.resize(kPageTokens - between(0, 9));
       request.max_tokens = between(100, 250);
@@ -195,8 +204,7 @@ class Simulation {
     if (missing_masks_ == 0 || !scheduler_.knows_last_tokens()) return;
     const size_t words = mask_words(kFakeVocabulary);
     std::vector<MaskWord> masks(missing_masks_ * words);
-    for (int i = 0; i < missing_masks_; ++i)
-      scheduler_.fill_mask(i, std::span(masks).subspan(i * words, words));
+    for (int i = 0; i < missing_masks_; ++i) scheduler_.fill_mask(i, masks);
     device_.sample_masked(masks);
     missing_masks_ = 0;
   }
@@ -226,6 +234,7 @@ class Simulation {
     expect_same_bits(reply, expected);
   }
 
+  bool speculates_;
   bool only_fixed_lengths_;
   bool crowd_;
   Handover handover_;
@@ -289,6 +298,24 @@ TEST(Simulation, LoansChangeNoTokenAndLoseNoPage) {
     EXPECT_GT(preemptions, 25);
     EXPECT_GT(moved_pages, 300);
   }
+}
+
+TEST(Simulation, DraftsChangeNoToken) {
+  SchedulerStats all;
+  for (int seed = 0; seed < 150 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    const Handover handover = seed % 5 < 3    ? Handover::kNone
+                              : seed % 5 == 3 ? Handover::kGives
+                                              : Handover::kTakes;
+    const SchedulerStats stats =
+        Simulation(seed, seed % 4 == 0 ? Load::kPipeline : Load::kMixed, handover, true).run();
+    all.preemptions += stats.preemptions;
+    all.draft_tokens += stats.draft_tokens;
+    all.accepted_draft_tokens += stats.accepted_draft_tokens;
+  }
+  EXPECT_GT(all.preemptions, 50);
+  EXPECT_GT(all.accepted_draft_tokens, 10'000);
+  EXPECT_GT(all.draft_tokens - all.accepted_draft_tokens, 10'000);
 }
 
 TEST(Stages, EachHasAStepOfItsShareOfTheSequences) {

@@ -62,6 +62,8 @@ class LLM:
         pipeline_parallel_size: int = 1,
         data_parallel_size: int = 1,
         enable_expert_parallel: bool = False,
+        speculate: str | None = None,
+        num_speculative_tokens: int | None = None,
         random_weights: bool = False,
     ) -> None:
         """Loads a folder or a Hugging Face id. The options are those of `warploom serve`."""
@@ -83,6 +85,8 @@ class LLM:
             pipeline_parallel_size=pipeline_parallel_size,
             data_parallel_size=data_parallel_size,
             enable_expert_parallel=enable_expert_parallel,
+            speculate=speculate,
+            num_speculative_tokens=num_speculative_tokens,
             random_weights=random_weights,
         )
         self._dispatcher = Dispatcher(os.fspath(model), options)

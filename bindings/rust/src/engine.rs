@@ -33,6 +33,9 @@ pub struct Options {
     pub pipeline_parallel_size: Option<u32>,
     pub data_parallel_size: Option<u32>,
     pub enable_expert_parallel: bool,
+    /// "none" or "ngram".
+    pub speculate: Option<String>,
+    pub num_speculative_tokens: Option<u32>,
     /// Needs only config.json.
     pub random_weights: bool,
 }
@@ -112,6 +115,7 @@ impl Engine {
         };
         let quantization = name("quantization", &options.quantization)?;
         let kv_cache_dtype = name("kv_cache_dtype", &options.kv_cache_dtype)?;
+        let speculate = name("speculate", &options.speculate)?;
         let options = ffi::warploom_engine_options {
             struct_size: size_of::<ffi::warploom_engine_options>(),
             device: device.as_ptr(),
@@ -137,6 +141,12 @@ impl Engine {
             )?,
             data_parallel_size: signed("data_parallel_size", options.data_parallel_size, 0)?,
             enable_expert_parallel: options.enable_expert_parallel,
+            speculate: speculate.as_deref().map_or(ptr::null(), CStr::as_ptr),
+            num_speculative_tokens: signed(
+                "num_speculative_tokens",
+                options.num_speculative_tokens,
+                0,
+            )?,
             random_weights: options.random_weights,
             ..Default::default()
         };

@@ -116,6 +116,8 @@ mirror! {
         tensor_parallel_size: i32,
         pipeline_parallel_size: i32,
         data_parallel_size: i32,
+        speculate: *const c_char,
+        num_speculative_tokens: i32,
     }
 
     struct warploom_engine_info {

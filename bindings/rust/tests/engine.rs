@@ -69,6 +69,8 @@ fn options_reach_the_engine() {
     options.quantization = Some("int8".into());
     options.kv_cache_dtype = Some("fp8".into());
     options.data_parallel_size = Some(2);
+    options.speculate = Some("ngram".into());
+    options.num_speculative_tokens = Some(2); // Which would be refused alone.
     let info = open_with(options).info().unwrap();
     assert!(info.device.starts_with("2 ranks"));
     assert_eq!(info.quantization, "int8");

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "backend/sampling.h"
+
+namespace warploom {
+
+// Guesses that a sequence goes on as it did the last time that it ended in the same few tokens.
+class NgramDrafter {
+ public:
+  // Up to `count` tokens, or none. `tokens` only grows from call to call.
+  std::vector<TokenId> draft(std::span<const TokenId> tokens, int count);
+  // After a draft of which none was right, it sits out some calls, and longer each time.
+  void note(int accepted);
+
+ private:
+  void index(std::span<const TokenId> tokens);
+  int& entry(std::span<const TokenId> gram);
+  int find(std::span<const TokenId> tokens);
+
+  // By a hash of each n-gram, where it last ended, or 0. A collision only costs a draft.
+  std::vector<int> ends_;
+  int indexed_ = 0;  // No n-gram that ends here or later is in it.
+  int rest_ = 0;
+  int next_rest_ = 0;
+};
+
+}  // namespace warploom

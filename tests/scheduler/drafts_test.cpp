@@ -1,0 +1,66 @@
+#include <gtest/gtest.h>
+
+#include "scheduler/fake_constraint.h"
+#include "scheduler/ngram_drafter.h"
+#include "scheduler/scheduler.h"
+
+namespace warploom {
+namespace {
+
+using Tokens = std::vector<TokenId>;
+
+TEST(NgramDrafter, FollowsTheLongestMatchAndThenTheLatest) {
+  EXPECT_EQ(NgramDrafter().draft(Tokens{1, 2, 3, 7, 8, 9, 2, 3, 5, 1, 2, 3}, 2), (Tokens{7, 8}));
+  EXPECT_EQ(NgramDrafter().draft(Tokens{2, 3, 7, 2, 3, 5, 1, 2, 3}, 2), (Tokens{5, 1}));
+  EXPECT_EQ(NgramDrafter().draft(Tokens{4, 5, 4, 5}, 5), (Tokens{4, 5, 4, 5, 4}));
+  EXPECT_EQ(NgramDrafter().draft(Tokens{1, 2, 3, 2}, 2), Tokens{});
+  EXPECT_EQ(NgramDrafter().draft(Tokens{1}, 2), Tokens{});
+}
+
+TEST(NgramDrafter, SitsOutLongerWhileItIsWrong) {
+  const Tokens tokens{4, 5, 4, 5};
+  NgramDrafter drafter;
+  int drafts = 0;
+  for (int call = 0; call < 1000; ++call) {
+    if (drafter.draft(tokens, 4).empty()) continue;
+    ++drafts;
+    drafter.note(0);
+  }
+  EXPECT_LT(drafts, 40);
+  drafter.note(1);
+  EXPECT_FALSE(drafter.draft(tokens, 4).empty());
+}
+
+// The rows of the step after the prompts, for so many sequences that only repeat one token.
+size_t rows_of_first_decode(int sequences) {
+  Scheduler scheduler(
+      {.limits = {16, 256, 16, 64}, .pages = 32, .draft_tokens = 4, .draft_rows = 16});
+  for (int id = 0; id < sequences; ++id) scheduler.add(id, {.prompt = Tokens(5), .max_tokens = 20});
+  scheduler.plan();
+  scheduler.retire(std::vector<SampleResult>(sequences));
+  return scheduler.plan()->tokens.size();
+}
+
+TEST(Drafts, ShrinkAsTheBatchGrows) {
+  EXPECT_EQ(rows_of_first_decode(1), 5);
+  EXPECT_EQ(rows_of_first_decode(4), 16);
+  EXPECT_EQ(rows_of_first_decode(8), 16);
+  EXPECT_EQ(rows_of_first_decode(9), 9);
+}
+
+TEST(Drafts, LeaveAConstraintsFailureToTheStepThatReachesIt) {
+  constexpr int kVocabulary = 32;
+  Request request{.constraint = fake_constraint([](const Tokens& reply, TokenId next) {
+                    return reply.size() < 2 && next == 7;
+                  })};
+  TokenFilter filter(request, {}, kVocabulary);
+  std::vector<MaskWord> masks(4);
+  filter.fill({}, {}, std::span(masks).first(1));
+  EXPECT_EQ(filter.fill_ahead({}, Tokens{7, 7, 7}, {}, masks), 1);
+  EXPECT_EQ(masks, (std::vector{mask_bit(7), mask_bit(7), ~MaskWord{0}, ~MaskWord{0}}));
+  EXPECT_FALSE(filter.ending());
+  EXPECT_EQ(filter.fill_ahead({}, Tokens{6, 7, 7}, {}, masks), 0);
+}
+
+}  // namespace
+}  // namespace warploom
