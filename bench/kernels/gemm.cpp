@@ -20,7 +20,7 @@ GemmBench::GemmBench(const Projection& projection, Scaling scaling, int max_rows
     source.weight = mx_noise_matrix(name, weight_rows, inputs);
     source.quantization = Quantization::kMxFloat4;
   }
-  WeightLoader loader(kDType, 16, memory_);
+  WeightLoader loader(kDType, 16, memory_, memory_);
   while (weights_.size() < 2 || static_cast<double>(weights_.size()) * weight_bytes() < 2e8) {
     weights_.push_back(experts > 0 ? loader.load_experts(std::vector(experts, source))
                                    : loader.load(source));
@@ -31,8 +31,8 @@ GemmBench::GemmBench(const Projection& projection, Scaling scaling, int max_rows
   const int outputs = weights_[0].outputs;
   in_ = {loader.load({noise_matrix("x", max_rows, inputs)}).weight, kDType, max_rows, inputs,
          inputs};
-  memory_.push_back(allocate_device(size_of(kDType) * max_rows * outputs));
-  out_ = {memory_.back().get(), kDType, max_rows, outputs, outputs};
+  out_ = {memory_.allocate(size_of(kDType) * max_rows * outputs), kDType, max_rows, outputs,
+          outputs};
   if (!float8) return;
   add_codes(in_, input_scaling(weights_[0], writer));
   launch_quantize(stream_, nullptr, max_rows, in_);
@@ -40,9 +40,8 @@ GemmBench::GemmBench(const Projection& projection, Scaling scaling, int max_rows
 }
 
 void GemmBench::add_codes(Matrix& matrix, Scaling scaling) {
-  std::byte* codes = memory_.emplace_back(allocate_device(code_count(matrix))).get();
-  std::byte* scales =
-      memory_.emplace_back(allocate_device(sizeof(float) * scale_count(matrix))).get();
+  std::byte* codes = memory_.allocate(code_count(matrix));
+  std::byte* scales = memory_.allocate(sizeof(float) * scale_count(matrix));
   matrix.codes = {Quantization::kFloat8, scaling, codes, reinterpret_cast<float*>(scales)};
 }
 

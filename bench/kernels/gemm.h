@@ -40,7 +40,7 @@ class GemmBench {
 
   Stream stream_;
   std::vector<PackedLinear> weights_;
-  std::vector<DeviceMemory> memory_;
+  Region memory_;
   DeviceMemory counts_ = allocate_device(sizeof(SpanCounts));
   DeviceMemory spans_;
   Matrix in_;

@@ -24,8 +24,8 @@ AttentionTime time_latent_decode(int heads, int tokens) {
   }
   const StepLimits limits{kBatch, kBatch * tokens, kBatch, kLongest};
 
-  std::vector<DeviceMemory> memory;
-  WeightLoader loader(kDType, 16, memory);
+  Region memory;
+  WeightLoader loader(kDType, 16, memory, memory);
   const auto noise = [&](std::string_view name, int rows, int cols) {
     return Matrix{loader.load({noise_matrix(name, rows, cols)}).weight, kDType, rows, cols, cols};
   };

@@ -1,1 +1,1 @@
-warploom_library(backend SOURCES cache_port.cpp parallel.cpp whole_cache.cpp USES comm)
+warploom_library(backend SOURCES cache_port.cpp parallel.cpp sources.cpp whole_cache.cpp USES comm)

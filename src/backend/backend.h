@@ -12,47 +12,17 @@
 #include <string>
 #include <vector>
 
-#include "backend/activation.h"
 #include "backend/cache_port.h"
 #include "backend/experts.h"
+#include "backend/memory_tags.h"
 #include "backend/parallel.h"
 #include "backend/quantization.h"
+#include "backend/sources.h"
 #include "backend/step.h"
 #include "base/dtype.h"
 #include "base/error.h"
 
 namespace warploom {
-
-// A weight that has not been loaded yet. `read` writes whole rows, densely, in the dtype asked for;
-// several threads may call it at once.
-struct MatrixSource {
-  int rows = 0;
-  int cols = 0;
-  std::function<void(int first_row, int rows, DType dtype, void* out)> read;
-  // Set if the weight is stored in FP8. `read` then gives its codes if asked for DType::kFloat8,
-  // and codes times scales if asked for another. With Scaling::kRows, `block` is 0; with kBlocks it
-  // counts kFloat8Block columns, and each aligned run of kScaleRunRows rows has the same scales.
-  Scaling scaling = Scaling::kNone;
-  std::function<float(int row, int block)> scale;
-  // Set if the weight is stored in MXFP4, which `read` gives as values. `cols` is then a multiple
-  // of kMxBlock. codes: [rows, cols / 2]; exponents: [rows, cols / kMxBlock]
-  std::function<void(int first_row, int rows, uint8_t* codes, uint8_t* exponents)> read_mx;
-};
-
-// y = activation(x W^T + bias). When gated, the first half of W's rows is the gate and the second
-// the up projection: y = activation(gate) * up, half as wide.
-struct LinearSource {
-  MatrixSource weight;      // [outputs, inputs]
-  std::vector<float> bias;  // [outputs], or empty.
-  Activation activation = Activation::kNone;
-  bool gated = false;
-  // How the back end holds it. kFloat8 keeps the codes and scales of a weight that has them.
-  // kMxFloat4 is only for experts that are stored so.
-  Quantization quantization = Quantization::kNone;
-  // If not gated: y is added to a Role::kHidden matrix, perhaps after rounding to its dtype. So is
-  // the y of every other tensor rank, in rank order.
-  bool adds = false;
-};
 
 // A LinearSource in the layout of the back end that packed it, which extends and owns it.
 struct Linear {
@@ -187,6 +157,7 @@ struct BackendOptions {
   Peers peers;
   int overlap_rows = kOverlapRows;  // 0: never.
   bool reports_layers = false;      // CachePort::passed_layers should keep up with a step.
+  bool can_release = false;         // Backend::release may be called.
 
   bool overlaps(int rows) const { return overlap_rows > 0 && rows >= overlap_rows; }
   DType cache_dtype() const { return float8_cache ? DType::kFloat8 : dtype; }
@@ -251,6 +222,21 @@ class Backend {
   // The oldest unread step's results, one for each output. Valid until the next submit or wait.
   virtual std::span<const SampleResult> wait() = 0;
   virtual ExpertLoad expert_load() const = 0;  // Up to the last step that was waited for, at least.
+
+  // Upkeep, after `start` and with no step in flight. Repeating a call does no harm.
+
+  // Gives the memory back to the system, and keeps its addresses. No step may run until `restore`,
+  // after which it has its contents again if they were kept. What `pack_floats` made stays.
+  virtual void release(MemoryTag tag, bool keeps_contents) = 0;
+  virtual void restore(MemoryTag tag) = 0;  // Throws UnavailableError if memory is short.
+  // New values in the same place. A source for each of the Linear's experts, or one. Weights are
+  // converted to how it is held, but block scales and MXFP4 must come as such.
+  virtual void repack(const Linear& linear, std::span<const LinearSource> sources) = 0;
+  virtual void repack_expansion(const Expansion& expansion, const MatrixSource& weight) = 0;
+  virtual void repack_floats(const float* packed, std::span<const float> values) = 0;
+  // For the sequences that have this adapter. Not for experts.
+  virtual void adapt(AdapterId adapter, const Linear& linear, const LowRank& change) = 0;
+  virtual void drop_adapter(AdapterId adapter) = 0;
 
   // Operations, inside `forward` only. On Rows::kOutputs they do nothing if the step has none.
 

@@ -31,6 +31,8 @@ struct ExpertGroups {
   int groups = 1;
   int kept_groups = 1;
   bool by_two_best = false;  // A group is ranked by the sum of its two best keys, not by its best.
+
+  bool operator==(const ExpertGroups&) const = default;
 };
 
 struct Routing {
@@ -40,6 +42,8 @@ struct Routing {
   float scale = 1;
   ExpertGroups groups;
   const float* selection_bias = nullptr;  // [experts], from pack_floats, or null.
+
+  bool operator==(const Routing&) const = default;
 };
 
 // Since start-up, over all layers.

@@ -32,6 +32,7 @@ struct Peers {
   Group experts;   // Whole tensor groups, unless it is of one rank.
 
   const Group& sharing_layers() const { return experts.size() > 1 ? experts : tensor; }
+  bool is_alone() const { return sharing_layers().size() == 1 && pipeline.size() == 1; }
   // Whose tokens may come to this rank's experts.
   int replicas() const { return ceil_div(experts.size(), tensor.size()); }
 };

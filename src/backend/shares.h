@@ -10,6 +10,7 @@ struct Share {
   int count = 0;
 
   constexpr int end() const { return first + count; }
+  constexpr bool contains(int one) const { return one >= first && one < end(); }
   constexpr Share times(int unit) const { return {first * unit, count * unit}; }
 };
 

@@ -11,6 +11,9 @@
 namespace warploom {
 
 using PageId = int32_t;
+using AdapterId = int32_t;  // Of a LoRA adapter. None is used twice.
+
+inline constexpr AdapterId kNoAdapter = 0;
 
 inline constexpr int kPageTokens = 64;
 
@@ -71,7 +74,8 @@ struct Step {
   std::vector<LogitBias> biases;
   std::vector<SlotReset> resets;
   std::vector<TokenId> history;
-  int32_t masks = 0;  // How many. They come later, as they depend on the step before.
+  std::vector<AdapterId> adapters;  // One for each sequence, or empty if none has any.
+  int32_t masks = 0;                // How many. They come later, as they depend on the step before.
   // Where replicas share experts: the most rows of any of their steps that run together.
   int32_t peer_rows = 0;
 };

@@ -23,6 +23,12 @@ class InputError : public Error {
   using Error::Error;
 };
 
+// The same call may succeed later: the engine sleeps, or memory is short.
+class UnavailableError : public Error {
+ public:
+  using Error::Error;
+};
+
 // An InputError about one field of a request, which protocols report separately.
 class FieldError : public InputError {
  public:

@@ -48,6 +48,8 @@ class HostMemory {
   std::byte* data() const { return bytes_.data(); }
   size_t size() const { return bytes_.size(); }
 
+  void discard();  // As when it was new, at the same address.
+
  private:
   std::span<std::byte> bytes_;
 };

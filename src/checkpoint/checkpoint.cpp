@@ -67,7 +67,7 @@ MatrixSource dense_matrix(const TensorSpec& tensor, const StoredTensor& stored) 
                                                       count * size_of(from));
               convert(chunk.data(), from, static_cast<std::byte*>(out) + done * size_of(dtype),
                       dtype, count);
-              stored.file->release(chunk);
+              stored.release(chunk);
             }
           }};
 }
@@ -83,7 +83,7 @@ MatrixSource dense_columns(const TensorSpec& tensor, const StoredTensor& stored,
                       static_cast<std::byte*>(out) + size_of(dtype) * cols.count * row, dtype,
                       cols.count);
             }
-            stored.file->release(bytes);
+            stored.release(bytes);
           }};
 }
 
@@ -99,7 +99,7 @@ class TransposedReader {
     const size_t slice_bytes = stored.bytes.size() / part_.slices;
     stored_.bytes = stored.bytes.subspan(slice_bytes * part_.slice, slice_bytes);
   }
-  ~TransposedReader() { stored_.file->release(stored_.bytes); }
+  ~TransposedReader() { stored_.release(stored_.bytes); }
   TransposedReader(const TransposedReader&) = delete;
   TransposedReader& operator=(const TransposedReader&) = delete;
 
@@ -145,7 +145,10 @@ MatrixSource transposed_matrix(const TensorSpec& tensor, const StoredTensor& sto
 }  // namespace
 
 Checkpoint::Checkpoint(const std::filesystem::path& folder, NamingRules naming)
-    : folder_(folder), naming_(std::move(naming)), stored_(open_safetensors_folder(folder)) {
+    : Checkpoint(folder, open_safetensors_folder(folder), std::move(naming)) {}
+
+Checkpoint::Checkpoint(std::filesystem::path origin, StoredTensors tensors, NamingRules naming)
+    : folder_(std::move(origin)), naming_(std::move(naming)), stored_(std::move(tensors)) {
   std::erase_if(stored_, [&](const auto& entry) {
     const std::string& name = entry.first;
     const auto starts_it = [&](const std::string& prefix) {
@@ -154,6 +157,9 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder, NamingRules naming)
     return ends_with_any(name, naming_.ignored_suffixes) || ends_with_any(name, kUnusedSuffixes) ||
            std::ranges::any_of(naming_.ignored_prefixes, starts_it);
   });
+  for (const auto& [name, stored] : stored_) {  // A matrix waits: it may go straight to a GPU.
+    if (stored.shape.size() != 2 || ends_with_any(name, kScaleSuffixes)) stored.fetch();
+  }
 }
 
 Checkpoint Checkpoint::noise(std::map<std::string, NoiseForm> forms) {
@@ -208,7 +214,18 @@ NoiseForm Checkpoint::noise_form(const TensorSpec& tensor) const {
   return found == noise_forms_.end() ? NoiseForm{} : found->second;
 }
 
-bool Checkpoint::holds(const TensorSpec& tensor) const { return find(tensor.name) != nullptr; }
+bool Checkpoint::holds(const TensorSpec& tensor) const {
+  return find(tensor.name) != nullptr || find(tensor.name + kMxCodesSuffix) != nullptr;
+}
+
+void Checkpoint::rename(const std::string& from, const std::string& to) {
+  for (const char* suffix : {"", kScaleSuffixes[0], kScaleSuffixes[1]}) {
+    const StoredTensor* found = find(from + suffix);
+    if (found == nullptr) continue;
+    if (find(to + suffix) == nullptr) stored_[to + suffix] = *found;
+    std::erase_if(stored_, [&](const auto& entry) { return &entry.second == found; });
+  }
+}
 
 bool Checkpoint::is_float8(const TensorSpec& tensor) const {
   if (is_noise_) return noise_form(tensor).float8 != Scaling::kNone;
@@ -226,11 +243,14 @@ bool Checkpoint::same_bytes(const TensorSpec& a, const TensorSpec& b) const {
   const StoredTensor& second = get(b);
   bool same = first.dtype == second.dtype && first.shape == second.shape;
   if (same && is_float8(a)) same = scales(a) == scales(b);
+  if (first.on_gpu != nullptr && first.on_gpu == second.on_gpu) return same;
+  first.fetch();
+  second.fetch();
   for (size_t done = 0; same && done < first.bytes.size(); done += kChunkBytes) {
     const size_t count = std::min(kChunkBytes, first.bytes.size() - done);
     same = std::memcmp(&first.bytes[done], &second.bytes[done], count) == 0;
-    first.file->release(first.bytes.subspan(done, count));
-    second.file->release(second.bytes.subspan(done, count));
+    first.release(first.bytes.subspan(done, count));
+    second.release(second.bytes.subspan(done, count));
   }
   return same;
 }
@@ -263,7 +283,7 @@ uint64_t Checkpoint::digest() const {
   for (const auto& [name, tensor] : stored_) {
     const auto sample = tensor.bytes.first(std::min(tensor.bytes.size(), kSampleBytes));
     digest = digest_of(sample, digest);
-    tensor.file->release(sample);
+    tensor.release(sample);
   }
   return digest;
 }
@@ -281,9 +301,23 @@ std::optional<DType> Checkpoint::main_dtype() const {
 }
 
 MatrixSource Checkpoint::matrix(const TensorSpec& tensor) const {
-  if (!tensor.cut) return whole_matrix(tensor);
-  return cut_rows(columns(tensor.whole(), {tensor.cut->first_col, tensor.cols}),
-                  {tensor.cut->first_row, tensor.rows});
+  const TensorCut cut = tensor.cut.value_or(TensorCut{0, 0, tensor.rows, tensor.cols});
+  MatrixSource source = tensor.cut ? cut_rows(columns(tensor.whole(), {cut.first_col, tensor.cols}),
+                                              {cut.first_row, tensor.rows})
+                                   : whole_matrix(tensor);
+  const StoredTensor* stored = find(tensor.name);
+  if (stored == nullptr || stored->on_gpu == nullptr) return source;
+  source.read = [fetch = stored->fetch, read = source.read](auto... arguments) {
+    fetch();
+    read(arguments...);
+  };
+  if (tensor.kind != TensorSpec::Kind::kMatrix) return source;
+  source.on_gpu = [data = stored->on_gpu, dtype = dtype_of(tensor, *stored), cut](int row) {
+    const size_t stride = size_of(dtype) * cut.cols;
+    return GpuRows{data + stride * (cut.first_row + row) + size_of(dtype) * cut.first_col, stride,
+                   dtype};
+  };
+  return source;
 }
 
 MatrixSource Checkpoint::columns(const TensorSpec& tensor, Share cols) const {
@@ -316,7 +350,7 @@ MatrixSource Checkpoint::whole_matrix(const TensorSpec& tensor) const {
 
 std::vector<float> Checkpoint::floats(const TensorSpec& tensor) const {
   std::vector<float> values(tensor.whole().values());
-  const MatrixSource source = whole_matrix(tensor.whole());
+  const MatrixSource source = matrix(tensor.whole());
   source.read(0, source.rows, DType::kFloat32, values.data());
   if (is_noise_ && tensor.kind == TensorSpec::Kind::kScale) {
     for (float& value : values) value += 1;

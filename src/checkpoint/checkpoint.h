@@ -28,6 +28,7 @@ struct NamingRules {
 class Checkpoint {
  public:
   Checkpoint(const std::filesystem::path& folder, NamingRules naming);
+  Checkpoint(std::filesystem::path origin, StoredTensors tensors, NamingRules naming);
   // Holds no tensor, yet serves any: in the form that `forms` gives its name, or the default.
   static Checkpoint noise(std::map<std::string, NoiseForm> forms = {});
 
@@ -35,6 +36,8 @@ class Checkpoint {
   bool is_float8(const TensorSpec& tensor) const;
   bool is_mxfp4(const TensorSpec& tensor) const;
   bool same_bytes(const TensorSpec& a, const TensorSpec& b) const;
+  // With its scales. Where both are there, `to` stays as it is.
+  void rename(const std::string& from, const std::string& to);
 
   // Throws InputError unless the files hold exactly these tensors, and perhaps empty ones.
   void account_for(std::span<const TensorSpec> tensors) const;

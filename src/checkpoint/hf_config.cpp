@@ -46,6 +46,16 @@ bool HfConfig::is_null(std::string_view key) const {
   return object_->contains(std::string(key)) && !has(key);
 }
 
+bool HfConfig::is_on(std::string_view key) const {
+  return has(key) && *find(key) != false && !find(key)->empty();
+}
+
+std::vector<std::string> HfConfig::keys() const {
+  std::vector<std::string> names;
+  for (const auto& item : object_->items()) names.push_back(item.key());
+  return names;
+}
+
 bool HfConfig::is_string(std::string_view key) const { return has(key) && find(key)->is_string(); }
 
 int HfConfig::get_int(std::string_view key, Range<int> range, std::optional<int> fallback) const {

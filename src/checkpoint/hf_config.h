@@ -26,6 +26,8 @@ class HfConfig {
   bool has(std::string_view key) const;      // Present and not null.
   bool is_null(std::string_view key) const;  // Present and null.
   bool is_string(std::string_view key) const;
+  bool is_on(std::string_view key) const;  // Has a value other than false, [] and {}.
+  std::vector<std::string> keys() const;
 
   int get_int(std::string_view key, Range<int> range, std::optional<int> fallback = {}) const;
   double get_number(std::string_view key, Range<double> range,

@@ -42,7 +42,7 @@ class PartRows {
     for (size_t row = 0; row < rows; ++row) {
       std::memcpy(out + row * row_bytes_, &bytes[row * stride_], row_bytes_);
     }
-    stored_.file->release(bytes);
+    stored_.release(bytes);
   }
 
  private:

@@ -17,6 +17,7 @@ using Json = nlohmann::json;
 
 constexpr size_t kLengthBytes = 8;  // The file opens with its header's length, little-endian.
 constexpr size_t kMaxDimensions = 8;
+constexpr size_t kMaxTensorBytes = size_t{1} << 40;
 constexpr const char* kSingleFile = "model.safetensors";
 constexpr const char* kIndexFile = "model.safetensors.index.json";
 
@@ -153,6 +154,28 @@ std::string remedy_for_missing_weights(const fs::path& folder) {
 }
 
 }  // namespace
+
+StoredTensor borrow_tensor(const std::string& name, const std::string& dtype_name,
+                           std::vector<uint64_t> shape, const std::byte* data) {
+  const std::optional<DType> dtype = dtype_named(dtype_name);
+  if (!dtype && dtype_name != "U8") {
+    throw InputError("{} has the dtype {}; give it as BF16, F16, F32, F8_E4M3 or U8", excerpt(name),
+                     excerpt(dtype_name));
+  }
+  size_t bytes = dtype ? size_of(*dtype) : 1;
+  for (const uint64_t size : shape) {
+    if (size > 0 && bytes > kMaxTensorBytes / size) {
+      throw InputError("{} is larger than any weight: [{}]", excerpt(name), fmt::join(shape, ", "));
+    }
+    bytes *= size;
+  }
+  if (data == nullptr && bytes > 0) throw InputError("{} has no data", excerpt(name));
+  return {.path = kBorrowedOrigin,
+          .bytes = {data, bytes},
+          .shape = std::move(shape),
+          .dtype_name = dtype_name,
+          .dtype = dtype};
+}
 
 StoredTensors open_safetensors_file(const fs::path& path) {
   const std::shared_ptr<const MappedFile> file = map_model_file(path);

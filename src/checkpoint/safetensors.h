@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -14,17 +15,30 @@
 
 namespace warploom {
 
-// A tensor as it lies in a file: row-major, and not necessarily aligned.
+// A tensor as it lies in a file, or in a caller's memory: row-major, and not necessarily aligned.
 struct StoredTensor {
   std::filesystem::path path;
-  std::shared_ptr<const MappedFile> file;  // Keeps `bytes` valid.
+  std::shared_ptr<const MappedFile> file;  // Keeps `bytes` valid. Null for a caller's.
   std::span<const std::byte> bytes;
   std::vector<uint64_t> shape;
   std::string dtype_name;      // The format's: "BF16", "I32".
   std::optional<DType> dtype;  // If it is one of ours; then `bytes` is exactly as long as `shape`.
+  // If it lies on a GPU, `bytes` are blank until `fetch` has been called. Any thread may call it.
+  const std::byte* on_gpu = nullptr;
+  std::function<void()> fetch = [] {};
+
+  void release(std::span<const std::byte> range) const {  // As in MappedFile.
+    if (file) file->release(range);
+  }
 };
 
 using StoredTensors = std::map<std::string, StoredTensor>;
+
+inline constexpr const char* kBorrowedOrigin = "the update";  // In place of a path, in errors.
+
+// Of a caller's memory, which must outlive it. Throws InputError for a dtype that no weight has.
+StoredTensor borrow_tensor(const std::string& name, const std::string& dtype_name,
+                           std::vector<uint64_t> shape, const std::byte* data);
 
 // Both read headers only, and throw InputError for anything missing, cut or inconsistent.
 StoredTensors open_safetensors_file(const std::filesystem::path& path);

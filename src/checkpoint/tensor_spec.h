@@ -13,6 +13,8 @@ struct TensorPart {
   int slices = 1;
   int phase = 0;
   int period = 1;
+
+  bool operator==(const TensorPart&) const = default;
 };
 
 // Where a rank's part lies in a tensor, and the size of the whole.
@@ -21,6 +23,8 @@ struct TensorCut {
   int first_col = 0;
   int rows = 0;
   int cols = 0;
+
+  bool operator==(const TensorCut&) const = default;
 };
 
 // A tensor that a model needs.
@@ -42,6 +46,8 @@ struct TensorSpec {
   TensorSpec whole() const {
     return cut ? TensorSpec{name, kind, cut->rows, cut->cols, part} : *this;
   }
+
+  bool operator==(const TensorSpec&) const = default;
 };
 
 }  // namespace warploom

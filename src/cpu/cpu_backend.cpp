@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/os.h"
 #include "base/thread_pool.h"
+#include "cpu/adapters.h"
 #include "cpu/cache_port.h"
 #include "cpu/collectives.h"
 #include "cpu/expert_exchange.h"
@@ -39,6 +40,7 @@ class CpuBackend final : public Backend {
         matrices_(kernels_),
         sampler_(options, kernels_),
         products_(kernels_, pool_),
+        adapters_(options_, kernels_, pool_, matrices_),
         router_(options.experts, kernels_, pool_),
         attention_(options_, kernels_, pool_, matrices_) {
     if (options.peers.experts.size() > 1) exchange_.emplace(options_, kernels_, matrices_, router_);
@@ -102,6 +104,7 @@ class CpuBackend final : public Backend {
       }
     }
     attention_.begin_step(step, places_);
+    adapters_.begin_step(step);
     sampler_.reset_slots(step);
     unread_.emplace_back(step.outputs.size());
     forward_();
@@ -130,6 +133,48 @@ class CpuBackend final : public Backend {
   }
 
   ExpertLoad expert_load() const override { return router_.load(); }
+
+  // Weights that are kept have nowhere else to go.
+  void release(MemoryTag tag, bool keeps_contents) override {
+    if (keeps_contents) return;
+    if (tag == MemoryTag::kWeights) {
+      weights_.discard();
+      lacks_weights_ = true;
+    } else {
+      attention_.discard_cache();
+      matrices_.discard();
+    }
+  }
+
+  // Pages become resident as they are written.
+  void restore(MemoryTag tag) override {
+    if (tag != MemoryTag::kWeights || !lacks_weights_) return;
+    if (const size_t available = available_memory_bytes(); available < weights_.bytes()) {
+      throw UnavailableError("the weights need {:.2f} GB of memory, and {:.2f} GB are free",
+                             static_cast<double>(weights_.bytes()) / 1e9,
+                             static_cast<double>(available) / 1e9);
+    }
+    lacks_weights_ = false;
+  }
+
+  void repack(const Linear& linear, std::span<const LinearSource> sources) override {
+    weights_.repack(linear, sources, pool_);
+  }
+
+  void repack_expansion(const Expansion& expansion, const MatrixSource& weight) override {
+    weights_.repack(static_cast<const PackedExpansion&>(expansion), weight,
+                    options_.cache.latent.value(), pool_);
+  }
+
+  void repack_floats(const float* floats, std::span<const float> values) override {
+    std::ranges::copy(values, const_cast<float*>(floats));
+  }
+
+  void adapt(AdapterId adapter, const Linear& linear, const LowRank& change) override {
+    adapters_.add(adapter, packed(linear), change);
+  }
+
+  void drop_adapter(AdapterId adapter) override { adapters_.drop(adapter); }
 
   void embed(const Linear& tokens, const Linear* positions, const Matrix& out) override {
     for_each_row(Rows::kTokens, 1, [&](int row) {
@@ -172,12 +217,12 @@ class CpuBackend final : public Backend {
   void linear(Rows rows, const Linear& linear, const Matrix& in, const Matrix& out) override {
     if (rows == Rows::kRouted) {
       products_.multiply(static_cast<const PackedExperts&>(linear), expert_rows(), in, out);
-    } else if (packed(linear).adds) {
-      add_over_ranks(count_of(rows), out, [&](const Matrix& sum) {
-        products_.multiply(packed(linear), count_of(rows), in, sum);
-      });
     } else {
-      products_.multiply(packed(linear), count_of(rows), in, out);
+      const PackedLinear weight = adapters_.applied(packed(linear), rows, in);
+      const auto multiply = [&](const Matrix& to) {
+        products_.multiply(weight, count_of(rows), in, to);
+      };
+      weight.adds ? add_over_ranks(count_of(rows), out, multiply) : multiply(out);
     }
     quantize(rows, out);
   }
@@ -303,12 +348,14 @@ class CpuBackend final : public Backend {
   Matrices matrices_;
   Sampler sampler_;
   Products products_;
+  Adapters adapters_;
   Router router_;
   PagedAttention attention_;
   std::optional<ExpertExchange> exchange_;  // Where other ranks hold other experts.
   Matrix partial_;                          // This rank's part of a sum over tensor ranks.
   std::function<void()> forward_;
   std::atomic<int64_t> passed_layers_ = 0;
+  bool lacks_weights_ = false;
 
   // Valid inside `submit`.
   const Step* step_ = nullptr;

@@ -16,10 +16,12 @@ inline constexpr int kMxGroup = 8;       // The codes that fill a lane.
 // thread reads one sequential stream. When gated, one vector is the gate and the other its up
 // projection. The bytes that pad the last panel and the depth are zero.
 struct PackedLinear : Linear {
-  const std::byte* weights = nullptr;
-  const float* scales = nullptr;       // [panels][scale_blocks][2 * lanes], or null.
-  const uint8_t* exponents = nullptr;  // MXFP4: [panels][depth / kMxBlock][2 * lanes]
-  const float* bias = nullptr;         // [panels][2 * lanes], or null.
+  std::byte* weights = nullptr;
+  float* scales = nullptr;       // [panels][scale_blocks][2 * lanes], or null.
+  uint8_t* exponents = nullptr;  // MXFP4: [panels][depth / kMxBlock][2 * lanes]
+  float* bias = nullptr;         // [panels][2 * lanes], or null.
+  // Null, or for each row of the product null or a second bias. Only in a copy for one product.
+  const float* const* row_biases = nullptr;
   int panels = 0;
   int depth = 0;  // `inputs`, padded.
   int group = 0;

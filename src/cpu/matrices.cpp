@@ -21,6 +21,10 @@ void* Matrices::take(size_t bytes) {
   return memory_.emplace_back(bytes, HostMemory::Pages::kSmall).data();
 }
 
+void Matrices::discard() {
+  for (HostMemory& memory : memory_) memory.discard();
+}
+
 Matrix Matrices::allocate(int rows, int cols, DType dtype) {
   const int stride = stride_for(cols, size_of(dtype));
   return {take(size_of(dtype) * stride * (rows + kSpareRows)), dtype, rows, cols, stride};

@@ -35,6 +35,7 @@ class Matrices {
   std::vector<float> read(const Matrix& matrix, int rows) const;
 
   size_t bytes() const { return bytes_; }
+  void discard();  // All become zeros, and take no memory until they are written.
 
  private:
   void* take(size_t bytes);

@@ -26,6 +26,7 @@ class PagedAttention {
 
   void allocate_cache(int pages);
   size_t cache_bytes() const { return cache_.size(); }
+  void discard_cache() { cache_.discard(); }
   CacheMemory memory(std::string format_name) const;
 
   // Both must stay valid through the step's operations.

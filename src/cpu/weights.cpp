@@ -61,26 +61,37 @@ bool keeps_codes(const LinearSource& source) {
   return source.quantization == Quantization::kFloat8 && source.weight.scaling != Scaling::kNone;
 }
 
-MatrixSource source_of(const float* values, int rows, int cols) {
-  return {
-      rows, cols,
-      [values, width = static_cast<size_t>(cols)](int first, int count, DType dtype, void* out) {
-        convert(values + first * width, DType::kFloat32, out, dtype, count * width);
-      }};
+// Calls pack(its index in PackedExpansion::keys and ::values, key, value) for each head.
+void for_each_head(const MatrixSource& weight, const LatentShape& shape, const auto& pack) {
+  const int head_rows = shape.plain + shape.value;
+  const size_t rank = shape.rank;
+  std::vector<float> head(head_rows * rank);
+  std::vector<float> key(rank * shape.plain);
+  for (int first = 0; first < weight.rows; first += head_rows) {
+    weight.read(first, head_rows, DType::kFloat32, head.data());
+    for (size_t i = 0; i < rank; ++i) {
+      for (int j = 0; j < shape.plain; ++j) key[i * shape.plain + j] = head[j * rank + i];
+    }
+    const std::span value = std::span(head).subspan(shape.plain * rank);
+    pack(first / head_rows, LinearSource{source_of(key, shape.rank, shape.plain)},
+         LinearSource{source_of({value.begin(), value.end()}, shape.value, shape.rank)});
+  }
+}
+
+int mx_blocks_of(const PackedLinear& weight) {
+  return weight.quantization == Quantization::kMxFloat4 ? weight.depth / kMxBlock : 0;
 }
 
 }  // namespace
 
-Weights::Weights(DType dtype, const Kernels& kernels) : dtype_(dtype), kernels_(kernels) {}
-
-std::byte* Weights::take(size_t bytes) {
+std::byte* Arena::take(size_t bytes) {
   bytes = round_up<size_t>(bytes, 64);
   if (bytes > unused_.size()) {
-    // Arenas double, since each leaves part of a huge page resident and unused.
-    constexpr size_t kFirstArenaBytes = size_t{64} << 20;
-    const HostMemory& arena =
-        arenas_.emplace_back(std::max({bytes, bytes_, kFirstArenaBytes}), HostMemory::Pages::kHuge);
-    unused_ = {arena.data(), arena.size()};
+    // Blocks double, since each leaves part of a huge page resident and unused.
+    constexpr size_t kFirstBlockBytes = size_t{64} << 20;
+    const HostMemory& block =
+        blocks_.emplace_back(std::max({bytes, bytes_, kFirstBlockBytes}), pages_);
+    unused_ = {block.data(), block.size()};
   }
   std::byte* taken = unused_.data();
   unused_ = unused_.subspan(bytes);
@@ -88,8 +99,15 @@ std::byte* Weights::take(size_t bytes) {
   return taken;
 }
 
+void Arena::discard() {
+  for (HostMemory& block : blocks_) block.discard();
+}
+
+Weights::Weights(DType dtype, const Kernels& kernels, HostMemory::Pages pages)
+    : dtype_(dtype), kernels_(kernels), matrices_(pages) {}
+
 const float* Weights::pack_floats(std::span<const float> values) {
-  auto* packed = reinterpret_cast<float*>(take(values.size_bytes()));
+  auto* packed = reinterpret_cast<float*>(floats_.take(values.size_bytes()));
   std::ranges::copy(values, packed);
   return packed;
 }
@@ -119,27 +137,25 @@ PackedLinear Weights::layout_of(const LinearSource& source) const {
 
 const PackedLinear& Weights::pack(const LinearSource& source, ThreadPool& pool) {
   PackedLinear packed = layout_of(source);
-  const int width = 2 * kernels_.lanes;
-  const size_t columns = static_cast<size_t>(packed.panels) * width;
+  const size_t columns = size_t{2} * packed.panels * kernels_.lanes;
+  const auto floats = [&](size_t count) {
+    return count > 0 ? reinterpret_cast<float*>(matrices_.take(sizeof(float) * count)) : nullptr;
+  };
+  packed.bias = floats(source.bias.empty() ? 0 : columns);
+  packed.scales = floats(columns * packed.scale_blocks);
+  packed.exponents = reinterpret_cast<uint8_t*>(matrices_.take(columns * mx_blocks_of(packed)));
+  packed.weights = matrices_.take(columns * packed.depth * packed.value_bits / 8);
+  fill(packed, source, pool);
+  return linears_.emplace_back(packed);
+}
 
-  if (!source.bias.empty()) {
-    auto* bias = reinterpret_cast<float*>(take(sizeof(float) * columns));
-    for (int row = 0; row < source.weight.rows; ++row) {
-      bias[place_of(packed, row, width)] = source.bias[row];
-    }
-    packed.bias = bias;
+void Weights::fill(const PackedLinear& packed, const LinearSource& source, ThreadPool& pool) const {
+  const int width = 2 * kernels_.lanes;
+  for (int row = 0; row < std::ssize(source.bias); ++row) {
+    if (source.gives_bias(row)) packed.bias[place_of(packed, row, width)] = source.bias[row];
   }
-  float* scales = nullptr;
-  if (packed.scale_blocks > 0) {
-    scales = reinterpret_cast<float*>(take(sizeof(float) * columns * packed.scale_blocks));
-  }
-  const int mx_blocks =
-      packed.quantization == Quantization::kMxFloat4 ? packed.depth / kMxBlock : 0;
-  auto* exponents = reinterpret_cast<uint8_t*>(take(columns * mx_blocks));
-  std::byte* weights = take(columns * packed.depth * packed.value_bits / 8);
-  packed.exponents = exponents;
-  packed.scales = scales;
-  packed.weights = weights;
+  const int mx_blocks = mx_blocks_of(packed);
+  float* scales = packed.scales;
 
   struct Buffers {
     std::vector<float> floats;
@@ -160,7 +176,7 @@ const PackedLinear& Weights::pack(const LinearSource& source, ThreadPool& pool) 
       source.weight.read_mx(first, rows, reinterpret_cast<uint8_t*>(dense),
                             buffers.exponents.data());
       for (int row = first; row < first + rows; ++row) {
-        uint8_t* to = exponents + place_of(packed, row, width, mx_blocks);
+        uint8_t* to = packed.exponents + place_of(packed, row, width, mx_blocks);
         for (int block = 0; block < mx_blocks; ++block) to[block * width] = *from++;
       }
     } else if (keeps_codes(source)) {
@@ -193,15 +209,17 @@ const PackedLinear& Weights::pack(const LinearSource& source, ThreadPool& pool) 
   pool.run(ceil_div(packed.outputs, task_rows), [&](int task, int thread) {
     const int rows = std::min(task_rows, packed.outputs - task * task_rows);
     for (int first = task * task_rows; first < source.weight.rows; first += packed.outputs) {
-      read(first, rows, buffers[thread]);
-      for (int row = 0; row < rows; row += part_width) {
-        const ptrdiff_t to = place_of(packed, first + row, width, packed.depth / packed.group);
-        place(&buffers[thread].dense[row * row_bytes], std::min(part_width, rows - row), row_bytes,
-              weights + to * group_bytes, width);
+      for (const Share run : source.given_among({first, rows})) {
+        read(run.first, run.count, buffers[thread]);
+        for (int row = run.first, count = 0; row < run.end(); row += count) {
+          count = std::min(part_width - row % packed.outputs % part_width, run.end() - row);
+          const ptrdiff_t to = place_of(packed, row, width, packed.depth / packed.group);
+          place(&buffers[thread].dense[(row - run.first) * row_bytes], count, row_bytes,
+                packed.weights + to * group_bytes, width);
+        }
       }
     }
   });
-  return linears_.emplace_back(packed);
 }
 
 const PackedExperts& Weights::pack_experts(std::span<const LinearSource> sources,
@@ -214,21 +232,29 @@ const PackedExperts& Weights::pack_experts(std::span<const LinearSource> sources
 
 const PackedExpansion& Weights::pack_expansion(const MatrixSource& weight, const LatentShape& shape,
                                                ThreadPool& pool) {
-  const int head_rows = shape.plain + shape.value;
-  const size_t rank = shape.rank;
-  std::vector<float> head(head_rows * rank);
-  std::vector<float> key(rank * shape.plain);
   PackedExpansion& packed = expansions_.emplace_back();
-  for (int first = 0; first < weight.rows; first += head_rows) {
-    weight.read(first, head_rows, DType::kFloat32, head.data());
-    for (size_t i = 0; i < rank; ++i) {
-      for (int j = 0; j < shape.plain; ++j) key[i * shape.plain + j] = head[j * rank + i];
-    }
-    packed.keys.push_back(&pack({source_of(key.data(), shape.rank, shape.plain)}, pool));
-    packed.values.push_back(
-        &pack({source_of(&head[shape.plain * rank], shape.value, shape.rank)}, pool));
-  }
+  for_each_head(weight, shape, [&](int, const LinearSource& key, const LinearSource& value) {
+    packed.keys.push_back(&pack(key, pool));
+    packed.values.push_back(&pack(value, pool));
+  });
   return packed;
+}
+
+void Weights::repack(const Linear& linear, std::span<const LinearSource> sources,
+                     ThreadPool& pool) const {
+  const auto experts = std::ranges::find(experts_, &linear, [](const Linear& it) { return &it; });
+  if (experts == experts_.end()) {
+    return fill(static_cast<const PackedLinear&>(linear), sources.front(), pool);
+  }
+  for (size_t i = 0; i < sources.size(); ++i) fill(*experts->experts[i], sources[i], pool);
+}
+
+void Weights::repack(const PackedExpansion& packed, const MatrixSource& weight,
+                     const LatentShape& shape, ThreadPool& pool) const {
+  for_each_head(weight, shape, [&](int head, const LinearSource& key, const LinearSource& value) {
+    fill(*packed.keys[head], key, pool);
+    fill(*packed.values[head], value, pool);
+  });
 }
 
 void Weights::add_row(const PackedLinear& weight, int row, float* out) const {

@@ -21,10 +21,26 @@ struct PackedExpansion : Expansion {
   std::vector<const PackedLinear*> values;  // [value, rank]
 };
 
-// A model's weights in the kernels' layout, one after another on huge pages.
+// Zeroed memory, handed out piece after piece and freed as a whole.
+class Arena {
+ public:
+  explicit Arena(HostMemory::Pages pages) : pages_(pages) {}
+
+  std::byte* take(size_t bytes);
+  void discard();  // As in HostMemory.
+  size_t bytes() const { return bytes_; }
+
+ private:
+  HostMemory::Pages pages_;
+  std::vector<HostMemory> blocks_;
+  std::span<std::byte> unused_;  // Of the last block.
+  size_t bytes_ = 0;
+};
+
+// Weights in the kernels' layout.
 class Weights {
  public:
-  Weights(DType dtype, const Kernels& kernels);
+  Weights(DType dtype, const Kernels& kernels, HostMemory::Pages pages = HostMemory::Pages::kHuge);
 
   const PackedLinear& pack(const LinearSource& source, ThreadPool& pool);
   const PackedExperts& pack_experts(std::span<const LinearSource> sources, ThreadPool& pool);
@@ -32,23 +48,28 @@ class Weights {
                                         ThreadPool& pool);
   const float* pack_floats(std::span<const float> values);
 
+  // As in Backend.
+  void repack(const Linear& linear, std::span<const LinearSource> sources, ThreadPool& pool) const;
+  void repack(const PackedExpansion& packed, const MatrixSource& weight, const LatentShape& shape,
+              ThreadPool& pool) const;
+  void discard() { matrices_.discard(); }
+
   // Adds a row of a weight that is not gated to `out`. So a tied embedding is stored once.
   void add_row(const PackedLinear& weight, int row, float* out) const;
 
-  size_t bytes() const { return bytes_; }
+  size_t bytes() const { return matrices_.bytes() + floats_.bytes(); }
 
  private:
-  std::byte* take(size_t bytes);
   PackedLinear layout_of(const LinearSource& source) const;
+  void fill(const PackedLinear& packed, const LinearSource& source, ThreadPool& pool) const;
 
   DType dtype_;
   const Kernels& kernels_;
   std::deque<PackedLinear> linears_;
   std::deque<PackedExperts> experts_;
   std::deque<PackedExpansion> expansions_;
-  std::vector<HostMemory> arenas_;
-  std::span<std::byte> unused_;  // Of the last arena.
-  size_t bytes_ = 0;
+  Arena matrices_;
+  Arena floats_{HostMemory::Pages::kSmall};
 };
 
 }  // namespace warploom::cpu

@@ -28,11 +28,12 @@ size_t PagedAttention::scratch_bytes(const BackendOptions& options) {
          PagedLayer::arrivals_bytes(kMaxParts, options.query_heads);
 }
 
-PagedAttention::PagedAttention(Stream& stream, const BackendOptions& options, int pages)
+PagedAttention::PagedAttention(Stream& stream, const BackendOptions& options, int pages,
+                               Region& region)
     : options_(options),
       shape_(PagedLayer::shape_of(options.query_heads, options.cache, options.cache_dtype())),
       layer_bytes_(pages * shape_.page_bytes),
-      cache_(allocate_device(options.cache.layers * layer_bytes_)) {
+      cache_(region.allocate(options.cache.layers * layer_bytes_)) {
   const int heads = options.query_heads;
   parts_ = allocate_device(PagedLayer::parts_bytes(kMaxParts, heads, options.cache.head_dim));
   arrivals_ = allocate_device(PagedLayer::arrivals_bytes(kMaxParts, heads));
@@ -41,10 +42,8 @@ PagedAttention::PagedAttention(Stream& stream, const BackendOptions& options, in
 
 CacheMemory PagedAttention::memory() const {
   const int heads = options_.cache.kv_heads;
-  return {cache_.get(),
-          layer_bytes_,
-          shape_.page_bytes,
-          {"Hopper", 2, heads, shape_.page_bytes / 2 / heads}};
+  return {
+      cache_, layer_bytes_, shape_.page_bytes, {"Hopper", 2, heads, shape_.page_bytes / 2 / heads}};
 }
 
 void PagedAttention::launch(Stream& stream, const DeviceStep* step, GraphShape graph,
@@ -52,7 +51,7 @@ void PagedAttention::launch(Stream& stream, const DeviceStep* step, GraphShape g
   const PagedLayer layer{shape_,
                          options_.cache.head_dim,
                          options_.cache_dtype(),
-                         cache_.get() + layer_bytes_ * call.layer.layer,
+                         cache_ + layer_bytes_ * call.layer.layer,
                          parts_.get(),
                          arrivals_.get()};
   layer.launch(stream, step, graph, call);

@@ -3,6 +3,7 @@
 
 #include "backend/backend.h"
 #include "cuda/attention_plan.h"
+#include "cuda/region.h"
 #include "cuda/stream.h"
 
 namespace warploom::cuda {
@@ -40,7 +41,7 @@ class PagedAttention {
   // What it takes besides the cache.
   static size_t scratch_bytes(const BackendOptions& options);
 
-  PagedAttention(Stream& stream, const BackendOptions& options, int pages);
+  PagedAttention(Stream& stream, const BackendOptions& options, int pages, Region& region);
 
   const AttentionShape& shape() const { return shape_; }
   CacheMemory memory() const;
@@ -51,7 +52,7 @@ class PagedAttention {
   BackendOptions options_;
   AttentionShape shape_;
   size_t layer_bytes_;
-  DeviceMemory cache_;
+  std::byte* cache_;  // In the region.
   DeviceMemory parts_;
   DeviceMemory arrivals_;
 };

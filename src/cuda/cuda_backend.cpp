@@ -60,7 +60,9 @@ class CudaBackend final : public Backend {
       : gpu_(Gpu::use(options.gpu)),
         options_(options),
         at_start_(gpu_.memory()),
-        loader_(std::make_unique<WeightLoader>(options.dtype, options.threads, memory_)),
+        fixed_(options.gpu),
+        weights_(options.gpu, options.can_release),
+        cache_(options.gpu, options.can_release),
         steps_(options.limits, options.vocabulary),
         passed_(stream_, options) {
     const size_t slots = options.limits.slots;
@@ -97,23 +99,23 @@ class CudaBackend final : public Backend {
     if (source.adds && options_.peers.tensor.size() > 1 && partial_.data == nullptr) {
       partial_ = allocate(Rows::kTokens, source.weight.rows, Role::kHidden);
     }
-    return linears_.emplace_back(loader_->load(source));
+    return linears_.emplace_back(loader().load(source));
   }
 
   const Linear& pack_experts(std::span<const LinearSource> experts) override {
     gpu_.bind();
-    experts_->expect(linears_.emplace_back(loader_->load_experts(experts)));
+    experts_->expect(linears_.emplace_back(loader().load_experts(experts)));
     return linears_.back();
   }
 
   const Expansion& pack_expansion(const MatrixSource& weight) override {
     gpu_.bind();
-    return expansions_.emplace_back(load_expansion(*loader_, weight));
+    return expansions_.emplace_back(load_expansion(loader(), weight));
   }
 
   const float* pack_floats(std::span<const float> values) override {
     gpu_.bind();
-    return loader_->load_floats(values);
+    return loader().load_floats(values);
   }
 
   Matrix allocate(Rows rows, int cols, Role role) override {
@@ -166,9 +168,9 @@ class CudaBackend final : public Backend {
     gpu_.kernel("reset_slots");  // No graph loads these two.
     gpu_.kernel("sample");
     if (options_.cache.latent) {
-      latents_ = std::make_unique<PagedLatents>(stream_, options_, pages);
+      latents_ = std::make_unique<PagedLatents>(stream_, options_, pages, cache_);
     } else {
-      attention_ = std::make_unique<PagedAttention>(stream_, options_, pages);
+      attention_ = std::make_unique<PagedAttention>(stream_, options_, pages, cache_);
     }
     capture_graphs([&] {
       forward();
@@ -227,6 +229,37 @@ class CudaBackend final : public Backend {
   }
 
   ExpertLoad expert_load() const override { return experts_ ? experts_->load() : ExpertLoad{}; }
+
+  void release(MemoryTag tag, bool keeps_contents) override {
+    gpu_.bind();
+    loader_.reset();
+    (tag == MemoryTag::kWeights ? weights_ : cache_).pause(keeps_contents);
+  }
+
+  void restore(MemoryTag tag) override {
+    (tag == MemoryTag::kWeights ? weights_ : cache_).resume();
+  }
+
+  void repack(const Linear& linear, std::span<const LinearSource> sources) override {
+    gpu_.bind();
+    loader().reload(sources, packed(linear));
+  }
+
+  void repack_expansion(const Expansion& expansion, const MatrixSource& weight) override {
+    gpu_.bind();
+    reload_expansion(loader(), weight, static_cast<const PackedExpansion&>(expansion));
+  }
+
+  void repack_floats(const float* packed, std::span<const float> values) override {
+    gpu_.bind();
+    loader().reload_floats(packed, values);
+  }
+
+  void adapt(AdapterId /*adapter*/, const Linear& /*linear*/, const LowRank& /*change*/) override {
+    throw InputError("the GPU does not run LoRA adapters; merge the adapter, or pass --device cpu");
+  }
+
+  void drop_adapter(AdapterId /*adapter*/) override {}
 
   void embed(const Linear& tokens, const Linear* positions, const Matrix& out) override {
     stream_.launch(typed("embed"), {graph_.rows, threads_for_row(out)},
@@ -370,10 +403,17 @@ class CudaBackend final : public Backend {
     steps_.end(stream_);
   }
 
+  WeightLoader& loader() {
+    if (!loader_) loader_.emplace(options_.dtype, options_.threads, weights_, fixed_);
+    return *loader_;
+  }
+
+  // Zeros again after the cache was released, unless another rank may have to reach it.
   template <typename T>
   T* zeroed(size_t count) {
     gpu_.bind();
-    std::byte* memory = memory_.emplace_back(allocate_device(count * sizeof(T))).get();
+    Region& region = options_.peers.is_alone() ? cache_ : fixed_;
+    std::byte* memory = region.allocate(count * sizeof(T));
     stream_.clear(memory, count * sizeof(T));
     return reinterpret_cast<T*>(memory);
   }
@@ -401,8 +441,10 @@ class CudaBackend final : public Backend {
   BackendOptions options_;
   Gpu::Memory at_start_;
   Stream stream_;
-  std::vector<DeviceMemory> memory_;
-  std::unique_ptr<WeightLoader> loader_;  // Until `start`.
+  Region fixed_;
+  Region weights_;
+  Region cache_;
+  std::optional<WeightLoader> loader_;  // Dropped by `start` and `release`.
   std::deque<PackedLinear> linears_;
   std::deque<PackedExpansion> expansions_;
   std::map<const void*, Codes> codes_;  // By the data of their matrix.
@@ -438,6 +480,18 @@ std::optional<std::string> cuda_unavailable(int gpu) {
 void check_cuda_link(int gpu, int other) {
   const cuda::Gpu& there = cuda::Gpu::use(other);
   cuda::Gpu::use(gpu).reach(there);
+}
+
+void wait_for_gpu(int gpu) {
+  const cuda::ContextScope context(gpu);
+  cuda::check(cuda::driver().cuCtxSynchronize());
+}
+
+void copy_from_gpu(int gpu, const std::byte* from, std::span<std::byte> to) {
+  const cuda::ContextScope context(gpu);
+  cuda::Stream stream(nullptr);
+  stream.download(to.data(), from, to.size());
+  stream.synchronize();
 }
 
 std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& options) {

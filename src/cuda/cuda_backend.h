@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "backend/backend.h"
@@ -14,6 +15,10 @@ std::optional<std::string> cuda_unavailable(int gpu = 0);
 
 // Throws InputError unless kernels on one GPU can use the other's memory.
 void check_cuda_link(int gpu, int other);
+
+// For tensors that another library of this process has put on a GPU.
+void wait_for_gpu(int gpu);
+void copy_from_gpu(int gpu, const std::byte* from, std::span<std::byte> to);
 
 // Runs in float16 or bfloat16, with heads of 64 or 128.
 std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& options);

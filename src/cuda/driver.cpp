@@ -48,6 +48,20 @@ void check(CUresult result, std::source_location where) {
               std::filesystem::path(where.file_name()).filename().string(), where.line());
 }
 
+ContextScope::ContextScope(int gpu) {
+  CUdevice device = 0;
+  CUcontext context = nullptr;
+  check(driver().cuInit(0));
+  check(driver().cuDeviceGet(&device, gpu));
+  check(driver().cuDevicePrimaryCtxRetain(&context, device));  // For the life of the process.
+  check(driver().cuCtxPushCurrent(context));
+}
+
+ContextScope::~ContextScope() {
+  CUcontext context = nullptr;
+  driver().cuCtxPopCurrent(&context);
+}
+
 Event make_event() {
   CUevent event = nullptr;
   check(driver().cuEventCreate(&event, CU_EVENT_DISABLE_TIMING | CU_EVENT_BLOCKING_SYNC));
@@ -57,12 +71,7 @@ Event make_event() {
 DeviceMemory allocate_device(size_t bytes) {
   CUdeviceptr address = 0;
   const CUresult result = driver().cuMemAlloc(&address, bytes);
-  if (result == CUDA_ERROR_OUT_OF_MEMORY) {
-    throw InputError(
-        "the GPU has no room for another {:.1f} MB; free some of its memory, or lower "
-        "--max-num-batched-tokens, --max-num-seqs or --kv-cache-tokens",
-        static_cast<double>(bytes) / 1e6);
-  }
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) refuse_allocation(bytes);
   check(result);
   return DeviceMemory(reinterpret_cast<std::byte*>(address));  // NOLINT(performance-no-int-to-ptr)
 }
@@ -71,6 +80,13 @@ PinnedMemory allocate_pinned(size_t bytes) {
   void* memory = nullptr;
   check(driver().cuMemAllocHost(&memory, bytes));
   return PinnedMemory(static_cast<std::byte*>(memory));
+}
+
+void refuse_allocation(size_t bytes) {
+  throw InputError(
+      "the GPU has no room for another {:.1f} MB; free some of its memory, or lower "
+      "--max-num-batched-tokens, --max-num-seqs or --kv-cache-tokens",
+      static_cast<double>(bytes) / 1e6);
 }
 
 }  // namespace warploom::cuda

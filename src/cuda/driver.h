@@ -9,51 +9,63 @@
 
 namespace warploom::cuda {
 
-#define WARPLOOM_DRIVER_CALLS(X) \
-  X(cuCtxEnablePeerAccess)       \
-  X(cuCtxSetCurrent)             \
-  X(cuDeviceGet)                 \
-  X(cuDeviceGetAttribute)        \
-  X(cuDeviceGetCount)            \
-  X(cuDeviceGetName)             \
-  X(cuDevicePrimaryCtxRetain)    \
-  X(cuDriverGetVersion)          \
-  X(cuEventCreate)               \
-  X(cuEventDestroy)              \
-  X(cuEventElapsedTime)          \
-  X(cuEventRecord)               \
-  X(cuEventSynchronize)          \
-  X(cuFuncGetAttribute)          \
-  X(cuFuncGetName)               \
-  X(cuFuncSetAttribute)          \
-  X(cuGetErrorString)            \
-  X(cuGraphDestroy)              \
-  X(cuGraphExecDestroy)          \
-  X(cuGraphInstantiateWithFlags) \
-  X(cuGraphLaunch)               \
-  X(cuGraphUpload)               \
-  X(cuInit)                      \
-  X(cuIpcCloseMemHandle)         \
-  X(cuIpcGetMemHandle)           \
-  X(cuIpcOpenMemHandle)          \
-  X(cuLaunchKernelEx)            \
-  X(cuMemAlloc)                  \
-  X(cuMemAllocHost)              \
-  X(cuMemFree)                   \
-  X(cuMemFreeHost)               \
-  X(cuMemGetInfo)                \
-  X(cuMemcpy2DAsync)             \
-  X(cuMemcpyHtoDAsync)           \
-  X(cuMemsetD8Async)             \
-  X(cuModuleEnumerateFunctions)  \
-  X(cuModuleGetFunctionCount)    \
-  X(cuModuleGetFunction)         \
-  X(cuModuleLoadData)            \
-  X(cuStreamBeginCapture)        \
-  X(cuStreamCreate)              \
-  X(cuStreamDestroy)             \
-  X(cuStreamEndCapture)          \
-  X(cuStreamSynchronize)         \
+#define WARPLOOM_DRIVER_CALLS(X)   \
+  X(cuCtxEnablePeerAccess)         \
+  X(cuCtxPopCurrent)               \
+  X(cuCtxPushCurrent)              \
+  X(cuCtxSetCurrent)               \
+  X(cuCtxSynchronize)              \
+  X(cuDeviceGet)                   \
+  X(cuDeviceGetAttribute)          \
+  X(cuDeviceGetCount)              \
+  X(cuDeviceGetName)               \
+  X(cuDevicePrimaryCtxRetain)      \
+  X(cuDriverGetVersion)            \
+  X(cuEventCreate)                 \
+  X(cuEventDestroy)                \
+  X(cuEventElapsedTime)            \
+  X(cuEventRecord)                 \
+  X(cuEventSynchronize)            \
+  X(cuFuncGetAttribute)            \
+  X(cuFuncGetName)                 \
+  X(cuFuncSetAttribute)            \
+  X(cuGetErrorString)              \
+  X(cuGraphDestroy)                \
+  X(cuGraphExecDestroy)            \
+  X(cuGraphInstantiateWithFlags)   \
+  X(cuGraphLaunch)                 \
+  X(cuGraphUpload)                 \
+  X(cuInit)                        \
+  X(cuIpcCloseMemHandle)           \
+  X(cuIpcGetMemHandle)             \
+  X(cuIpcOpenMemHandle)            \
+  X(cuLaunchKernelEx)              \
+  X(cuMemAddressFree)              \
+  X(cuMemAddressReserve)           \
+  X(cuMemAlloc)                    \
+  X(cuMemAllocHost)                \
+  X(cuMemCreate)                   \
+  X(cuMemFree)                     \
+  X(cuMemFreeHost)                 \
+  X(cuMemGetAllocationGranularity) \
+  X(cuMemGetInfo)                  \
+  X(cuMemMap)                      \
+  X(cuMemRelease)                  \
+  X(cuMemSetAccess)                \
+  X(cuMemUnmap)                    \
+  X(cuMemcpy2DAsync)               \
+  X(cuMemcpyDtoHAsync)             \
+  X(cuMemcpyHtoDAsync)             \
+  X(cuMemsetD8Async)               \
+  X(cuModuleEnumerateFunctions)    \
+  X(cuModuleGetFunction)           \
+  X(cuModuleGetFunctionCount)      \
+  X(cuModuleLoadData)              \
+  X(cuStreamBeginCapture)          \
+  X(cuStreamCreate)                \
+  X(cuStreamDestroy)               \
+  X(cuStreamEndCapture)            \
+  X(cuStreamSynchronize)           \
   X(cuTensorMapEncodeTiled)
 
 struct Driver {
@@ -89,8 +101,18 @@ using Graph = std::unique_ptr<CUgraphExec_st, Release>;
 using DeviceMemory = std::unique_ptr<std::byte, FreeDevice>;
 using PinnedMemory = std::unique_ptr<std::byte, FreePinned>;  // Kernels can address it too.
 
+// Makes a GPU's primary context current while it lives, whatever the card and the thread.
+class ContextScope {
+ public:
+  explicit ContextScope(int gpu);
+  ContextScope(const ContextScope&) = delete;
+  ContextScope& operator=(const ContextScope&) = delete;
+  ~ContextScope();
+};
+
 Event make_event();                          // Waiting for it sleeps.
 DeviceMemory allocate_device(size_t bytes);  // Throws InputError when the GPU is full.
 PinnedMemory allocate_pinned(size_t bytes);
+[[noreturn]] void refuse_allocation(size_t bytes);  // As allocate_device does.
 
 }  // namespace warploom::cuda

@@ -107,6 +107,17 @@ PackedExpansion load_expansion(WeightLoader& loader, const MatrixSource& weight)
           loader.load({heads_transposed(keys)})};
 }
 
+void reload_expansion(WeightLoader& loader, const MatrixSource& weight,
+                      const PackedExpansion& packed) {
+  const auto reload = [&](const LinearSource& source, const PackedLinear& place) {
+    loader.reload({&source, 1}, place);
+  };
+  const MatrixSource keys = half_of(weight, 0);
+  reload({keys}, packed.keys);
+  reload({half_of(weight, 1)}, packed.values);
+  reload({heads_transposed(keys)}, packed.transposed_keys);
+}
+
 size_t LatentDecode::scratch_bytes(int heads, int parts) {
   return kCounterBytes +
          sizeof(float) * (running_floats() + size_t{1} * parts * heads * part_floats(kLatentRank));
@@ -158,10 +169,10 @@ int PagedLatents::layer_launches(const BackendOptions& options) {
   return 7 + 3 * ceil_div(options.query_heads, kPassHeads);
 }
 
-PagedLatents::PagedLatents(Stream& stream, const BackendOptions& options, int pages)
+PagedLatents::PagedLatents(Stream& stream, const BackendOptions& options, int pages, Region& region)
     : options_(options),
       pages_(pages),
-      cache_(allocate_device(size_t{kLatentPageBytes} * pages * options.cache.layers)),
+      cache_(region.allocate(size_t{kLatentPageBytes} * pages * options.cache.layers)),
       scratch_(allocate_device(scratch_bytes(options))) {
   const Scratch scratch(options);
   stream.clear(scratch_.get(), scratch.total());
@@ -203,11 +214,11 @@ void PagedLatents::launch(Stream& stream, const DeviceStep* step, GraphShape gra
 
 CacheMemory PagedLatents::memory() const {
   constexpr size_t kBytes = kLatentPageBytes;
-  return {cache_.get(), kBytes * pages_, kBytes, {"Hopper", 1, 1, kBytes}};
+  return {cache_, kBytes * pages_, kBytes, {"Hopper", 1, 1, kBytes}};
 }
 
 std::byte* PagedLatents::cache_of(const LatentAttention& layer) const {
-  return cache_.get() + size_t{kLatentPageBytes} * pages_ * layer.layer;
+  return cache_ + size_t{kLatentPageBytes} * pages_ * layer.layer;
 }
 
 std::string PagedLatents::typed(std::string_view kernel) const {

@@ -15,6 +15,8 @@ struct PackedExpansion : Expansion {
 
 // `weight` is as in Backend::pack_expansion.
 PackedExpansion load_expansion(WeightLoader& loader, const MatrixSource& weight);
+void reload_expansion(WeightLoader& loader, const MatrixSource& weight,
+                      const PackedExpansion& packed);
 
 // The absorbed form's attention, from queries over latents to weighted latents.
 struct LatentDecode {
@@ -48,7 +50,7 @@ class PagedLatents {
   static size_t scratch_bytes(const BackendOptions& options);
   static int layer_launches(const BackendOptions& options);
 
-  PagedLatents(Stream& stream, const BackendOptions& options, int pages);
+  PagedLatents(Stream& stream, const BackendOptions& options, int pages, Region& region);
 
   static AttentionShape shape(int heads, const StepLimits& limits);
   CacheMemory memory() const;
@@ -63,7 +65,7 @@ class PagedLatents {
 
   BackendOptions options_;
   int pages_;
-  DeviceMemory cache_;
+  std::byte* cache_;  // In the region.
   DeviceMemory scratch_;
   Matrix absorbed_;  // Each head's query over latents, and then its weighted latents.
   Matrix context_;

@@ -15,6 +15,12 @@ std::optional<std::string> cuda_unavailable(int /*gpu*/) { return kReason; }
 
 void check_cuda_link(int /*gpu*/, int /*other*/) { throw InputError("{}", kReason); }
 
+void wait_for_gpu(int /*gpu*/) { throw InputError("{}", kReason); }
+
+void copy_from_gpu(int /*gpu*/, const std::byte* /*from*/, std::span<std::byte> /*to*/) {
+  throw InputError("{}", kReason);
+}
+
 std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& /*options*/) {
   throw InputError("{}", kReason);
 }

@@ -37,6 +37,10 @@ void Stream::upload(void* device, const void* host, size_t bytes) {
   check(driver().cuMemcpyHtoDAsync(address_of(device), host, bytes, stream_));
 }
 
+void Stream::download(void* host, const void* device, size_t bytes) {
+  check(driver().cuMemcpyDtoHAsync(host, address_of(device), bytes, stream_));
+}
+
 void Stream::copy(const StridedCopy& runs) {
   const CUDA_MEMCPY2D copy{.srcMemoryType = CU_MEMORYTYPE_UNIFIED,
                            .srcDevice = address_of(runs.from),

@@ -29,6 +29,7 @@ class Stream {
   }
 
   void upload(void* device, const void* host, size_t bytes);
+  void download(void* host, const void* device, size_t bytes);
   void copy(const StridedCopy& runs);
   void fill(void* device, uint8_t byte, size_t bytes);
   void clear(void* device, size_t bytes) { fill(device, 0, bytes); }

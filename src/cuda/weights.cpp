@@ -12,6 +12,7 @@ namespace {
 
 constexpr size_t kBufferBytes = 2 << 20;
 constexpr int kMaxThreads = 16;
+constexpr int kMaxPieceRows = kBufferBytes / 2 / sizeof(float);
 constexpr int kMaxInputs = kBufferBytes / 2 / (2 * kGateRows);
 constexpr int kMaxMxInputs = kMaxInputs / 2;
 
@@ -50,35 +51,55 @@ int rows_apart(const PackedLinear& packed) {
   return packed.experts > 0 ? packed.expert_rows : packed.weight_rows;
 }
 
-// value_of(source, its row) for each packed row, and the zeros that a last tile reads.
-template <typename ValueOf>
-std::vector<float> for_each_row(std::span<const LinearSource> sources, const PackedLinear& packed,
-                                ValueOf value_of) {
-  std::vector<float> values(packed.stacked_rows() + kGemmMaxCols);
-  float* next = values.data();
-  for (const LinearSource& source : sources) {
-    for (int row = 0; row < packed.weight_rows; ++row) {
-      next[row] = value_of(source, source_row(source, row));
-    }
-    next += rows_apart(packed);
-  }
-  return values;
+// The other way.
+int packed_row(const LinearSource& source, int row) {
+  if (!source.gated) return row;
+  const int outputs = source.weight.rows / 2;
+  const int output = row % outputs;
+  return (output / kGateRows * 2 + row / outputs) * kGateRows + output % kGateRows;
 }
 
-std::vector<RunScales> run_scales(std::span<const LinearSource> sources,
-                                  const PackedLinear& packed) {
-  std::vector<RunScales> scales;
+// A float for each packed row, and the zeros that a last tile reads.
+size_t row_floats(const PackedLinear& packed) { return packed.stacked_rows() + kGemmMaxCols; }
+
+// edit(source, its row, that row's float)
+template <typename Edit>
+void for_each_row(std::span<const LinearSource> sources, const PackedLinear& packed, float* values,
+                  Edit edit) {
+  for (const LinearSource& source : sources) {
+    for (int row = 0; row < packed.weight_rows; ++row) {
+      edit(source, source_row(source, row), values[row]);
+    }
+    values += rows_apart(packed);
+  }
+}
+
+size_t run_scale_floats(size_t sources, const PackedLinear& packed) {
+  return sources * ceil_div(packed.inputs, kFloat8Block) *
+         ceil_div(rows_apart(packed), kScaleRunRows) * kRunScalesFloats;
+}
+
+void write_run_scales(std::span<const LinearSource> sources, const PackedLinear& packed,
+                      float* values) {
   for (int chunk = 0; chunk < ceil_div(packed.inputs, kFloat8Block); ++chunk) {
     for (const LinearSource& source : sources) {
-      const auto scale = [&](int row) {
-        return row < packed.weight_rows ? source.weight.scale(source_row(source, row), chunk) : 0;
+      const auto write = [&](int row, float& value) {
+        if (row < packed.weight_rows && source.gives_row(source_row(source, row))) {
+          value = source.weight.scale(source_row(source, row), chunk);
+        }
       };
       for (int row = 0; row < rows_apart(packed); row += kScaleRunRows) {
-        scales.push_back({{scale(row), scale(source.gated ? row + kGateRows : row)}});
+        write(row, values[0]);
+        write(source.gated ? row + kGateRows : row, values[1]);
+        values += kRunScalesFloats;
       }
     }
   }
-  return scales;
+}
+
+// If so, that happens on the GPU, from 16 bits.
+bool needs_quantizing(const LinearSource& source, const PackedLinear& packed) {
+  return packed.dtype == DType::kFloat8 && source.weight.scaling != packed.scaling;
 }
 
 void read_padded(const MatrixSource& weight, int first, int rows, DType dtype, size_t stride_bytes,
@@ -124,9 +145,10 @@ void read_mx_runs(const LinearSource& source, int first_run, std::span<MxTile> t
 
 }  // namespace
 
-WeightLoader::WeightLoader(DType dtype, int threads, std::vector<DeviceMemory>& memory)
+WeightLoader::WeightLoader(DType dtype, int threads, Region& matrices, Region& floats)
     : dtype_(dtype),
-      memory_(memory),
+      matrices_(matrices),
+      floats_(floats),
       pool_(std::min(threads, kMaxThreads)),
       lanes_(pool_.threads()) {}
 
@@ -147,10 +169,14 @@ PackedLinear WeightLoader::load_experts(std::span<const LinearSource> sources) {
 }
 
 float* WeightLoader::load_floats(std::span<const float> values) {
-  std::byte* memory = allocate(values.size_bytes(), false);
-  lanes_[0].stream.upload(memory, values.data(), values.size_bytes());
+  auto* place = reinterpret_cast<float*>(floats_.allocate(values.size_bytes()));
+  reload_floats(place, values);
+  return place;
+}
+
+void WeightLoader::reload_floats(const float* place, std::span<const float> values) {
+  lanes_[0].stream.upload(const_cast<float*>(place), values.data(), values.size_bytes());
   lanes_[0].stream.synchronize();
-  return reinterpret_cast<float*>(memory);
 }
 
 PackedLinear WeightLoader::describe(const LinearSource& source) const {
@@ -170,17 +196,22 @@ PackedLinear WeightLoader::describe(const LinearSource& source) const {
 
 void WeightLoader::fill(std::span<const LinearSource> sources, PackedLinear& packed) {
   if (packed.scaling == Scaling::kBlocks) {
-    const std::vector<RunScales> scales = run_scales(sources, packed);
-    packed.scales = load_floats({scales.front().of_group, scales.size() * kRunScalesFloats});
+    edit_floats(packed.scales, run_scale_floats(sources.size(), packed),
+                [&](float* scales) { write_run_scales(sources, packed, scales); });
   } else if (packed.scaling == Scaling::kRows) {
-    packed.scales = load_floats(for_each_row(sources, packed, [](const auto& source, int row) {
-      const MatrixSource& weight = source.weight;
-      return weight.scaling == Scaling::kRows ? weight.scale(row, 0) : 0;  // Or `load_rows` does.
-    }));
+    edit_floats(packed.scales, row_floats(packed), [&](float* scales) {
+      for_each_row(sources, packed, scales, [&](const LinearSource& source, int row, float& scale) {
+        if (!source.gives_row(row) || needs_quantizing(source, packed)) return;
+        scale = source.weight.scale(row, 0);
+      });
+    });
   }
-  if (!sources.front().bias.empty()) {
-    packed.bias = load_floats(for_each_row(
-        sources, packed, [](const auto& source, int row) { return source.bias[row]; }));
+  if (std::ranges::any_of(sources, [](const auto& source) { return !source.bias.empty(); })) {
+    edit_floats(packed.bias, row_floats(packed), [&](float* biases) {
+      for_each_row(sources, packed, biases, [](const LinearSource& source, int row, float& bias) {
+        if (!source.bias.empty() && source.gives_bias(row)) bias = source.bias[row];
+      });
+    });
   }
   if (packed.quantization == Quantization::kMxFloat4) {
     load_mx(sources, packed);
@@ -189,49 +220,86 @@ void WeightLoader::fill(std::span<const LinearSource> sources, PackedLinear& pac
   }
 }
 
-// A 16-bit weight that is to be held in FP8 is quantized on the GPU, a buffer at a time.
+// New floats begin as zeros.
+void WeightLoader::edit_floats(float*& place, size_t count,
+                               const std::function<void(float*)>& edit) {
+  std::vector<float> values(count);
+  if (place == nullptr) {
+    place = reinterpret_cast<float*>(floats_.allocate(sizeof(float) * count));
+  } else {
+    lanes_[0].stream.download(values.data(), place, sizeof(float) * count);
+    lanes_[0].stream.synchronize();
+  }
+  edit(values.data());
+  reload_floats(place, values);
+}
+
 void WeightLoader::load_rows(std::span<const LinearSource> sources, PackedLinear& packed) {
-  const bool quantize =
-      packed.dtype == DType::kFloat8 && sources.front().weight.scaling == Scaling::kNone;
-  const DType dtype = quantize ? dtype_ : packed.dtype;
-  const size_t row_bytes = packed.stride * size_of(dtype);
-  const size_t packed_row_bytes = packed.stride * size_of(packed.dtype);
-  const int halves = halves_of(sources.front());
-  const int most_rows = static_cast<int>(kBufferBytes / halves / row_bytes) / kGateRows * kGateRows;
-  const int pieces = ceil_div(packed.outputs, most_rows);
-  packed.weight =
-      allocate(packed_row_bytes * packed.stacked_rows(), rows_apart(packed) > packed.weight_rows);
-
-  pool_.run(pieces * static_cast<int>(sources.size()), [&](int index, int thread) {
-    Lane& lane = lane_of(thread);
-    if (quantize && !lane.unquantized) lane.unquantized = allocate_device(kBufferBytes);
-    const LinearSource& source = sources[index / pieces];
-    const int first = index % pieces * most_rows;  // In each half.
-    const int rows = std::min(most_rows, packed.outputs - first);
-    const int first_packed = index / pieces * rows_apart(packed) + halves * first;
-    std::byte* place = packed.weight + first_packed * packed_row_bytes;
-
-    const int run_rows = source.gated ? kGateRows : rows;
-    const size_t run_bytes = run_rows * row_bytes;
-    for (int half = 0; half < halves; ++half) {
-      std::byte* buffer = lane.buffer.get() + half * (rows * row_bytes);
-      read_padded(source.weight, half * packed.outputs + first, rows, dtype, row_bytes, buffer);
-      lane.stream.copy({(quantize ? lane.unquantized.get() : place) + half * run_bytes,
-                        halves * run_bytes, buffer, run_bytes, run_bytes,
-                        static_cast<size_t>(rows / run_rows)});
+  if (packed.weight == nullptr) {
+    const size_t bytes = packed.stride * size_of(packed.dtype) * packed.stacked_rows();
+    packed.weight = matrices_.allocate(bytes);
+    if (rows_apart(packed) > packed.weight_rows) {
+      lanes_[0].stream.clear(packed.weight, bytes);
+      lanes_[0].stream.synchronize();
     }
-    if (quantize) {
-      launch_quantize(
-          lane.stream, nullptr, halves * rows,
-          {lane.unquantized.get(),
-           dtype,
-           halves * rows,
-           packed.stride,
-           packed.stride,
-           {Quantization::kFloat8, Scaling::kRows, place, packed.scales + first_packed}});
+  }
+  // A piece fits a buffer, and lies in one half of one source.
+  std::vector<std::pair<int, Share>> pieces;
+  for (int index = 0; index < std::ssize(sources); ++index) {
+    const LinearSource& source = sources[index];
+    const size_t row_bytes =
+        packed.stride * size_of(needs_quantizing(source, packed) ? dtype_ : packed.dtype);
+    const int most =
+        std::min(static_cast<int>(kBufferBytes / row_bytes), kMaxPieceRows) / kGateRows * kGateRows;
+    for (int half = 0; half < halves_of(source); ++half) {
+      for (const Share& given : source.given_among({half * packed.outputs, packed.outputs})) {
+        for (int row = given.first; row < given.end(); row += most) {
+          pieces.push_back({index, {row, std::min(most, given.end() - row)}});
+        }
+      }
     }
-    lane.stream.synchronize();
+  }
+  pool_.run(static_cast<int>(pieces.size()), [&](int piece, int thread) {
+    const auto& [index, rows] = pieces[piece];
+    load_piece(lane_of(thread), sources[index], rows, packed,
+               index * rows_apart(packed) + packed_row(sources[index], rows.first));
   });
+}
+
+void WeightLoader::load_piece(Lane& lane, const LinearSource& source, Share rows,
+                              const PackedLinear& packed, int first_packed) const {
+  const auto place = [&](void* first_row, const void* from, size_t row_bytes) {
+    const int run_rows = source.gated ? kGateRows : rows.count;
+    const size_t run_bytes = run_rows * row_bytes;
+    lane.stream.copy({static_cast<std::byte*>(first_row) + first_packed * row_bytes,
+                      halves_of(source) * run_bytes, static_cast<const std::byte*>(from), run_bytes,
+                      run_bytes, static_cast<size_t>(rows.count / run_rows)});
+  };
+  const bool quantizes = needs_quantizing(source, packed);
+  const DType dtype = quantizes ? dtype_ : packed.dtype;
+  const size_t row_bytes = packed.stride * size_of(dtype);
+  const bool is_staged = lane.gather(source.weight, rows, dtype, row_bytes);
+  if (!is_staged) {
+    read_padded(source.weight, rows.first, rows.count, dtype, row_bytes, lane.buffer.get());
+  }
+  if (quantizes) {
+    if (!is_staged) lane.stream.upload(lane.stage(), lane.buffer.get(), rows.count * row_bytes);
+    if (!lane.quantized) lane.quantized = allocate_device(kBufferBytes);
+    std::byte* codes = lane.quantized.get();
+    auto* scales = reinterpret_cast<float*>(codes + kBufferBytes / 2);
+    launch_quantize(lane.stream, nullptr, rows.count,
+                    {lane.stage(),
+                     dtype,
+                     rows.count,
+                     packed.stride,
+                     packed.stride,
+                     {Quantization::kFloat8, Scaling::kRows, codes, scales}});
+    place(packed.weight, codes, packed.stride);
+    place(packed.scales, scales, sizeof(float));
+  } else {
+    place(packed.weight, is_staged ? lane.stage() : lane.buffer.get(), row_bytes);
+  }
+  lane.stream.synchronize();
 }
 
 void WeightLoader::load_mx(std::span<const LinearSource> sources, PackedLinear& packed) {
@@ -240,9 +308,11 @@ void WeightLoader::load_mx(std::span<const LinearSource> sources, PackedLinear& 
   const int runs = packed.expert_rows / kMxRunRows;
   const auto most_runs = static_cast<int>(kBufferBytes / run_bytes);
   const int pieces = ceil_div(runs, most_runs);
-  packed.weight = allocate(run_bytes * runs * packed.experts, false);
+  if (packed.weight == nullptr)
+    packed.weight = matrices_.allocate(run_bytes * runs * packed.experts);
 
   pool_.run(pieces * packed.experts, [&](int index, int thread) {
+    if (!sources[index / pieces].gives_row(0)) return;  // Both halves are one tensor.
     Lane& lane = lane_of(thread);
     const int first = index % pieces * most_runs;
     const std::span tiles(reinterpret_cast<MxTile*>(lane.buffer.get()),
@@ -254,13 +324,27 @@ void WeightLoader::load_mx(std::span<const LinearSource> sources, PackedLinear& 
   });
 }
 
-std::byte* WeightLoader::allocate(size_t bytes, bool zeroed) {
-  std::byte* memory = memory_.emplace_back(allocate_device(bytes)).get();
-  if (zeroed) {
-    lanes_[0].stream.clear(memory, bytes);
-    lanes_[0].stream.synchronize();
+std::byte* WeightLoader::Lane::stage() {
+  if (!staged) staged = allocate_device(kBufferBytes);
+  return staged.get();
+}
+
+// Stages rows that lie on a GPU and need neither converting nor padding. False for any others.
+bool WeightLoader::Lane::gather(const MatrixSource& weight, Share rows, DType dtype,
+                                size_t row_bytes) {
+  if (!weight.on_gpu || weight.cols * size_of(dtype) != row_bytes) return false;
+  for (int row = rows.first, count = 0; row < rows.end(); row += count) {
+    const GpuRows run = weight.on_gpu(row);
+    if (run.data == nullptr || run.dtype != dtype) return false;
+    const auto follows = [&] {
+      const GpuRows next = weight.on_gpu(row + count);
+      return next.dtype == dtype && next.data == run.data + count * run.stride_bytes;
+    };
+    for (count = 1; row + count < rows.end() && follows();) ++count;
+    stream.copy({stage() + (row - rows.first) * row_bytes, row_bytes, run.data, run.stride_bytes,
+                 row_bytes, static_cast<size_t>(count)});
   }
-  return memory;
+  return true;
 }
 
 WeightLoader::Lane& WeightLoader::lane_of(int thread) {

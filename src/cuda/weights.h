@@ -1,11 +1,13 @@
 #pragma once
 
+#include <functional>
 #include <span>
 #include <vector>
 
 #include "base/thread_pool.h"
 #include "cuda/gpu.h"
 #include "cuda/packed_linear.h"
+#include "cuda/region.h"
 #include "cuda/stream.h"
 
 namespace warploom::cuda {
@@ -14,8 +16,8 @@ namespace warploom::cuda {
 // copying, so large buffers would cost more than they save.
 class WeightLoader {
  public:
-  // What it loads is added to `memory`, and so may outlive it.
-  WeightLoader(DType dtype, int threads, std::vector<DeviceMemory>& memory);
+  // What it loads belongs to the regions, and so may outlive it. Scales and biases are floats.
+  WeightLoader(DType dtype, int threads, Region& matrices, Region& floats);
 
   // Both throw InputError for a shape or a quantization that the kernels cannot take.
   PackedLinear load(const LinearSource& source);
@@ -23,23 +25,35 @@ class WeightLoader {
 
   float* load_floats(std::span<const float> values);
 
+  // As in Backend::repack.
+  void reload(std::span<const LinearSource> sources, PackedLinear packed) { fill(sources, packed); }
+  void reload_floats(const float* place, std::span<const float> values);
+
  private:
   struct Lane {
     Stream stream;
     PinnedMemory buffer;
-    DeviceMemory unquantized;
+    DeviceMemory staged;     // As large as the buffer.
+    DeviceMemory quantized;  // The same: codes, and from the middle their scales.
+
+    std::byte* stage();
+    bool gather(const MatrixSource& weight, Share rows, DType dtype, size_t row_bytes);
   };
 
   PackedLinear describe(const LinearSource& source) const;
+  // Each allocates what `packed` does not have yet.
   void fill(std::span<const LinearSource> sources, PackedLinear& packed);
+  void edit_floats(float*& place, size_t count, const std::function<void(float*)>& edit);
   void load_rows(std::span<const LinearSource> sources, PackedLinear& packed);
   void load_mx(std::span<const LinearSource> sources, PackedLinear& packed);
-  std::byte* allocate(size_t bytes, bool zeroed);
+  void load_piece(Lane& lane, const LinearSource& source, Share rows, const PackedLinear& packed,
+                  int first_packed) const;
   Lane& lane_of(int thread);
 
   const Gpu& gpu_ = Gpu::use();
   DType dtype_;
-  std::vector<DeviceMemory>& memory_;
+  Region& matrices_;
+  Region& floats_;
   ThreadPool pool_;
   std::vector<Lane> lanes_;  // One for each thread.
 };

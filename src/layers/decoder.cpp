@@ -107,7 +107,9 @@ struct Decoder::Packed {
 
 Decoder::Decoder(const ModelSpec& spec, const Checkpoint& checkpoint, Backend& backend,
                  Quantization quantization)
-    : packed_(std::make_unique<Packed>(spec, Packer(checkpoint, backend, quantization), backend)) {}
+    : placements_(std::make_unique<Placements>()),
+      packed_(std::make_unique<Packed>(
+          spec, Packer(checkpoint, backend, quantization, *placements_), backend)) {}
 
 Decoder::~Decoder() = default;
 

@@ -8,6 +8,7 @@ namespace warploom {
 
 class Checkpoint;
 struct ModelSpec;
+struct Placements;
 
 // The one decoder: any ModelSpec, as calls to any back end.
 class Decoder {
@@ -22,8 +23,11 @@ class Decoder {
   // From embedding to sampling, or one stage of that. Pass it to Backend::start.
   void forward() const;
 
+  const Placements& placements() const { return *placements_; }
+
  private:
   struct Packed;
+  std::unique_ptr<Placements> placements_;
   std::unique_ptr<Packed> packed_;
 };
 

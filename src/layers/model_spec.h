@@ -15,6 +15,8 @@ namespace warploom {
 struct ProjectionSpec {
   TensorSpec weight;  // [outputs, inputs]
   std::optional<TensorSpec> bias;
+
+  bool operator==(const ProjectionSpec&) const = default;
 };
 
 struct NormSpec {
@@ -22,6 +24,8 @@ struct NormSpec {
   float epsilon = 0;
   TensorSpec weight;
   std::optional<TensorSpec> bias;
+
+  bool operator==(const NormSpec&) const = default;
 };
 
 // Grouped-query attention. Scores are scaled by 1 / sqrt(head_dim).
@@ -33,12 +37,16 @@ struct AttentionSpec {
   std::optional<NormSpec> query_norm;
   std::optional<NormSpec> key_norm;
   std::optional<TensorSpec> sinks;  // [query_heads]
+
+  bool operator==(const AttentionSpec&) const = default;
 };
 
 // The second half of a query projection of low rank.
 struct QueryExpansionSpec {
   NormSpec norm;
   ProjectionSpec projection;
+
+  bool operator==(const QueryExpansionSpec&) const = default;
 };
 
 // Its sizes are those of ModelShape::latent.
@@ -50,6 +58,8 @@ struct LatentAttentionSpec {
   TensorSpec expansion;
   ProjectionSpec output;
   float scale = 1;  // Of the scores.
+
+  bool operator==(const LatentAttentionSpec&) const = default;
 };
 
 struct MlpSpec {
@@ -57,6 +67,8 @@ struct MlpSpec {
   ProjectionSpec up;
   ProjectionSpec down;
   Activation activation = Activation::kNone;
+
+  bool operator==(const MlpSpec&) const = default;
 };
 
 struct ExpertsSpec {
@@ -64,6 +76,8 @@ struct ExpertsSpec {
   Routing routing;  // But for its bias:
   std::optional<TensorSpec> selection_bias;
   std::vector<MlpSpec> mlps;  // Alike but for their names.
+
+  bool operator==(const ExpertsSpec&) const = default;
 };
 
 // x += attention(attention_norm(x)); y = mlp_norm(x); x += mlp(y) + experts(y)
@@ -73,6 +87,8 @@ struct LayerSpec {
   NormSpec mlp_norm;
   std::optional<MlpSpec> mlp;  // A layer has this, experts or both.
   std::optional<ExpertsSpec> experts;
+
+  bool operator==(const LayerSpec&) const = default;
 };
 
 // The sizes that all layers share.

@@ -2,18 +2,22 @@
 
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "backend/backend.h"
-#include "checkpoint/checkpoint.h"
-#include "layers/model_spec.h"
+#include "layers/placements.h"
 
 namespace warploom {
 
-// Moves weights from a checkpoint into a back end.
+// Moves weights from a checkpoint into a back end, and notes where they went.
 class Packer {
  public:
-  Packer(const Checkpoint& checkpoint, Backend& backend, Quantization quantization)
-      : checkpoint_(checkpoint), backend_(backend), quantization_(quantization) {}
+  Packer(const Checkpoint& checkpoint, Backend& backend, Quantization quantization,
+         Placements& placements)
+      : checkpoint_(checkpoint),
+        backend_(backend),
+        quantization_(quantization),
+        placements_(placements) {}
 
   // These are never quantized.
   const Linear& embedding(const TensorSpec& tensor) const;
@@ -38,14 +42,20 @@ class Packer {
   }
 
  private:
-  Quantization held_as(const MatrixSource& weight) const;
-  LinearSource source_of(std::span<const ProjectionSpec> parts) const;
-  LinearSource up_source(const MlpSpec& mlp) const;
-  const Linear& experts(std::span<LinearSource> sources) const;
+  struct Form {
+    Quantization converts = Quantization::kNone;
+    bool keeps_codes = true;  // Of a weight that is stored in FP8.
+    const MlpSpec* up_of = nullptr;
+    bool adds = false;
+    bool routed = false;
+  };
+
+  const Linear& pack(std::vector<Stack> stacks, const Form& form) const;
 
   const Checkpoint& checkpoint_;
   Backend& backend_;
   Quantization quantization_;
+  Placements& placements_;
 };
 
 }  // namespace warploom

@@ -6,10 +6,14 @@
 
 namespace warploom {
 
-struct NoScaling {};
+struct NoScaling {
+  bool operator==(const NoScaling&) const = default;
+};
 
 struct LinearScaling {
   double factor;
+
+  bool operator==(const LinearScaling&) const = default;
 };
 
 // Slows the waves that are long beside the original context, and blends those in between.
@@ -18,6 +22,8 @@ struct Llama3Scaling {
   double low_freq_factor;
   double high_freq_factor;
   int original_positions;
+
+  bool operator==(const Llama3Scaling&) const = default;
 };
 
 // Likewise, but blends by index, between the waves that turn beta_fast and beta_slow times.
@@ -27,12 +33,16 @@ struct YarnScaling {
   double beta_slow;
   bool truncate;
   int original_positions;
+
+  bool operator==(const YarnScaling&) const = default;
 };
 
 struct RopeSpec {
   double theta = 0;
   std::variant<NoScaling, LinearScaling, Llama3Scaling, YarnScaling> scaling;
   float amplitude = 1;  // Multiplies cos and sin.
+
+  bool operator==(const RopeSpec&) const = default;
 };
 
 // head_dim / 2 of them. Each step is rounded to FP32 where transformers rounds it, since a position

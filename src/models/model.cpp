@@ -133,6 +133,7 @@ struct Model::Opened {
   std::shared_ptr<const Checkpoint> checkpoint;
   ModelInfo info;
   fs::path folder;
+  std::string twin;  // As in ModelSchema.
 };
 
 Model::Model(const fs::path& folder, bool random_weights) {
@@ -141,7 +142,9 @@ Model::Model(const fs::path& folder, bool random_weights) {
   const PromisedQuantization promised = read_quantization(config, folder);
   Checkpoint checkpoint =
       random_weights ? random_weights_for(spec, promised) : Checkpoint(folder, spec.naming);
+  const std::string embedding = spec.token_embedding.name;
   checkpoint.account_for(settle_tied_weights(spec, checkpoint));
+  std::string twin = spec.token_embedding.name == embedding ? spec.head.name : embedding;
 
   const std::optional<DType> stored_dtype = checkpoint.main_dtype();
   // gpt-oss's config names no dtype.
@@ -162,7 +165,7 @@ Model::Model(const fs::path& folder, bool random_weights) {
   }
   opened_ = std::make_unique<Opened>(
       Opened{std::move(spec), std::make_shared<const Checkpoint>(std::move(checkpoint)),
-             std::move(info), folder});
+             std::move(info), folder, std::move(twin)});
 }
 
 Model::Model(std::unique_ptr<Opened> opened) : opened_(std::move(opened)) {}
@@ -170,6 +173,10 @@ Model::Model(std::unique_ptr<Opened> opened) : opened_(std::move(opened)) {}
 Model::~Model() = default;
 
 const ModelInfo& Model::info() const { return opened_->info; }
+
+ModelSchema Model::schema() const { return {opened_->spec, opened_->twin}; }
+
+const Checkpoint& Model::checkpoint() const { return *opened_->checkpoint; }
 
 uint64_t Model::digest() const {
   const MappedFile config(opened_->folder / "config.json");
@@ -181,10 +188,10 @@ void Model::check(const Parallelism& parallelism) const {
 }
 
 Model Model::shard(const Peers& peers) const {
-  const auto& [spec, checkpoint, info, folder] = *opened_;
+  const auto& [spec, checkpoint, info, folder, twin] = *opened_;
   const int mlp_unit = info.float8_parameters > 0 ? kFloat8Block : kMxBlock;
-  auto own =
-      std::make_unique<Opened>(Opened{shard_of(spec, peers, mlp_unit), checkpoint, info, folder});
+  auto own = std::make_unique<Opened>(
+      Opened{shard_of(spec, peers, mlp_unit), checkpoint, info, folder, twin});
   measure(own->spec, *checkpoint, own->info);
   return Model(std::move(own));
 }

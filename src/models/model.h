@@ -8,6 +8,7 @@
 
 #include "backend/backend.h"
 #include "layers/decoder.h"
+#include "models/schema.h"
 
 namespace warploom {
 
@@ -38,6 +39,8 @@ class Model {
   Model& operator=(const Model&) = delete;
 
   const ModelInfo& info() const;
+  ModelSchema schema() const;
+  const Checkpoint& checkpoint() const;
   // Tells a model from others of its shape: by config.json, and by a sample of its weights.
   uint64_t digest() const;
 

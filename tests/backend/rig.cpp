@@ -141,13 +141,6 @@ std::vector<Quantization> BackendTest::quantizations() {
   return {Quantization::kFloat8, Quantization::kInt8};
 }
 
-MatrixSource source_of(const std::vector<float>& values, int rows, int cols) {
-  return {rows, cols, [&values, cols](int first_row, int count, DType dtype, void* out) {
-            const std::span<const float> part = rows_of(values, cols, first_row, count);
-            convert(part.data(), DType::kFloat32, out, dtype, part.size());
-          }};
-}
-
 Step plain_step(int rows) {
   Step step;
   step.sequences.push_back({.rows = rows});

@@ -56,9 +56,6 @@ class LargeBackendTest : public BackendTest {
 #define INSTANTIATE_FOR_THE_CPU(suite) \
   INSTANTIATE_TEST_SUITE_P(On, suite, testing::ValuesIn(cpu_targets()), target_name)
 
-// `values` must outlive the source.
-MatrixSource source_of(const std::vector<float>& values, int rows, int cols);
-
 // A step of one sequence from position 0, for operations that do not touch the cache.
 Step plain_step(int rows);
 

@@ -35,10 +35,11 @@ inline Vec up_factor(Activation activation, Vec up) {
 
 // From a panel's sums, [rows][kPanelWidth], to its columns of `out`.
 template <typename Out>
-void finish_panel(const PackedLinear& weight, ptrdiff_t panel, const float* sums, int rows,
+void finish_panel(const PackedLinear& weight, ptrdiff_t panel, const float* sums, Range rows,
                   Out* out, ptrdiff_t out_stride) {
   const Activation activation = weight.activation;
   const bool gated = weight.gated;
+  const float* const* row_biases = weight.row_biases;
   const float* bias = weight.bias != nullptr ? weight.bias + panel * kPanelWidth : nullptr;
   const Vec low_bias = bias != nullptr ? load(bias) : Vec{};
   const Vec high_bias = bias != nullptr ? load(bias + kLanes) : Vec{};
@@ -55,9 +56,14 @@ void finish_panel(const PackedLinear& weight, ptrdiff_t panel, const float* sums
     store(to, values, count);
   };
   out += column;
-  for (int row = 0; row < rows; ++row, sums += kPanelWidth, out += out_stride) {
-    const Vec low = activate(activation, fma(load(sums), low_scale, low_bias));
-    const Vec high = fma(load(sums + kLanes), high_scale, high_bias);
+  for (int row = rows.begin; row < rows.end; ++row, sums += kPanelWidth, out += out_stride) {
+    Vec low = fma(load(sums), low_scale, low_bias);
+    Vec high = fma(load(sums + kLanes), high_scale, high_bias);
+    if (const float* own = row_biases != nullptr ? row_biases[row] : nullptr) {
+      low += load(own + panel * kPanelWidth);
+      high += load(own + panel * kPanelWidth + kLanes);
+    }
+    low = activate(activation, low);
     put(out, gated ? low * up_factor(activation, high) : low, left);
     if (!gated && left > kLanes) put(out + kLanes, activate(activation, high), left - kLanes);
   }
@@ -193,7 +199,7 @@ inline void sum_and_finish(void (*sum)(const Slice&), const PackedLinear& weight
       weights = next;
     }
     write_row(out, rows.begin,
-              [&](auto* to) { finish_panel(weight, panel, sums, row_count, to, out.stride); });
+              [&](auto* to) { finish_panel(weight, panel, sums, rows, to, out.stride); });
   }
 }
 

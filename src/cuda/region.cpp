@@ -1,0 +1,127 @@
+#include "cuda/region.h"
+
+#include <utility>
+#include <vector>
+
+#include "base/error.h"
+#include "base/math.h"
+
+namespace warploom::cuda {
+namespace {
+
+CUmemAllocationProp memory_of(int gpu) {
+  CUmemAllocationProp properties{};
+  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  properties.location.id = gpu;
+  return properties;
+}
+
+size_t granularity_of(int gpu) {
+  const CUmemAllocationProp properties = memory_of(gpu);
+  size_t bytes = 0;
+  check(driver().cuMemGetAllocationGranularity(&bytes, &properties,
+                                               CU_MEM_ALLOC_GRANULARITY_MINIMUM));
+  return bytes;
+}
+
+}  // namespace
+
+Region::~Region() {
+  try {
+    while (!blocks_.empty()) free(blocks_.begin()->first);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): whatever broke the context has said so.
+  }
+}
+
+std::byte* Region::allocate(size_t bytes) {
+  const ContextScope context(gpu_);
+  if (!can_pause_) {
+    DeviceMemory fixed = allocate_device(bytes);
+    std::byte* memory = fixed.get();
+    blocks_[memory] = {bytes, std::move(fixed)};
+    return memory;
+  }
+  bytes = round_up(bytes, granularity_of(gpu_));
+  CUdeviceptr address = 0;
+  check(driver().cuMemAddressReserve(&address, bytes, 0, 0, 0));
+  auto* memory = reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
+  if (!map(memory, blocks_[memory] = {bytes})) {
+    free(memory);
+    refuse_allocation(bytes);
+  }
+  return memory;
+}
+
+void Region::free(std::byte* memory) {
+  const ContextScope context(gpu_);
+  auto node = blocks_.extract(memory);
+  Block& block = node.mapped();
+  if (block.fixed) return;
+  check(driver().cuCtxSynchronize());  // Unlike cuMemFree, unmapping does not wait.
+  unmap(memory, block);
+  check(driver().cuMemAddressFree(address_of(memory), block.bytes));
+}
+
+void Region::pause(bool keeps_contents) {
+  const ContextScope context(gpu_);
+  check(driver().cuCtxSynchronize());
+  for (auto& [memory, block] : blocks_) {
+    if (!keeps_contents) block.parked.reset();
+    if (!keeps_contents || !block.is_mapped) continue;
+    if (!block.parked) block.parked = allocate_pinned(block.bytes);
+    check(driver().cuMemcpyDtoHAsync(block.parked.get(), address_of(memory), block.bytes, nullptr));
+  }
+  check(driver().cuCtxSynchronize());
+  for (auto& [memory, block] : blocks_) unmap(memory, block);
+}
+
+void Region::resume() {
+  const ContextScope context(gpu_);
+  std::vector<std::byte*> paused;
+  size_t bytes = 0;
+  for (const auto& [memory, block] : blocks_) {
+    if (block.fixed || block.is_mapped) continue;
+    paused.push_back(memory);
+    bytes += block.bytes;
+  }
+  for (std::byte* memory : paused) {
+    if (map(memory, blocks_[memory])) continue;
+    for (std::byte* other : paused) unmap(other, blocks_[other]);
+    size_t free = 0;
+    size_t total = 0;
+    check(driver().cuMemGetInfo(&free, &total));
+    throw UnavailableError("{:.2f} GB of GPU {}'s memory are needed, and {:.2f} GB are free",
+                           static_cast<double>(bytes) / 1e9, gpu_, static_cast<double>(free) / 1e9);
+  }
+  for (std::byte* memory : paused) {
+    const Block& block = blocks_[memory];
+    check(block.parked ? driver().cuMemcpyHtoDAsync(address_of(memory), block.parked.get(),
+                                                    block.bytes, nullptr)
+                       : driver().cuMemsetD8Async(address_of(memory), 0, block.bytes, nullptr));
+  }
+  check(driver().cuCtxSynchronize());
+}
+
+bool Region::map(std::byte* memory, Block& block) const {
+  const CUmemAllocationProp properties = memory_of(gpu_);
+  CUmemGenericAllocationHandle handle = 0;
+  const CUresult created = driver().cuMemCreate(&handle, block.bytes, &properties, 0);
+  if (created == CUDA_ERROR_OUT_OF_MEMORY) return false;
+  check(created);
+  const CUresult mapped = driver().cuMemMap(address_of(memory), block.bytes, 0, handle, 0);
+  check(driver().cuMemRelease(handle));  // The mapping is its only owner from here.
+  check(mapped);
+  block.is_mapped = true;
+  const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  check(driver().cuMemSetAccess(address_of(memory), block.bytes, &access, 1));
+  return true;
+}
+
+void Region::unmap(std::byte* memory, Block& block) {
+  if (std::exchange(block.is_mapped, false)) {
+    check(driver().cuMemUnmap(address_of(memory), block.bytes));
+  }
+}
+
+}  // namespace warploom::cuda

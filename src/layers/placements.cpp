@@ -1,0 +1,113 @@
+#include "layers/placements.h"
+
+#include <algorithm>
+#include <optional>
+
+namespace warploom {
+namespace {
+
+const TensorSpec* first_given(const Checkpoint& update, const std::vector<Stack>& stacks,
+                              bool with_biases) {
+  for (const Stack& stack : stacks) {
+    for (const auto& [weight, bias] : stack) {
+      if (update.holds(weight)) return &weight;
+      if (with_biases && bias && update.holds(*bias)) return &*bias;
+    }
+  }
+  return nullptr;
+}
+
+// None if the update leaves it alone.
+std::vector<LinearSource> sources_for(const Placements::PlacedLinear& placed,
+                                      const Checkpoint& update) {
+  if (first_given(update, placed.stacks, true) == nullptr) return {};
+  const Linear& held = *placed.linear;
+  const TensorSpec* weight = first_given(update, placed.stacks, false);
+  std::vector<LinearSource> sources = stacked_sources(update, placed.stacks, Absent::kKept);
+  for (LinearSource& source : sources) {
+    if (weight != nullptr && held.scaling == Scaling::kBlocks &&
+        source.weight.scaling != Scaling::kBlocks) {
+      throw InputError(
+          "{0} is held in FP8 with block scales; give it so, together with {0}_scale_inv, and "
+          "likewise the weights that are fused with it",
+          weight->name);
+    }
+    if (weight != nullptr && held.quantization == Quantization::kMxFloat4 &&
+        !source.weight.read_mx) {
+      throw InputError("{0} is held in MXFP4; give it so, as {0}_blocks and {0}_scales",
+                       weight->name);
+    }
+    if (source.weight.scaling != held.scaling) source.weight.scaling = Scaling::kNone;
+    source.quantization = held.quantization;
+    source.gated = placed.gated;
+  }
+  return sources;
+}
+
+// The parts' `down` are stacked, and their `up` lie along the diagonal. A rank takes the same rows
+// and columns of them as of the weight.
+std::optional<LowRank> change_to(const Stack& stack, const AdapterWeights& adapter) {
+  int rows = 0;
+  int rank = 0;
+  for (const ProjectionSpec& part : stack) {
+    rows += part.weight.rows;
+    const auto found = adapter.targets.find(part.weight.name);
+    if (found != adapter.targets.end()) rank += found->second.down.rows;
+  }
+  if (rank == 0) return std::nullopt;
+
+  const int cols = stack.front().weight.cols;
+  std::vector<float> down;
+  std::vector<float> up(static_cast<size_t>(rows) * rank);
+  size_t corner = 0;
+  for (const ProjectionSpec& part : stack) {
+    const TensorSpec& weight = part.weight;
+    if (const auto found = adapter.targets.find(weight.name); found != adapter.targets.end()) {
+      const AdapterWeights::Target& target = found->second;
+      const TensorCut cut = weight.cut.value_or(TensorCut{});
+      const std::vector<float> whole_down = adapter.checkpoint.floats(target.down);
+      const std::vector<float> whole_up = adapter.checkpoint.floats(target.up);
+      const size_t own_rank = target.down.rows;
+      for (size_t i = 0; i < own_rank; ++i) {
+        const float* from = &whole_down[i * target.down.cols + cut.first_col];
+        down.insert(down.end(), from, from + cols);
+        for (size_t row = 0; row < static_cast<size_t>(weight.rows); ++row) {
+          up[corner + row * rank + i] =
+              target.scale * whole_up[(cut.first_row + row) * own_rank + i];
+        }
+      }
+      corner += own_rank;
+    }
+    corner += static_cast<size_t>(weight.rows) * rank;
+  }
+  return LowRank{source_of(std::move(down), rank, cols), source_of(std::move(up), rows, rank)};
+}
+
+}  // namespace
+
+void Placements::check(const Checkpoint& update) const {
+  for (const PlacedLinear& placed : linears) sources_for(placed, update);
+}
+
+void Placements::write(const Checkpoint& update, Backend& backend) const {
+  for (const PlacedLinear& placed : linears) {
+    const std::vector<LinearSource> sources = sources_for(placed, update);
+    if (!sources.empty()) backend.repack(*placed.linear, sources);
+  }
+  for (const auto& [tensor, expansion] : expansions) {
+    if (update.holds(tensor)) backend.repack_expansion(*expansion, update.matrix(tensor));
+  }
+  for (const auto& [tensor, packed] : floats) {
+    if (update.holds(tensor)) backend.repack_floats(packed, update.floats(tensor));
+  }
+}
+
+void Placements::adapt(AdapterId id, const AdapterWeights& adapter, Backend& backend) const {
+  for (const PlacedLinear& placed : linears) {
+    if (const auto change = change_to(placed.stacks.front(), adapter)) {
+      backend.adapt(id, *placed.linear, *change);
+    }
+  }
+}
+
+}  // namespace warploom
