@@ -17,7 +17,8 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir OUTPUT_VA
 find_package(nanobind CONFIG REQUIRED)
 
 # With nanobind's runtime in a package of its own, one wheel serves every Python from 3.10 on.
-nanobind_add_module(_core BACKEND_MODULE nanobind_backend NB_SUPPRESS_WARNINGS core.cpp ops.cpp)
+nanobind_add_module(_core BACKEND_MODULE nanobind_backend NB_SUPPRESS_WARNINGS
+                    core.cpp ops.cpp upkeep.cpp)
 # For cuda/ops/abi.h alone.
 target_include_directories(_core PRIVATE ../../src)
 target_compile_features(_core PRIVATE cxx_std_20)

@@ -17,6 +17,7 @@
 
 #include "errors.h"
 #include "ops.h"
+#include "upkeep.h"
 
 namespace nb = nanobind;
 
@@ -26,17 +27,6 @@ using Tokens = std::vector<int32_t>;
 using Score = std::tuple<int32_t, float, int32_t, std::vector<std::pair<int32_t, float>>>;
 using LogLines = std::vector<std::pair<int32_t, std::string>>;
 using Progress = nb::typed<nb::callable, bool(std::string, uint64_t, uint64_t)>;
-
-const char* c_string(const std::string& text, const char* field) {
-  if (text.find('\0') != std::string::npos) {
-    throw std::invalid_argument(std::string(field) + " cannot hold a NUL character");
-  }
-  return text.c_str();
-}
-
-const char* c_string(const std::optional<std::string>& text, const char* field) {
-  return text ? c_string(*text, field) : nullptr;
-}
 
 // Lines wait here until Python takes them.
 struct Log {
@@ -62,7 +52,7 @@ struct Options : warploom_engine_options {
 };
 
 struct Request : warploom_request {
-  std::optional<std::string> prompt, chat, constraint, salt;
+  std::optional<std::string> prompt, chat, constraint, salt, adapter_name;
   std::optional<Tokens> prompt_ids;
   std::vector<std::string> stop;
   Tokens stop_ids, allowed_ids;
@@ -77,6 +67,7 @@ struct Request : warploom_request {
     request.chat_json = c_string(chat, "messages");
     request.format_text = c_string(constraint, "structured_outputs");
     request.cache_salt = c_string(salt, "cache_salt");
+    request.adapter = c_string(adapter_name, "adapter");
     stop_view_.clear();
     for (const std::string& each : stop) stop_view_.push_back(c_string(each, "stop"));
     request.stop_strings = stop_view_.data(), request.stop_string_count = stop_view_.size();
@@ -129,7 +120,7 @@ struct Download {
   }
 };
 
-class Engine {
+class Engine : public Upkeep {
  public:
   Engine(const std::string& model, const Options& given, const Progress& progress) {
     Download download{progress};
@@ -141,15 +132,15 @@ class Engine {
     options.speculate = c_string(given.speculate_name, "speculate");
     options.download = Download::report;
     options.download_user_data = &download;
-    warploom_engine* engine = nullptr;
+    warploom_engine* opened = nullptr;
     const nb::gil_scoped_release released;
-    check(warploom_engine_open(c_string(model, "model"), &options, &engine));
-    engine_.reset(engine);
+    check(warploom_engine_open(c_string(model, "model"), &options, &opened));
+    engine.reset(opened);
   }
 
   Request request() const {
     Request request{};
-    check(warploom_request_init(engine_.get(), &request, sizeof(warploom_request)));
+    check(warploom_request_init(engine.get(), &request, sizeof(warploom_request)));
     return request;
   }
 
@@ -157,41 +148,41 @@ class Engine {
     std::vector<warploom_request> views;
     for (Request& each : requests) views.push_back(each.view());
     std::vector<uint64_t> ids(views.size());
-    check(warploom_submit_batch(engine_.get(), views.data(), views.size(), ids.data()));
+    check(warploom_submit_batch(engine.get(), views.data(), views.size(), ids.data()));
     return ids;
   }
 
   std::optional<Event> wait() const {
     warploom_event* event = nullptr;
     const Owned<warploom_error, warploom_error_free> error{
-        warploom_wait(engine_.get(), WARPLOOM_ANY_REQUEST, WARPLOOM_FOREVER, &event)};
+        warploom_wait(engine.get(), WARPLOOM_ANY_REQUEST, WARPLOOM_FOREVER, &event)};
     if (warploom_error_code(error.get()) == WARPLOOM_ERROR_SHUT_DOWN) return std::nullopt;
     if (error) throw_error(error.get());
     return Event{decltype(Event::owned){event}};
   }
 
   void cancel(const std::vector<uint64_t>& ids) const {
-    for (const uint64_t id : ids) warploom_cancel(engine_.get(), id);
+    for (const uint64_t id : ids) warploom_cancel(engine.get(), id);
   }
 
-  void shutdown() const { warploom_engine_shutdown(engine_.get()); }
+  void shutdown() const { warploom_engine_shutdown(engine.get()); }
 
   warploom_stats stats() const {
     warploom_stats stats{.struct_size = sizeof(warploom_stats)};
-    check(warploom_engine_get_stats(engine_.get(), &stats));
+    check(warploom_engine_get_stats(engine.get(), &stats));
     return stats;
   }
 
   bool has_tokenizer() const {
     warploom_engine_info info{.struct_size = sizeof(warploom_engine_info)};
-    check(warploom_engine_get_info(engine_.get(), &info));
+    check(warploom_engine_get_info(engine.get(), &info));
     return info.has_tokenizer;
   }
 
   Tokens tokenize(const std::string& text, bool add_special) const {
     int32_t* tokens = nullptr;
     size_t count = 0;
-    check(warploom_tokenize(engine_.get(), text.data(), text.size(), add_special, &tokens, &count));
+    check(warploom_tokenize(engine.get(), text.data(), text.size(), add_special, &tokens, &count));
     const Owned<int32_t, warploom_free> owned{tokens};
     return {tokens, tokens + count};
   }
@@ -199,13 +190,10 @@ class Engine {
   std::string detokenize(const Tokens& ids, bool keep_special) const {
     char* text = nullptr;
     size_t size = 0;
-    check(warploom_detokenize(engine_.get(), ids.data(), ids.size(), keep_special, &text, &size));
+    check(warploom_detokenize(engine.get(), ids.data(), ids.size(), keep_special, &text, &size));
     const Owned<char, warploom_free> owned{text};
     return {text, size};
   }
-
- private:
-  Owned<warploom_engine, warploom_engine_close> engine_;
 };
 
 // Fields have the names that Python's users know, because errors quote them.
@@ -229,6 +217,9 @@ void bind_inputs(nb::module_& module) {
       .def_rw("enable_expert_parallel", &Options::enable_expert_parallel)
       .def_rw("speculate", &Options::speculate_name)
       .def_rw("num_speculative_tokens", &Options::num_speculative_tokens)
+      .def_rw("host_cache_gb", &Options::host_cache_gb)
+      .def_rw("idle_sleep", &Options::idle_sleep)
+      .def_rw("enable_sleep_mode", &Options::enable_sleep_mode)
       .def_rw("random_weights", &Options::random_weights);
 
   nb::class_<Request>(module, "Request")
@@ -259,6 +250,7 @@ void bind_inputs(nb::module_& module) {
       .def_rw("format", &Request::format)
       .def_rw("structured_outputs", &Request::constraint)
       .def_rw("cache_salt", &Request::salt)
+      .def_rw("adapter", &Request::adapter_name)
       .def_rw("priority", &Request::priority)
       .def_rw("deadline_ms", &Request::deadline_ms)
       .def_rw("tag", &Request::tag);
@@ -315,6 +307,7 @@ void bind_outputs(nb::module_& module) {
           [](E e) { return Tokens(e->prompt_tokens, e->prompt_tokens + e->prompt_token_count); })
       .def_prop_ro("prompt_scores",
                    [](E e) { return scores(e->prompt_scores, e->prompt_score_count); })
+      .def_prop_ro("weight_version", [](E e) { return e->weight_version; })
       .def_prop_ro("cached_tokens", [](E e) { return e->total_cached_tokens; });
 
   nb::class_<warploom_stats>(module, "Stats", "As of the latest step.")
@@ -338,9 +331,10 @@ NB_MODULE(_core, module) {
   bind_inputs(module);
   bind_outputs(module);
   bind_ops(module);
+  bind_upkeep(module);
 
   const nb::call_guard<nb::gil_scoped_release> without_gil;
-  nb::class_<Engine>(module, "Engine")
+  nb::class_<Engine, Upkeep>(module, "Engine")
       .def(nb::init<const std::string&, const Options&, const Progress&>())
       .def("request", &Engine::request, "One with the model's defaults.")
       .def("submit", &Engine::submit, without_gil, "Queues all of them, or none.")

@@ -4,7 +4,9 @@
 #include <warploom/warploom.h>
 
 #include <memory>
+#include <optional>
 #include <stdexcept>
+#include <string>
 
 template <auto kFree>
 struct Free {
@@ -23,4 +25,15 @@ using Owned = std::unique_ptr<T, Free<kFree>>;
 
 inline void check(warploom_error* result) {
   if (const Owned<warploom_error, warploom_error_free> error{result}) throw_error(error.get());
+}
+
+inline const char* c_string(const std::string& text, const char* field) {
+  if (text.find('\0') != std::string::npos) {
+    throw std::invalid_argument(std::string(field) + " cannot hold a NUL character");
+  }
+  return text.c_str();
+}
+
+inline const char* c_string(const std::optional<std::string>& text, const char* field) {
+  return text ? c_string(*text, field) : nullptr;
 }

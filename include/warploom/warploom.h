@@ -40,7 +40,8 @@ enum {
   WARPLOOM_ERROR_UNKNOWN_REQUEST = 2,  /* Never submitted, or its final event has been taken. */
   WARPLOOM_ERROR_SHUT_DOWN = 3,
   WARPLOOM_ERROR_OUT_OF_MEMORY = 4,
-  WARPLOOM_ERROR_INTERNAL = 5 /* The machine or the engine failed. */
+  WARPLOOM_ERROR_INTERNAL = 5,   /* The machine or the engine failed. */
+  WARPLOOM_ERROR_UNAVAILABLE = 6 /* For now: it is asleep, or lacks weights or memory. */
 };
 
 WARPLOOM_API int32_t warploom_error_code(const warploom_error* error); /* WARPLOOM_OK for NULL. */
@@ -101,6 +102,9 @@ typedef struct warploom_engine_options {
   int32_t data_parallel_size;
   const char* speculate; /* "none" or "ngram". */
   int32_t num_speculative_tokens;
+  double host_cache_gb;
+  double idle_sleep; /* Seconds. */
+  bool enable_sleep_mode;
 } warploom_engine_options;
 
 /* Loads `model`, a folder or a Hugging Face id. `options` may be NULL. */
@@ -157,6 +161,49 @@ typedef struct warploom_stats {
 /* Fails with WARPLOOM_ERROR_INTERNAL if the engine has failed, so it is also the health check. */
 WARPLOOM_API warploom_error* warploom_engine_get_stats(warploom_engine* engine,
                                                        warploom_stats* stats);
+
+/* Upkeep. Each call takes its turn among the requests and returns when it is done, so no callback
+ * may make one. After WARPLOOM_ERROR_INVALID_ARGUMENT nothing has changed. With `cancel`, earlier
+ * requests are cancelled; otherwise they finish first. */
+
+enum { WARPLOOM_MEMORY_WEIGHTS = 1, WARPLOOM_MEMORY_KV_CACHE = 2, WARPLOOM_MEMORY_ALL = 3 };
+
+/* Needs enable_sleep_mode. Level 1 keeps the weights in host memory, and level 2 drops them. */
+WARPLOOM_API warploom_error* warploom_engine_sleep(warploom_engine* engine, int32_t level,
+                                                   int32_t tags, bool cancel);
+WARPLOOM_API warploom_error* warploom_engine_wake(warploom_engine* engine, int32_t tags);
+WARPLOOM_API warploom_error* warploom_engine_get_sleeping(warploom_engine* engine, int32_t* tags);
+
+/* Dense and row-major. */
+typedef struct warploom_tensor {
+  const char* name;  /* As in a checkpoint. */
+  const char* dtype; /* As in safetensors: "BF16", "F16", "F32", "F8_E4M3" or "U8". */
+  const uint64_t* shape;
+  size_t dimensions;
+  const void* data;
+  int32_t gpu; /* That holds `data`, or -1. */
+} warploom_tensor;
+
+/* With neither a folder nor tensors, the folder that was loaded last is read again. */
+typedef struct warploom_update {
+  size_t struct_size;
+  const char* folder;             /* A whole checkpoint, */
+  const warploom_tensor* tensors; /* or any of its tensors. They are only read during the call. */
+  size_t tensor_count;
+  const char* version; /* By default, the number of updates so far. */
+  bool more_follow;    /* Requests are refused until an update without this. */
+  bool cancel;
+} warploom_update;
+
+WARPLOOM_API warploom_error* warploom_engine_update_weights(warploom_engine* engine,
+                                                            const warploom_update* update);
+WARPLOOM_API warploom_error* warploom_engine_reset_prefix_cache(warploom_engine* engine);
+
+/* A LoRA adapter as PEFT saves it. Requests that came before its unloading keep it. */
+WARPLOOM_API warploom_error* warploom_engine_load_adapter(warploom_engine* engine, const char* name,
+                                                          const char* folder);
+WARPLOOM_API warploom_error* warploom_engine_unload_adapter(warploom_engine* engine,
+                                                            const char* name);
 
 /* Text. Free the results with warploom_free. */
 
@@ -245,6 +292,7 @@ typedef struct warploom_request {
   int64_t priority;       /* Lower starts first. It never displaces a request that has started. */
   int64_t deadline_ms;    /* From submission, time in the queue included. 0: none. */
   void* user_data;        /* Comes back in each event. */
+  const char* adapter;    /* The name of one that is loaded, or NULL. */
 } warploom_request;
 
 /* Fills the first `struct_size` bytes with the defaults: pass sizeof *request. */
@@ -330,6 +378,8 @@ typedef struct warploom_event {
   int64_t total_cached_tokens;
   int64_t total_generated_tokens;
   int64_t total_reasoning_tokens;
+
+  const char* weight_version; /* Of all the request's tokens. May be "" if it has none. */
 } warploom_event;
 
 #define WARPLOOM_ANY_REQUEST UINT64_C(0)

@@ -63,6 +63,9 @@ struct Options {
   bool enable_expert_parallel = false;
   std::string speculate = "none";
   int32_t num_speculative_tokens = 0;
+  double host_cache_gb = 0;
+  double idle_sleep = 0;
+  bool enable_sleep_mode = false;
 };
 
 struct ChatJson {
@@ -121,6 +124,16 @@ struct Request {
   int64_t priority = 0;
   std::chrono::milliseconds deadline{0};
   void* user_data = nullptr;
+  std::string adapter{};
+};
+
+// As warploom_update.
+struct Update {
+  std::string folder{};
+  std::vector<warploom_tensor> tensors{};
+  std::string version{};
+  bool more_follow = false;
+  bool cancel = false;
 };
 
 // Owns a warploom_event, whose other fields `->` reaches.
@@ -172,6 +185,9 @@ class Executor {
     raw.enable_expert_parallel = kept.enable_expert_parallel;
     if (kept.speculate != "none") raw.speculate = kept.speculate.c_str();
     raw.num_speculative_tokens = kept.num_speculative_tokens;
+    raw.host_cache_gb = kept.host_cache_gb;
+    raw.idle_sleep = kept.idle_sleep;
+    raw.enable_sleep_mode = kept.enable_sleep_mode;
     if (kept.download)
       raw.download = call<decltype(kept.download), const char*, uint64_t, uint64_t>;
     raw.download_user_data = &state_->options.download;
@@ -213,6 +229,35 @@ class Executor {
     return warploom_ready_count(handle(), id);
   }
   void cancel(RequestId id) { warploom_cancel(handle(), id); }
+
+  // Upkeep, as in warploom.h. Tags are made of its WARPLOOM_MEMORY values.
+  void sleep(int32_t level = 1, int32_t tags = WARPLOOM_MEMORY_ALL, bool cancel = true) {
+    check(warploom_engine_sleep(handle(), level, tags, cancel));
+  }
+  void wake(int32_t tags = WARPLOOM_MEMORY_ALL) { check(warploom_engine_wake(handle(), tags)); }
+  int32_t sleeping() const {
+    int32_t tags = 0;
+    check(warploom_engine_get_sleeping(handle(), &tags));
+    return tags;
+  }
+  void update_weights(const Update& update = {}) {
+    warploom_update raw{};
+    raw.struct_size = sizeof raw;
+    if (!update.folder.empty()) raw.folder = update.folder.c_str();
+    if (!update.tensors.empty()) raw.tensors = update.tensors.data();
+    raw.tensor_count = update.tensors.size();
+    if (!update.version.empty()) raw.version = update.version.c_str();
+    raw.more_follow = update.more_follow;
+    raw.cancel = update.cancel;
+    check(warploom_engine_update_weights(handle(), &raw));
+  }
+  void reset_prefix_cache() { check(warploom_engine_reset_prefix_cache(handle())); }
+  void load_adapter(const std::string& name, const std::string& folder) {
+    check(warploom_engine_load_adapter(handle(), name.c_str(), folder.c_str()));
+  }
+  void unload_adapter(const std::string& name) {
+    check(warploom_engine_unload_adapter(handle(), name.c_str()));
+  }
   void shutdown() { warploom_engine_shutdown(handle()); }
 
   warploom_engine_info info() const { return get(warploom_engine_get_info); }
@@ -317,6 +362,7 @@ class Executor {
     raw.format = static_cast<int32_t>(request.format);
     raw.format_text = request.format_text.c_str();
     raw.cache_salt = request.cache_salt.c_str();
+    raw.adapter = request.adapter.c_str();
     raw.priority = request.priority;
     raw.deadline_ms = request.deadline.count();
     raw.user_data = request.user_data;

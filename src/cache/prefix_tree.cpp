@@ -11,6 +11,7 @@ namespace warploom {
 PrefixTree::Key::Key(PageId parent_page, const Prefix& prefix, int index)
     : parent(parent_page),
       given_tokens(std::clamp(prefix.generated_from - index * kPageTokens, 0, kPageTokens)),
+      adapter(prefix.adapter),
       salt(index == 0 ? prefix.salt : std::string_view()) {
   std::ranges::copy(prefix.tokens.subspan(size_t{kPageTokens} * index, kPageTokens),
                     tokens.begin());
@@ -19,7 +20,7 @@ PrefixTree::Key::Key(PageId parent_page, const Prefix& prefix, int index)
 size_t PrefixTree::KeyHash::operator()(const Key& key) const {
   const std::hash<std::string_view> hash;
   const size_t of_tokens = hash({reinterpret_cast<const char*>(&key.tokens), sizeof(key.tokens)});
-  return mix_bits(of_tokens + key.parent) ^ hash(key.salt);
+  return mix_bits(mix_bits(of_tokens + key.parent) + key.adapter) ^ hash(key.salt);
 }
 
 std::optional<PageId> PrefixTree::find(PageId parent, const Prefix& prefix, int index) const {

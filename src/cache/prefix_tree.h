@@ -20,7 +20,8 @@ inline constexpr PageId kRootPage = -1;
 // A sequence, as far as it decides what its pages hold and who may share them.
 struct Prefix {
   std::span<const TokenId> tokens;
-  std::string_view salt;  // Sequences with different salts share nothing.
+  std::string_view salt;           // Sequences with different salts share nothing.
+  AdapterId adapter = kNoAdapter;  // Nor do those with different adapters.
   // Where a generated token is computed with other bits than a given one: the first such position.
   int generated_from = std::numeric_limits<int>::max();
 };
@@ -48,6 +49,7 @@ class PrefixTree {
     PageId parent;
     std::array<TokenId, kPageTokens> tokens{};
     int given_tokens;  // The others count as generated.
+    AdapterId adapter;
     std::string salt;  // Empty below the first page.
   };
   struct KeyHash {

@@ -2,7 +2,7 @@ include(CMakePackageConfigHelpers)
 
 add_library(warploom_shared SHARED
   api.cpp boundary.cpp caller_mask.cpp dispatcher.cpp event.cpp event_queue.cpp logs.cpp ops.cpp
-  order.cpp)
+  order.cpp upkeep.cpp)
 add_library(warploom::warploom ALIAS warploom_shared)
 target_include_directories(warploom_shared PUBLIC
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" $<INSTALL_INTERFACE:include>)

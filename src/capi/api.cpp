@@ -6,20 +6,12 @@
 
 #include "backend/step.h"
 #include "capi/boundary.h"
-#include "capi/dispatcher.h"
+#include "capi/handle.h"
 #include "engine/option_names.h"
 #include "text/hub.h"
 
 using namespace warploom;        // NOLINT(google-build-using-namespace)
 using namespace warploom::capi;  // NOLINT(google-build-using-namespace)
-
-struct warploom_engine : Dispatcher {  // NOLINT(readability-identifier-naming)
-  using Dispatcher::Dispatcher;
-
-  const std::string dtype{name_of(model().info().dtype)};
-  const std::string quantization{name_of(model().info().quantization)};
-  const std::string cache_dtype{name_of(model().info().cache_dtype)};
-};
 
 namespace {
 
@@ -49,6 +41,9 @@ EngineOptions read_options(const char* model, const warploom_engine_options& giv
                         .threads = unless_zero(given.threads),
                         .enable_prefix_caching = !given.disable_prefix_caching,
                         .num_speculative_tokens = unless_zero(given.num_speculative_tokens),
+                        .host_cache_gb = unless_zero(given.host_cache_gb),
+                        .enable_sleep_mode = given.enable_sleep_mode,
+                        .idle_sleep = unless_zero(given.idle_sleep),
                         .parallelism = {unless_zero(given.tensor_parallel_size).value_or(1),
                                         unless_zero(given.pipeline_parallel_size).value_or(1),
                                         unless_zero(given.data_parallel_size).value_or(1),

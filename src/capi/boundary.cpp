@@ -20,6 +20,8 @@ warploom_error describe_current() {
     return {WARPLOOM_ERROR_INVALID_ARGUMENT, error.what(), error.field()};
   } catch (const InputError& error) {
     return {WARPLOOM_ERROR_INVALID_ARGUMENT, error.what()};
+  } catch (const UnavailableError& error) {
+    return {WARPLOOM_ERROR_UNAVAILABLE, error.what()};
   } catch (const UnknownRequest& error) {
     return {WARPLOOM_ERROR_UNKNOWN_REQUEST, error.what()};
   } catch (const ShutDown& error) {

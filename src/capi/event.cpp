@@ -49,7 +49,8 @@ OwnedEvent::OwnedEvent(EventContent content) : warploom_event{}, content_(std::m
       .total_prompt_tokens = content_.usage.prompt_tokens,
       .total_cached_tokens = content_.usage.cached_tokens,
       .total_generated_tokens = content_.usage.generated_tokens,
-      .total_reasoning_tokens = content_.usage.reasoning_tokens};
+      .total_reasoning_tokens = content_.usage.reasoning_tokens,
+      .weight_version = piece.weight_version.c_str()};
 }
 
 const warploom_token_score* OwnedEvent::keep_scores(const std::vector<ScoredToken>& scored) {

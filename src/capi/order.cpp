@@ -164,6 +164,7 @@ Order read_order(const TextEngine& model, const warploom_request* request) {
   }
   if (given.deadline_ms > 0) order.deadline = from_now(given.deadline_ms);
   order.request.priority = given.priority;
+  if (given.adapter != nullptr) order.request.adapter = given.adapter;
   if (given.cache_salt != nullptr) order.request.cache_salt = given.cache_salt;
   read_sampling(given, order.request);
   read_ending(model, given, order.request);

@@ -85,6 +85,8 @@ void add_model_arguments(CLI::App& command, ModelArguments& arguments) {
       ->capture_default_str();
   command.add_flag("--enable-prefix-caching,!--no-enable-prefix-caching",
                    engine.enable_prefix_caching, "Reuse the KV cache of a prefix seen before");
+  command.add_option("--host-cache-gb", engine.host_cache_gb,
+                     "Host memory for prefixes that the KV cache has no room for");
   add_speculation(command, engine);
   Parallelism& parallelism = engine.parallelism;
   command.add_option("--tensor-parallel-size", parallelism.tensor, "Ranks that share each layer");

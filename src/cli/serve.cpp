@@ -145,7 +145,19 @@ void add_access_flags(CLI::App& command, AccessPolicy& access) {
                   "Origins of web pages that may call the server, with commas, or *")
       ->allow_extra_args(false);
   command.add_flag("--enable-admin", access.enable_admin,
-                   "Switch on the routes that load and unload models and stop the server");
+                   "Switch on the routes that change the model, let it sleep and stop the server");
+}
+
+void add_upkeep_flags(CLI::App& command, EngineOptions& engine) {
+  command.add_flag("--enable-sleep-mode", engine.enable_sleep_mode,
+                   "Let admin routes give the device's memory back for a while");
+  command.add_option("--idle-sleep", engine.idle_sleep,
+                     "Seconds without a request until it sleeps; the next one wakes it");
+  const auto read = [&engine](const std::vector<std::string>& modules) {
+    std::ranges::transform(modules, std::back_inserter(engine.lora_modules), parse_adapter);
+  };
+  command.add_option_function<std::vector<std::string>>("--lora-modules", read,
+                                                        "LoRA adapters, each as NAME=FOLDER");
 }
 
 }  // namespace
@@ -165,6 +177,7 @@ void add_serve_command(CLI::App& app) {
   add_access_flags(command, arguments->access);
   add_limit_flags(command, *arguments);
   add_role_flags(command, arguments->role, arguments->model.engine);
+  add_upkeep_flags(command, arguments->model.engine);
   add_tgi_flags(command);
   command.footer("The flags of TGI's launcher are accepted too.");
   command.callback([arguments, &command] {

@@ -111,6 +111,23 @@ ExpertLoad Crew::expert_load() const {
   return total;
 }
 
+void Crew::each_rank(const std::function<void(Rank&)>& work) {
+  const int ranks = options_.parallelism.ranks();
+  std::vector<std::exception_ptr> errors(ranks);
+  const RankTask task = [&](int number, Rank& rank) {
+    try {
+      work(rank);
+    } catch (const std::exception&) {
+      errors[number] = std::current_exception();
+    }
+  };
+  order({0, ranks}, pack_message(Order::kRun, &task));
+  for (int rank = 0; rank < ranks; ++rank) mesh_.receive({rank, 0, Channel::kReports});
+  for (const std::exception_ptr& error : errors) {
+    if (error) std::rethrow_exception(error);
+  }
+}
+
 void Crew::order(Share ranks, const Message& message) {
   for (int rank = ranks.first; rank < ranks.end(); ++rank) {
     mesh_.send({0, rank, Channel::kOrders}, message);

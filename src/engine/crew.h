@@ -26,6 +26,7 @@ class Crew {
   void sample_masked(int replica, std::span<const MaskWord> masks);
   StepResults wait();
   ExpertLoad expert_load() const;
+  void each_rank(const std::function<void(Rank&)>& work);  // An EachRank, if all are local.
 
  private:
   struct Replica {

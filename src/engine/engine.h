@@ -13,6 +13,7 @@
 #include "backend/parallel.h"
 #include "base/dtype.h"
 #include "comm/launch.h"
+#include "engine/upkeep.h"
 #include "models/model.h"
 #include "scheduler/request.h"
 #include "scheduler/stats.h"
@@ -43,6 +44,10 @@ struct EngineOptions {
   bool enable_prefix_caching = true;
   Speculation speculate = Speculation::kNone;
   std::optional<int> num_speculative_tokens;
+  std::optional<double> host_cache_gb;  // For all replicas together.
+  bool enable_sleep_mode = false;
+  std::optional<double> idle_sleep;  // Seconds without a request until it sleeps by itself.
+  std::vector<NamedAdapter> lora_modules;
   // The sizes above are for each replica, and the threads for each rank.
   Parallelism parallelism;
   std::vector<int> devices;  // The GPU of each of this process's ranks. By default, one each.
@@ -52,6 +57,8 @@ struct EngineOptions {
   bool gives_early = false;  // Pages are claimed while they are still being computed.
   // May change the end tokens of the configs. Called once the weights have loaded.
   std::function<void(std::vector<TokenId>&)> correct_end_tokens;
+
+  bool can_sleep() const { return enable_sleep_mode || idle_sleep; }
 };
 
 // What the options came to. Sequences and cache are summed over the replicas.
@@ -96,13 +103,27 @@ class Engine {
   };
 
   // Queues all of them before the same step, or throws and queues none: FieldError for a bad
-  // request, Error if the engine has stopped. Each sink then gets exactly one final event.
+  // request, UnavailableError while it is asleep or lacks weights, Error if it has stopped. Each
+  // sink then gets exactly one final event.
   std::vector<RequestId> submit(std::vector<Submission> submissions);
   RequestId submit(Request request, EventSink sink);
 
   // Takes effect before the next step is planned, wherever the request is, and frees its pages.
   // Harmless for a request that has finished.
   void cancel(RequestId id);
+
+  // Upkeep. Each takes its turn among the requests and returns when it is done, so no sink may call
+  // it. After an InputError nothing has changed.
+  void sleep(const Sleep& sleep);
+  void wake(const MemoryTags& tags);  // Throws UnavailableError if memory is short.
+  std::string update_weights(const WeightUpdate& update);  // Returns the version.
+  void reset_prefix_cache();                               // Waits for the requests before it.
+  void load_adapter(const NamedAdapter& adapter);
+  void unload_adapter(const std::string& name);  // Requests that came before keep it.
+
+  MemoryTags sleeping() const;
+  std::string weight_version() const;
+  std::vector<NamedAdapter> adapters() const;
 
   // Only with EngineOptions::handover: for the one thread that borrows pages.
   WholeCache& cache();

@@ -9,6 +9,9 @@
 
 #include "base/log.h"
 #include "engine/crew.h"
+#include "engine/page_mover.h"
+#include "engine/rank.h"
+#include "engine/validation.h"
 
 namespace warploom {
 namespace {
@@ -61,15 +64,20 @@ struct Started {
   RankPlan plan;
   std::string device;
   Worker worker;
-  std::vector<std::unique_ptr<CachePort>> ports;  // With EngineOptions::handover.
+  std::vector<std::unique_ptr<CachePort>> ports;  // If it `copies_pages`.
+  EachRank each_rank;
 };
+
+bool copies_pages(const EngineOptions& options) {
+  return options.handover != Handover::kNone || options.host_cache_gb;
+}
 
 // One rank runs on the engine's own thread.
 Started start_alone(const EngineOptions& options, const Model& model) {
   const auto rank = std::make_shared<Rank>(options, model, Peers{}, 0);
   rank->start(rank->plan().cache.pages);
   std::vector<std::unique_ptr<CachePort>> ports;
-  if (options.handover != Handover::kNone) ports.push_back(rank->backend().open_cache());
+  if (copies_pages(options)) ports.push_back(rank->backend().open_cache());
   return {rank->plan(),
           rank->backend().description(),
           {.steps_in_flight = rank->plan().steps_in_flight,
@@ -77,7 +85,8 @@ Started start_alone(const EngineOptions& options, const Model& model) {
            .sample_masked = [rank](int, auto masks) { rank->backend().sample_masked(masks); },
            .wait = [rank] { return StepResults{0, rank->backend().wait()}; },
            .expert_load = [rank] { return rank->backend().expert_load(); }},
-          std::move(ports)};
+          std::move(ports),
+          [rank](const auto& work) { work(*rank); }};
 }
 
 Started start_crew(const EngineOptions& options, std::shared_ptr<const Model> model) {
@@ -86,7 +95,7 @@ Started start_crew(const EngineOptions& options, std::shared_ptr<const Model> mo
   const LoadReport all = crew->await_loading();
   crew->start(all.plan.cache.pages);
   std::vector<std::unique_ptr<CachePort>> ports;
-  if (options.handover != Handover::kNone) ports = crew->open_caches();
+  if (copies_pages(options)) ports = crew->open_caches();
   return {all.plan,
           all.device,
           {.steps_in_flight =
@@ -97,7 +106,8 @@ Started start_crew(const EngineOptions& options, std::shared_ptr<const Model> mo
            .sample_masked = std::bind_front(&Crew::sample_masked, crew),
            .wait = std::bind_front(&Crew::wait, crew),
            .expert_load = std::bind_front(&Crew::expert_load, crew)},
-          std::move(ports)};
+          std::move(ports),
+          std::bind_front(&Crew::each_rank, crew)};
 }
 
 }  // namespace
@@ -105,10 +115,11 @@ Started start_crew(const EngineOptions& options, std::shared_ptr<const Model> mo
 LoadedModel load_model(const EngineOptions& options) {
   const auto start = std::chrono::steady_clock::now();
   check_parallel_options(options);
+  check_upkeep_options(options);
   const auto model = std::make_shared<const Model>(options.folder, options.random_weights);
   const Parallelism& parallelism = options.parallelism;
   model->check(parallelism);
-  auto [plan, device, worker, ports] =
+  auto [plan, device, worker, ports, each_rank] =
       parallelism.ranks() == 1 ? start_alone(options, *model) : start_crew(options, model);
 
   SchedulerOptions scheduling{.limits = plan.limits,
@@ -146,7 +157,12 @@ LoadedModel load_model(const EngineOptions& options) {
         std::move(ports), parallelism, info.model.cache.layers, info.model.cache.kv_heads,
         fmt::format("{} {:016x}, {}", info.model.family, model->digest(), precision_text(info)));
   }
-  return {std::move(worker), std::move(info), std::move(scheduling), std::move(cache)};
+  if (cache && options.host_cache_gb) {
+    scheduling.host_pages =
+        PageMover::pages_within(*options.host_cache_gb, *cache, parallelism.data);
+  }
+  return {std::move(worker), std::move(info),      std::move(scheduling),
+          std::move(cache),  std::move(each_rank), model->schema()};
 }
 
 }  // namespace warploom

@@ -14,7 +14,9 @@ struct LoadedModel {
   Worker worker;  // It owns them.
   EngineInfo info;
   SchedulerOptions scheduling;
-  std::optional<WholeCache> cache;  // With EngineOptions::handover.
+  std::optional<WholeCache> cache;  // With a handover or a host tier.
+  EachRank each_rank;               // It shares the worker's ownership.
+  ModelSchema schema;
 };
 
 LoadedModel load_model(const EngineOptions& options);

@@ -25,17 +25,18 @@ bool try_sink(const EventSink& sink, RequestId id, Event event) {
   }
 }
 
-std::deque<Scheduler> make_schedulers(SchedulerOptions options, int count) {
-  std::deque<Scheduler> schedulers;
+Schedulers make_schedulers(SchedulerOptions options, int count) {
+  Schedulers schedulers;
   for (; options.replica < count; ++options.replica) schedulers.emplace_back(options);
   return schedulers;
 }
 
 }  // namespace
 
-Loop::Loop(const SchedulerOptions& options, Worker worker)
+Loop::Loop(const SchedulerOptions& options, Worker worker, LoopHooks hooks)
     : mask_words_(mask_words(options.vocabulary)),
       worker_(std::move(worker)),
+      hooks_(std::move(hooks)),
       schedulers_(make_schedulers(options, worker_.replicas)),
       later_masks_(worker_.replicas),
       progress_(worker_.replicas),
@@ -58,11 +59,10 @@ std::vector<RequestId> Loop::submit(std::vector<Engine::Submission> submissions)
   std::vector<RequestId> ids;
   ids.reserve(submissions.size());
   const std::scoped_lock lock(mutex_);
-  if (failure_) throw Error("the engine has stopped: {}", *failure_);
-  if (stopping_) throw Error("the engine is shutting down");
+  check_running();
   for (Engine::Submission& submission : submissions) {
     ids.push_back(next_id_++);
-    arrivals_.push_back({ids.back(), std::move(submission)});
+    mail_.arrivals.push_back({ids.back(), std::move(submission)});
   }
   stats_.waiting += static_cast<int>(ids.size());
   if (!busy_since_ && !ids.empty()) busy_since_ = Clock::now();
@@ -73,15 +73,42 @@ std::vector<RequestId> Loop::submit(std::vector<Engine::Submission> submissions)
 void Loop::cancel(RequestId id) {
   const std::scoped_lock lock(mutex_);
   if (failure_) return;
-  cancellations_.push_back(id);
+  mail_.cancellations.push_back(id);
   has_mail_.notify_one();
 }
 
 void Loop::end_loan(const LoanEnd& end) {
   const std::scoped_lock lock(mutex_);
   if (failure_) return;
-  loan_ends_.push_back(end);
+  mail_.loan_ends.push_back(end);
   has_mail_.notify_one();
+}
+
+void Loop::end_move(int replica, const std::exception_ptr& failure) {
+  const std::scoped_lock lock(mutex_);
+  mail_.move_ends.push_back(replica);
+  if (failure) mail_.move_failure = failure;
+  has_mail_.notify_one();
+}
+
+void Loop::run_task(Unfinished unfinished, const Work& work) {
+  std::future<void> done;
+  {
+    const std::scoped_lock lock(mutex_);
+    check_running();
+    if (std::this_thread::get_id() == thread_.get_id()) {
+      throw InputError("that would wait for the engine on its own thread; call it from another");
+    }
+    done = tasks_.emplace_back(Task{unfinished, &work, next_id_, {}}).done.get_future();
+    has_mail_.notify_one();
+  }
+  done.get();
+}
+
+// Under the mutex.
+void Loop::check_running() const {
+  if (failure_) throw Error("the engine has stopped: {}", *failure_);
+  if (stopping_) throw Error("the engine is shutting down");
 }
 
 EngineStats Loop::stats() const {
@@ -96,7 +123,7 @@ std::optional<std::string> Loop::failure() const {
 
 std::chrono::steady_clock::duration Loop::stalled_for() const {
   const std::scoped_lock lock(mutex_);
-  return busy_since_ ? Clock::now() - *busy_since_ : Clock::duration::zero();
+  return busy_since_ && !is_in_task_ ? Clock::now() - *busy_since_ : Clock::duration::zero();
 }
 
 std::chrono::steady_clock::duration Loop::stuck_for() const {
@@ -120,49 +147,134 @@ void Loop::run() {
   }
 }
 
-// Sleeps while there is nothing to do. Returns false when the engine is to stop.
+// Returns false when the engine is to stop.
 bool Loop::take_mail() {
-  std::vector<Arrival> arrivals;
-  std::vector<RequestId> cancellations;
-  std::vector<LoanEnd> loan_ends;
-  {
-    std::unique_lock lock(mutex_);
-    has_mail_.wait(lock, [&] {
-      return stopping_ || has_work() || !arrivals_.empty() || !cancellations_.empty() ||
-             !loan_ends_.empty();
-    });
-    if (stopping_) return false;
-    arrivals.swap(arrivals_);
-    cancellations.swap(cancellations_);
-    loan_ends.swap(loan_ends_);
-  }
+  std::optional<Mail> mail = await_mail();
+  if (!mail) return false;
   // All sinks first, so that each gets its final event whatever fails below.
-  for (Arrival& arrival : arrivals)
+  for (Arrival& arrival : mail->arrivals)
     receivers_[arrival.id].sink = std::move(arrival.submission.sink);
-  for (Arrival& arrival : arrivals) {
-    Request& request = arrival.submission.request;
-    const int replica = receivers_[arrival.id].replica = choose_replica(schedulers_, request);
-    if (schedulers_[replica].idle()) progress_[replica] = Clock::now();
-    schedulers_[replica].add(arrival.id, std::move(request));
+  if (mail->move_failure) std::rethrow_exception(mail->move_failure);
+
+  std::vector<RequestEvent> ended;
+  for (Arrival& arrival : mail->arrivals) {
+    if (task_ && std::erase(mail->cancellations, arrival.id) > 0) {
+      ended.push_back({arrival.id, {.finish = FinishReason::kCancelled}});
+    } else {
+      admit(arrival, ended);
+    }
   }
-  for (const auto [replica, id, written_pages] : loan_ends) {
+  for (const auto [replica, id, written_pages] : mail->loan_ends) {
     set_stuck(replica, false);
     schedulers_[replica].end_loan(id, written_pages);
   }
-  std::vector<RequestEvent> cancelled;
-  for (const RequestId id : cancellations) {
+  for (const int replica : mail->move_ends) {
+    set_stuck(replica, false);
+    schedulers_[replica].end_move();
+  }
+  if (task_ == Unfinished::kCancel) {
+    for (const auto& entry : receivers_) mail->cancellations.push_back(entry.first);
+  }
+  for (const RequestId id : mail->cancellations) {
     const auto found = receivers_.find(id);
     if (found == receivers_.end()) continue;
     if (auto event = schedulers_[found->second.replica].cancel(id)) {
-      cancelled.push_back({id, std::move(*event)});
+      ended.push_back({id, std::move(*event)});
     }
   }
-  if (!cancelled.empty() || !loan_ends.empty()) publish_stats();
-  deliver(cancelled);
+  if (!ended.empty() || !mail->loan_ends.empty() || !mail->move_ends.empty()) publish_stats();
+  deliver(ended);
   return true;
 }
 
+// Sleeps while there is nothing to do. Nothing when the engine is to stop.
+std::optional<Loop::Mail> Loop::await_mail() {
+  std::unique_lock lock(mutex_);
+  const auto has_news = [&] { return stopping_ || has_mail() || has_work() || is_task_due(); };
+  if (hooks_.idle_seconds && !is_moving() &&
+      !has_mail_.wait_for(lock, std::chrono::duration<double>(*hooks_.idle_seconds), has_news)) {
+    lock.unlock();
+    hooks_.on_idle(schedulers_);
+    lock.lock();
+  }
+  has_mail_.wait(lock, has_news);
+  if (stopping_) return std::nullopt;
+
+  Mail mail = std::exchange(mail_, {});
+  if (tasks_.empty()) return mail;
+  task_ = tasks_.front().unfinished;
+  const auto held = std::ranges::stable_partition(mail.arrivals, [&](const Arrival& arrival) {
+    return arrival.id < tasks_.front().first_later ||
+           std::ranges::count(mail.cancellations, arrival.id) > 0;
+  });
+  std::ranges::move(held, std::back_inserter(mail_.arrivals));
+  mail.arrivals.erase(held.begin(), held.end());
+  return mail;
+}
+
+// Under the mutex.
+bool Loop::has_mail() const {
+  return (tasks_.empty() ? !mail_.arrivals.empty() : !task_) || !mail_.cancellations.empty() ||
+         !mail_.loan_ends.empty() || !mail_.move_ends.empty();
+}
+
+void Loop::admit(Arrival& arrival, std::vector<RequestEvent>& ended) {
+  Request& request = arrival.submission.request;
+  Receiver& receiver = receivers_.at(arrival.id);
+  const auto refuse = [&](const Error& error, bool for_now) {
+    ended.push_back({arrival.id,
+                     {.finish = FinishReason::kError,
+                      .error = error.what(),
+                      .request_at_fault = !for_now,
+                      .unavailable = for_now}});
+  };
+  try {
+    receiver.weight_version = hooks_.admit(request);
+  } catch (const UnavailableError& error) {
+    return refuse(error, true);
+  } catch (const InputError& error) {
+    return refuse(error, false);
+  }
+  const int replica = receiver.replica = choose_replica(schedulers_, request);
+  if (schedulers_[replica].idle()) progress_[replica] = Clock::now();
+  schedulers_[replica].add(arrival.id, std::move(request));
+}
+
+bool Loop::is_task_due() const {
+  if (!task_ || has_steps_in_flight() || is_moving()) return false;
+  return task_ == Unfinished::kGoOn || std::ranges::all_of(schedulers_, &Scheduler::idle);
+}
+
+void Loop::do_task() {
+  std::unique_lock lock(mutex_);
+  Task& task = tasks_.front();
+  is_in_task_ = true;
+  lock.unlock();
+  std::exception_ptr failure;
+  try {
+    (*task.work)(schedulers_);
+  } catch (const std::exception&) {
+    failure = std::current_exception();
+  }
+  std::ranges::fill(progress_, Clock::now());
+  publish_stats();
+  lock.lock();
+  is_in_task_ = false;
+  task_.reset();
+  failure ? task.done.set_exception(failure) : task.done.set_value();
+  tasks_.pop_front();
+}
+
+void Loop::start_moves() {
+  for (Scheduler& scheduler : schedulers_) {
+    while (auto move = scheduler.next_move()) hooks_.start_move(std::move(*move));
+  }
+}
+
+bool Loop::is_moving() const { return std::ranges::any_of(schedulers_, &Scheduler::is_moving); }
+
 bool Loop::has_work() const {
+  if (task_ == Unfinished::kGoOn) return has_steps_in_flight();
   for (int replica = 0; replica < worker_.replicas; ++replica) {
     if (!schedulers_[replica].idle() && !is_stuck_[replica]) return true;
   }
@@ -182,11 +294,14 @@ bool Loop::has_steps_in_flight() const {
 
 // The worker already has step N + 1 while step N is awaited, retired and delivered.
 void Loop::advance() {
-  while (submit_steps()) {
+  while (task_ != Unfinished::kGoOn && submit_steps()) {
   }
+  start_moves();
+  if (is_task_due()) return do_task();
   if (!has_work()) return publish_stats();
   if (!has_steps_in_flight()) throw Error("requests wait, but no step can be planned");
   retire_step();
+  start_moves();
 }
 
 // One for each replica that has room and work. Returns whether there was any.
@@ -255,10 +370,10 @@ void Loop::publish_stats() {
   const EngineStats stats{summed_stats(schedulers_), worker_.expert_load()};
   const std::scoped_lock lock(mutex_);
   stats_ = stats;
-  stats_.waiting += static_cast<int>(arrivals_.size());
+  stats_.waiting += static_cast<int>(mail_.arrivals.size());
   busy_since_.reset();
   stuck_since_.reset();
-  if (!arrivals_.empty()) busy_since_ = Clock::now();
+  if (!mail_.arrivals.empty()) busy_since_ = Clock::now();
   for (int replica = 0; replica < worker_.replicas; ++replica) {
     if (schedulers_[replica].idle()) continue;
     auto& since = is_stuck_[replica] ? stuck_since_ : busy_since_;
@@ -271,6 +386,7 @@ void Loop::deliver(std::span<RequestEvent> events) {
     const bool is_last = event.finish.has_value();
     const Receiver& receiver = receivers_.at(id);
     event.scheduled = receiver.scheduled;
+    event.weight_version = receiver.weight_version;
     const bool received = try_sink(receiver.sink, id, std::move(event));
     if (is_last) {
       receivers_.erase(id);
@@ -285,7 +401,11 @@ void Loop::finish_all(Event last) {
   std::vector<Arrival> arrivals;
   {
     const std::scoped_lock lock(mutex_);
-    arrivals.swap(arrivals_);
+    arrivals.swap(mail_.arrivals);
+    for (Task& task : std::exchange(tasks_, {})) {
+      task.done.set_exception(std::make_exception_ptr(
+          Error("the engine has stopped: {}", failure_.value_or("it was shut down"))));
+    }
     stats_.waiting = stats_.running = stats_.pages_in_use = 0;
     busy_since_.reset();
   }
@@ -293,6 +413,7 @@ void Loop::finish_all(Event last) {
     receivers_[arrival.id].sink = std::move(arrival.submission.sink);
   for (const auto& [id, receiver] : receivers_) {
     last.scheduled = receiver.scheduled;
+    last.weight_version = receiver.weight_version;
     try_sink(receiver.sink, id, last);
   }
   receivers_.clear();

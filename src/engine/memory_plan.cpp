@@ -160,7 +160,8 @@ BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model
       .memory_fraction =
           device == Device::kCuda ? options.gpu_memory_utilization : 1.0 / host_ranks,
       .overlap_rows = options.overlap_min_tokens,
-      .reports_layers = options.gives_early};
+      .reports_layers = options.gives_early,
+      .can_release = options.can_sleep()};
   if (options.kv_cache_tokens) {
     int& longest = planned.limits.sequence_tokens;
     longest = context_within(requested_pages(*options.kv_cache_tokens),

@@ -62,6 +62,9 @@ class Obeyer {
     } else if (order == Order::kStep) {
       visit_parts(step_, [&](auto&... parts) { message.read(parts...); });
       backend.submit(step_);
+    } else if (order == Order::kRun) {
+      (*message.next<const RankTask*>())(number_, rank_.value());
+      report({});
     } else if (order == Order::kMasks) {
       backend.sample_masked(message.next<std::vector<MaskWord>>());
     } else {

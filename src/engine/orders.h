@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <thread>
@@ -22,12 +23,17 @@ enum class Order : uint8_t {
   kStep,        // Then `visit_parts`.
   kMasks,       // Then the words.
   kWait,  // The rank that `reports_for` a replica answers with the samples and the ExpertLoad.
+  kRun,   // Then a `const RankTask*`, so only within a process. An empty report follows.
   kStop,
 };
 
+using RankTask = std::function<void(int number, Rank& rank)>;
+
 auto visit_parts(auto& step, const auto& visit) {
-  auto& [sequences, tokens, pages, outputs, biases, resets, history, masks, peer_rows] = step;
-  return visit(sequences, tokens, pages, outputs, biases, resets, history, masks, peer_rows);
+  auto& [sequences, tokens, pages, outputs, biases, resets, history, adapters, masks, peer_rows] =
+      step;
+  return visit(sequences, tokens, pages, outputs, biases, resets, history, adapters, masks,
+               peer_rows);
 }
 
 struct LoadReport {

@@ -1,4 +1,4 @@
-// The one place that names the back ends.
+// The one place that chooses a back end.
 #include "engine/rank.h"
 
 #include <algorithm>

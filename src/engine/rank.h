@@ -27,6 +27,7 @@ class Rank {
   const RankPlan& plan() const { return plan_; }
   void start(int pages);
   Backend& backend() const { return *backend_; }
+  const Placements& placements() const { return decoder_->placements(); }
 
  private:
   std::unique_ptr<Backend> backend_;

@@ -61,6 +61,7 @@ void check_stop_strings(const std::vector<std::string>& strings, const Tokenizer
 }
 
 void ReplyPiece::append(ReplyPiece next) {
+  if (weight_version.empty()) weight_version = std::move(next.weight_version);
   move_to_end(next.prompt, prompt);
   move_to_end(next.generated, generated);
   move_to_end(next.token_texts, token_texts);
@@ -103,7 +104,9 @@ class Replies::Reply {
     move_to_end(event.prompt, scored_prompt_);
     if (event.generated.empty() && !event.finish) return {};
 
-    pieces_.push_back({.prompt = std::exchange(scored_prompt_, {}), .scheduled = event.scheduled});
+    pieces_.push_back({.prompt = std::exchange(scored_prompt_, {}),
+                       .scheduled = event.scheduled,
+                       .weight_version = event.weight_version});
     std::optional<TokenId> stop_token;
     for (ScoredToken& scored : event.generated) {
       if (event.finish == FinishReason::kStop && &scored == &event.generated.back() &&
@@ -232,6 +235,7 @@ void Replies::receive(size_t index, Event event) {
   if (reply.finished()) return;
   if (event.finish == FinishReason::kError) {
     if (event.request_at_fault) throw InputError("{}", event.error);
+    if (event.unavailable) throw UnavailableError("{}", event.error);
     throw Error("{}", event.error);
   }
   const bool running = !event.finish;

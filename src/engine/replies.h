@@ -32,7 +32,8 @@ struct ReplyPiece {
   std::string reasoning;  // Only gpt-oss may reason again after a text.
   std::string text;
   std::vector<ToolCallDelta> tool_calls;
-  std::optional<std::chrono::steady_clock::time_point> scheduled;  // As in Event.
+  std::optional<std::chrono::steady_clock::time_point> scheduled;  // As in Event,
+  std::string weight_version;                                      // and so is this.
 
   std::optional<FinishReason> finish;
   // With FinishReason::kStop. There may be neither a string nor a token.

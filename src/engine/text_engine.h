@@ -29,6 +29,7 @@ class TextEngine {
   explicit TextEngine(const EngineOptions& options);
 
   Engine& engine() { return *engine_; }
+  const Engine& engine() const { return *engine_; }
   const EngineInfo& info() const { return engine_->info(); }
 
   // Null for a checkpoint without one, which takes and gives token ids only.

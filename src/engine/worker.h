@@ -8,6 +8,11 @@
 
 namespace warploom {
 
+class Rank;
+
+// With no step in flight: does the work on all ranks at once, and throws the first one's error.
+using EachRank = std::function<void(const std::function<void(Rank&)>& work)>;
+
 struct StepResults {
   int replica = 0;
   std::span<const SampleResult> samples;

@@ -39,9 +39,10 @@ void Scheduler::ask_for_pages(Sequence& sequence, int end) {
 
 // The samples of one prompt take its pages once, and then find them cached.
 bool Scheduler::twin_is_arriving(const Sequence& sequence) const {
-  if (!sequence.borrower || !options_.prefix_caching) return false;
+  if ((!sequence.borrower && !host_) || !options_.prefix_caching) return false;
   return std::ranges::any_of(arriving_, [&](const Sequence& other) {
-    return other.tokens == sequence.tokens && other.cache_salt == sequence.cache_salt;
+    return other.tokens == sequence.tokens && other.cache_salt == sequence.cache_salt &&
+           other.adapter == sequence.adapter;
   });
 }
 
@@ -65,9 +66,21 @@ void Scheduler::end_loan(RequestId id, int written_pages) {
   sequence.borrower = nullptr;
   if (sequence.arrival != Sequence::Arrival::kPending) return;
   sequence.arrival = Sequence::Arrival::kDone;
-  sequence.cached_tokens = sequence.planned_rows += written_pages * kPageTokens;
+  sequence.planned_rows += written_pages * kPageTokens;
+  if (!sequence.was_preempted) sequence.cached_tokens = sequence.planned_rows;
   publish_pages(sequence);
   release_duplicates();
+}
+
+std::optional<PageMove> Scheduler::next_move() {
+  return host_ ? host_->next_move(planned_steps_ - steps_in_flight()) : std::nullopt;
+}
+
+void Scheduler::end_move() {
+  const std::optional<LoanEnd> restored = host_.value().end_move();
+  if (!restored) return;
+  totals_.host_cached_tokens += int64_t{restored->written_pages} * kPageTokens;
+  end_loan(restored->id, restored->written_pages);
 }
 
 }  // namespace warploom

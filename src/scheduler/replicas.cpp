@@ -6,7 +6,7 @@
 
 namespace warploom {
 
-int choose_replica(const std::deque<Scheduler>& schedulers, const Request& request) {
+int choose_replica(const Schedulers& schedulers, const Request& request) {
   const auto load = [](const Scheduler& scheduler) {
     const SchedulerStats stats = scheduler.stats();
     return stats.waiting + stats.running;
@@ -21,12 +21,12 @@ int choose_replica(const std::deque<Scheduler>& schedulers, const Request& reque
   return static_cast<int>(has_room ? preferred : lightest - schedulers.begin());
 }
 
-SchedulerStats summed_stats(const std::deque<Scheduler>& schedulers) {
+SchedulerStats summed_stats(const Schedulers& schedulers) {
   SchedulerStats sum;
   for (const Scheduler& scheduler : schedulers) {
     const auto [waiting, running, pages_in_use, total_pages, steps, preemptions, prompt_tokens,
-                queried_tokens, cached_tokens, generated_tokens, drafts, draft_tokens,
-                accepted_draft_tokens] = scheduler.stats();
+                queried_tokens, cached_tokens, host_cached_tokens, generated_tokens, drafts,
+                draft_tokens, accepted_draft_tokens] = scheduler.stats();
     sum.waiting += waiting;
     sum.running += running;
     sum.pages_in_use += pages_in_use;
@@ -36,6 +36,7 @@ SchedulerStats summed_stats(const std::deque<Scheduler>& schedulers) {
     sum.prompt_tokens += prompt_tokens;
     sum.queried_tokens += queried_tokens;
     sum.cached_tokens += cached_tokens;
+    sum.host_cached_tokens += host_cached_tokens;
     sum.generated_tokens += generated_tokens;
     sum.drafts += drafts;
     sum.draft_tokens += draft_tokens;

@@ -38,6 +38,9 @@ struct Request {
   std::string cache_salt;  // Any bytes. Requests share cached prefixes only if theirs are equal.
   int64_t priority = 0;    // Lower starts first. It never displaces a request that has started.
 
+  std::string adapter;                // The name of a loaded LoRA adapter, or empty.
+  AdapterId adapter_id = kNoAdapter;  // The engine sets it.
+
   Borrower borrower;  // Optional, in an engine that hands pages over.
 };
 
@@ -63,6 +66,8 @@ struct Event {
   std::string error;  // With FinishReason::kError.
   // The error is this request's own, as when its constraint allows no token. The engine goes on.
   bool request_at_fault = false;
+  bool unavailable = false;    // It was refused for now, as by UnavailableError.
+  std::string weight_version;  // The same in all events of a request. Empty if it never got any.
   // When its first step was planned. Absent if it ends while it is still queued.
   std::optional<std::chrono::steady_clock::time_point> scheduled;
 };

@@ -27,6 +27,7 @@ void clear(Step& step) {
   step.biases.clear();
   step.resets.clear();
   step.history.clear();
+  step.adapters.clear();
   step.masks = 0;
 }
 
@@ -66,6 +67,7 @@ Scheduler::Scheduler(SchedulerOptions options)
                 limits.sequence_tokens);
   }
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
+  if (options_.host_pages > 0) host_.emplace(options_.replica, options_.host_pages, pool_);
 }
 
 void Scheduler::add(RequestId id, Request request) {
@@ -85,6 +87,17 @@ std::optional<Event> Scheduler::cancel(RequestId id) {
   const int cached_tokens = found->second->cached_tokens;
   remove(found->second);
   return Event{.cached_tokens = cached_tokens, .finish = FinishReason::kCancelled};
+}
+
+void Scheduler::forget_prefixes(bool on_host_too) {
+  if (!idle() || is_moving()) throw Error("the cache was reset while it was in use");
+  pool_ = PagePool(options_.pages, options_.idle_budget);
+  if (host_ && on_host_too) host_.emplace(options_.replica, options_.host_pages, pool_);
+}
+
+bool Scheduler::uses_adapter(AdapterId adapter) const {
+  return std::ranges::any_of(sequences_,
+                             [&](const auto& entry) { return entry.second->adapter == adapter; });
 }
 
 SchedulerStats Scheduler::stats() const {
@@ -193,7 +206,7 @@ void Scheduler::forecast_running() {
                   {.rows = rows, .shared_pages = static_cast<int>(own - sequence.pages.begin())});
   };
   for (const Sequence& sequence : running_) add(sequence, sequence.planned_rows);
-  for (const Sequence& sequence : arriving_) add(sequence, sequence.prompt_tokens);
+  for (const Sequence& sequence : arriving_) add(sequence, sequence.known_tokens());
 }
 
 // A refused sequence stays in the forecast, so no other may be tried in this step.
@@ -230,6 +243,9 @@ bool Scheduler::admit(Sequence& sequence) {
   }
   if (sequence.borrower && options_.handover == Handover::kTakes) {
     ask_for_pages(sequence, reusable_rows / kPageTokens);
+  } else if (host_ && host_->restore(prefix_of(sequence, reusable_rows), sequence.pages,
+                                     count(matched_), planned_steps_, sequence.id)) {
+    sequence.arrival = Sequence::Arrival::kPending;
   }
   return true;
 }
@@ -273,6 +289,10 @@ void Scheduler::plan_rows(Sequence& sequence, int rows) {
                             .prompt_rows = prompt_rows};
   const int end = placed.first_position + rows;
   step_.sequences.push_back(placed);
+  if (sequence.adapter != kNoAdapter || !step_.adapters.empty()) {
+    step_.adapters.resize(step_.sequences.size(), kNoAdapter);
+    step_.adapters.back() = sequence.adapter;
+  }
   if (end > sequence.known_tokens()) {
     step_.tokens.push_back(kTokenFromSlot);
   } else {
@@ -408,7 +428,9 @@ void Scheduler::take_sample(Sequence& sequence, const SampleResult& sample, Even
 }
 
 Prefix Scheduler::prefix_of(const Sequence& sequence, int tokens) const {
-  Prefix prefix{.tokens = std::span(sequence.tokens).first(tokens), .salt = sequence.cache_salt};
+  Prefix prefix{.tokens = std::span(sequence.tokens).first(tokens),
+                .salt = sequence.cache_salt,
+                .adapter = sequence.adapter};
   if (options_.prompt_context_tokens != 0) prefix.generated_from = sequence.prompt_tokens;
   return prefix;
 }
@@ -450,6 +472,10 @@ void Scheduler::remove(Queue::iterator sequence) {
   if (sequence->slot == Sequence::kNoSlot) {
     waiting_.erase(sequence);
   } else {
+    if (const int pages = sequence->published_pages; host_) {
+      host_->save(prefix_of(*sequence, pages * kPageTokens),
+                  std::span(sequence->pages).first(pages), planned_steps_);
+    }
     vacate(*sequence);
     (sequence->arrival == Sequence::Arrival::kNone ? running_ : arriving_).erase(sequence);
   }

@@ -31,6 +31,7 @@
 // Loans:      a sequence that takes pages is admitted like any other, but then stands aside
 //             with its slot and pages until the loan ends, and starts ahead of all that wait. Lent
 //             pages cannot be preempted, so even the oldest sequence may have to wait for them.
+// Host tier:  a sequence whose prefix is longer there stands aside likewise, until it is copied.
 #pragma once
 
 #include <deque>
@@ -42,6 +43,7 @@
 
 #include "backend/step.h"
 #include "cache/page_pool.h"
+#include "scheduler/host_tier.h"
 #include "scheduler/page_forecast.h"
 #include "scheduler/request.h"
 #include "scheduler/rota.h"
@@ -55,6 +57,7 @@ struct SchedulerOptions {
   int pages = 0;                      // Enough for limits.sequence_tokens.
   int idle_budget = kUnlimitedPages;  // See PagePool.
   bool prefix_caching = true;
+  int host_pages = 0;             // Of the host tier, which needs prefix caching and no handover.
   int prompt_context_tokens = 0;  // As in Backend,
   int row_tile = 1;               // and so is this.
   int stages = 1;
@@ -83,6 +86,14 @@ class Scheduler {
   std::optional<Event> cancel(RequestId id);
   void end_loan(RequestId id, int written_pages);  // As in LoanEnd.
 
+  // As in HostTier. Any other call may give rise to moves.
+  std::optional<PageMove> next_move();
+  void end_move();
+  bool is_moving() const { return host_ && host_->is_moving(); }
+  // Only while it is idle and not moving.
+  void forget_prefixes(bool on_host_too);
+  bool uses_adapter(AdapterId adapter) const;
+
   // The next step, valid until the next plan; null if nothing can run before a retire, an add or
   // the end of a loan.
   Step* plan();
@@ -102,8 +113,10 @@ class Scheduler {
 
   int steps_in_flight() const { return static_cast<int>(in_flight_.size()); }
   bool idle() const { return sequences_.empty() && in_flight_.empty(); }
-  // After a null: whether there are requests, and none can run until a loan ends.
-  bool awaits_loans() const { return running_.empty() && !sequences_.empty() && !lent_.empty(); }
+  // After a null: whether there are requests, and none can run until a loan or a move ends.
+  bool awaits_loans() const {
+    return running_.empty() && !sequences_.empty() && (!lent_.empty() || is_moving());
+  }
   SchedulerStats stats() const;
 
  private:
@@ -165,6 +178,7 @@ class Scheduler {
 
   SchedulerOptions options_;
   PagePool pool_;
+  std::optional<HostTier> host_;
   std::vector<int> free_slots_;
   Queue running_;
   Queue waiting_;

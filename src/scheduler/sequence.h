@@ -38,6 +38,7 @@ struct Sequence {
   std::vector<LogitBias> logit_bias;
   std::vector<TokenId> stop_tokens;  // Sorted.
   std::string cache_salt;
+  AdapterId adapter;
   int64_t priority;
   TokenFilter filter;
 

@@ -15,6 +15,7 @@ struct SchedulerStats {
   int64_t queried_tokens =
       0;                      // Of those, looked up in the prefix cache: all, or none if it is off.
   int64_t cached_tokens = 0;  // Of those, found there.
+  int64_t host_cached_tokens = 0;  // Brought back from the host tier, also after a preemption.
   int64_t generated_tokens = 0;
   int64_t drafts = 0;  // Times that a step checked some tokens of a sequence.
   int64_t draft_tokens = 0;

@@ -15,6 +15,7 @@ warploom_library(server
     route.cpp
     router.cpp
     service.cpp
+    upkeep_routes.cpp
     waiting_room.cpp
     anthropic/answer.cpp
     anthropic/call.cpp

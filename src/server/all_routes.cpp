@@ -8,6 +8,7 @@
 #include "server/nitro/routes.h"
 #include "server/openai/routes.h"
 #include "server/tgi/routes.h"
+#include "server/upkeep_routes.h"
 #include "server/web/routes.h"
 
 namespace warploom {
@@ -53,6 +54,7 @@ std::vector<Route> all_routes(Service& service, const ModelSource& defaults,
   add(tgi::routes(service));
   add(nitro::routes(service, defaults, stop));
   add(web::routes(routes.front().error_shape));
+  add(upkeep_routes(service, routes.front().error_shape));
   add(operation_routes(service));
   return routes;
 }

@@ -95,6 +95,8 @@ void add_engine(Exposition& out, const EngineStats& stats) {
           "Prompt tokens looked up in the prefix cache.");
   out.add("counter", {"vllm:prefix_cache_hits_total"}, stats.cached_tokens,
           "Prompt tokens found in the prefix cache.");
+  out.add("counter", {"vllm:external_prefix_cache_hits_total"}, stats.host_cached_tokens,
+          "Tokens brought back from the host cache.");
   out.add("counter", {"vllm:spec_decode_num_drafts_total"}, stats.drafts,
           "Times that a step checked a sequence's drafts.");
   out.add("counter", {"vllm:spec_decode_num_draft_tokens_total"}, stats.draft_tokens,

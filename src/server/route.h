@@ -44,8 +44,11 @@ struct HttpRequest {
   std::chrono::steady_clock::time_point arrival = std::chrono::steady_clock::now();
   std::optional<size_t> api_key;  // Which of the server's keys it gave.
 
-  std::string_view header(std::string_view lower_case_name) const;  // Empty if it is absent.
+  std::string_view header(std::string_view lower_case_name) const;   // Empty if it is absent.
+  std::vector<std::string> parameters(std::string_view name) const;  // Its values in the query.
 };
+
+std::string percent_decoded(std::string_view text);
 
 // One HTTP request and its answer: `respond`, or `begin_events`, `send_event`s and `end_events`.
 // No method blocks, and any thread may call one. What is sent after the answer has ended or the

@@ -177,10 +177,13 @@ ServedModel::ServedModel(ModelSource from)
       transfer(open_transfer(source, text.engine())),
       created(std::time(nullptr)) {}
 
-void ServedModel::check_name(std::string_view asked) const {
+std::string ServedModel::adapter_for(std::string_view asked) const {
+  for (NamedAdapter& adapter : text.engine().adapters()) {
+    if (adapter.name == asked) return std::move(adapter.name);
+  }
   // "tgi" is the name in TGI's manual, and huggingface_hub sends "dummy" to a bare URL.
   const bool placeholder = asked.empty() || asked == "tgi" || asked == "dummy";
-  if (source.any_name || placeholder || asked == source.name) return;
+  if (source.any_name || placeholder || asked == source.name) return "";
   throw HttpError(404, "model", "the model '{:.200}' is not served here; ask for '{}'", asked,
                   source.name);
 }

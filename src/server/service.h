@@ -29,8 +29,9 @@ struct ModelSource {
 struct ServedModel {
   explicit ServedModel(ModelSource from);  // Loads it, or throws InputError.
 
-  // Throws the 404 for the field "model", unless `asked` may stand for this model.
-  void check_name(std::string_view asked) const;
+  // The adapter that `asked` names, or "" if it may stand for the model itself. Otherwise it throws
+  // the 404 for the field "model".
+  std::string adapter_for(std::string_view asked) const;
 
   const ModelSource source;
   TextEngine text;

@@ -77,6 +77,8 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
     cache_salt: str | None = None
     """Requests share cached prefixes only if theirs are equal."""
+    adapter: str | None = None
+    """The name of a loaded LoRA adapter."""
     priority: int = 0
     """Lower starts first."""
     timeout: float | None = None

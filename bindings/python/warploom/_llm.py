@@ -12,6 +12,7 @@ from . import _core
 from ._dispatcher import Dispatcher
 from ._inputs import Chat, Conversation, Prompt, SamplingParams, fill, split_prompts, to_requests
 from ._outputs import CompletionOutput, RequestOutput, completion_output, request_output
+from ._upkeep import Upkeep
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -37,7 +38,7 @@ class _Batch:
         ]
 
 
-class LLM:
+class LLM(Upkeep):
     """A loaded model. Threads and tasks may share it; their requests are batched together.
 
     Bad input raises ValueError or TypeError, and a failure of the engine RuntimeError.
@@ -64,6 +65,9 @@ class LLM:
         enable_expert_parallel: bool = False,
         speculate: str | None = None,
         num_speculative_tokens: int | None = None,
+        host_cache_gb: float | None = None,
+        enable_sleep_mode: bool = False,
+        idle_sleep: float | None = None,
         random_weights: bool = False,
     ) -> None:
         """Loads a folder or a Hugging Face id. The options are those of `warploom serve`."""
@@ -87,6 +91,9 @@ class LLM:
             enable_expert_parallel=enable_expert_parallel,
             speculate=speculate,
             num_speculative_tokens=num_speculative_tokens,
+            host_cache_gb=host_cache_gb,
+            enable_sleep_mode=enable_sleep_mode,
+            idle_sleep=idle_sleep,
             random_weights=random_weights,
         )
         self._dispatcher = Dispatcher(os.fspath(model), options)

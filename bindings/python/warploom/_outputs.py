@@ -57,6 +57,7 @@ class RequestOutput:
     """The first token has none."""
     outputs: list[CompletionOutput]
     num_cached_tokens: int
+    weight_version: str
     finished: bool = True
 
 
@@ -108,4 +109,5 @@ def request_output(
         prompt_logprobs=prompt_logprobs,
         outputs=[completion_output(engine, params, i, event) for i, event in enumerate(events)],
         num_cached_tokens=first.cached_tokens,
+        weight_version=first.weight_version,
     )

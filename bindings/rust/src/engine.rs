@@ -36,6 +36,10 @@ pub struct Options {
     /// "none" or "ngram".
     pub speculate: Option<String>,
     pub num_speculative_tokens: Option<u32>,
+    pub host_cache_gb: Option<f64>,
+    pub enable_sleep_mode: bool,
+    /// Seconds without a request until it sleeps by itself.
+    pub idle_sleep: Option<f64>,
     /// Needs only config.json.
     pub random_weights: bool,
 }
@@ -147,6 +151,9 @@ impl Engine {
                 options.num_speculative_tokens,
                 0,
             )?,
+            host_cache_gb: options.host_cache_gb.unwrap_or_default(),
+            idle_sleep: options.idle_sleep.unwrap_or_default(),
+            enable_sleep_mode: options.enable_sleep_mode,
             random_weights: options.random_weights,
             ..Default::default()
         };
@@ -287,7 +294,7 @@ impl Engine {
         }
     }
 
-    fn raw(&self) -> *mut ffi::warploom_engine {
+    pub(crate) fn raw(&self) -> *mut ffi::warploom_engine {
         self.0.handle.raw
     }
 }

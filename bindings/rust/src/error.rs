@@ -14,6 +14,8 @@ pub enum ErrorKind {
     OutOfMemory,
     /// The machine or the engine failed.
     Internal,
+    /// For now: it is asleep, or lacks weights or memory.
+    Unavailable,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,7 +44,7 @@ impl Error {
         }
     }
 
-    fn invalid(field: &str, fault: &str) -> Self {
+    pub(crate) fn invalid(field: &str, fault: &str) -> Self {
         let message = format!("{field} {fault}");
         Self {
             kind: ErrorKind::InvalidArgument,
@@ -60,6 +62,7 @@ impl Error {
                     ffi::WARPLOOM_ERROR_INVALID_ARGUMENT => ErrorKind::InvalidArgument,
                     ffi::WARPLOOM_ERROR_SHUT_DOWN => ErrorKind::ShutDown,
                     ffi::WARPLOOM_ERROR_OUT_OF_MEMORY => ErrorKind::OutOfMemory,
+                    ffi::WARPLOOM_ERROR_UNAVAILABLE => ErrorKind::Unavailable,
                     _ => ErrorKind::Internal,
                 },
                 message: ffi::string(ffi::warploom_error_message(raw)),

@@ -62,6 +62,7 @@ pub struct Event {
     pub total_cached_tokens: u64,
     pub total_generated_tokens: u64,
     pub total_reasoning_tokens: u64,
+    pub weight_version: String,
 }
 
 impl Event {
@@ -114,6 +115,7 @@ impl Event {
                 total_cached_tokens: raw.total_cached_tokens,
                 total_generated_tokens: raw.total_generated_tokens,
                 total_reasoning_tokens: raw.total_reasoning_tokens,
+                weight_version: ffi::string(raw.weight_version),
             }
         }
     }

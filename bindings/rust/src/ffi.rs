@@ -78,6 +78,9 @@ mirror! {
     const WARPLOOM_ERROR_INVALID_ARGUMENT = 1;
     const WARPLOOM_ERROR_SHUT_DOWN = 3;
     const WARPLOOM_ERROR_OUT_OF_MEMORY = 4;
+    const WARPLOOM_ERROR_UNAVAILABLE = 6;
+    const WARPLOOM_MEMORY_WEIGHTS = 1;
+    const WARPLOOM_MEMORY_KV_CACHE = 2;
     const WARPLOOM_LOG_INFO = 1;
     const WARPLOOM_LOG_WARNING = 2;
     const WARPLOOM_LOG_ERROR = 3;
@@ -118,6 +121,28 @@ mirror! {
         data_parallel_size: i32,
         speculate: *const c_char,
         num_speculative_tokens: i32,
+        host_cache_gb: f64,
+        idle_sleep: f64,
+        enable_sleep_mode: bool,
+    }
+
+    struct warploom_tensor {
+        name: *const c_char,
+        dtype: *const c_char,
+        shape: *const u64,
+        dimensions: usize,
+        data: *const c_void,
+        gpu: i32,
+    }
+
+    struct warploom_update {
+        struct_size: usize,
+        folder: *const c_char,
+        tensors: *const warploom_tensor,
+        tensor_count: usize,
+        version: *const c_char,
+        more_follow: bool,
+        cancel: bool,
     }
 
     struct warploom_engine_info {
@@ -198,6 +223,7 @@ mirror! {
         priority: i64,
         deadline_ms: i64,
         user_data: *mut c_void,
+        adapter: *const c_char,
     }
 
     struct warploom_token_logprob {
@@ -245,6 +271,7 @@ mirror! {
         total_cached_tokens: u64,
         total_generated_tokens: u64,
         total_reasoning_tokens: u64,
+        weight_version: *const c_char,
     }
 }
 
@@ -267,6 +294,28 @@ unsafe extern "C" {
     pub fn warploom_engine_get_info(
         engine: *mut warploom_engine,
         info: *mut warploom_engine_info,
+    ) -> Failure;
+    pub fn warploom_engine_sleep(
+        engine: *mut warploom_engine,
+        level: i32,
+        tags: i32,
+        cancel: bool,
+    ) -> Failure;
+    pub fn warploom_engine_wake(engine: *mut warploom_engine, tags: i32) -> Failure;
+    pub fn warploom_engine_get_sleeping(engine: *mut warploom_engine, tags: *mut i32) -> Failure;
+    pub fn warploom_engine_update_weights(
+        engine: *mut warploom_engine,
+        update: *const warploom_update,
+    ) -> Failure;
+    pub fn warploom_engine_reset_prefix_cache(engine: *mut warploom_engine) -> Failure;
+    pub fn warploom_engine_load_adapter(
+        engine: *mut warploom_engine,
+        name: *const c_char,
+        folder: *const c_char,
+    ) -> Failure;
+    pub fn warploom_engine_unload_adapter(
+        engine: *mut warploom_engine,
+        name: *const c_char,
     ) -> Failure;
     pub fn warploom_engine_get_stats(
         engine: *mut warploom_engine,

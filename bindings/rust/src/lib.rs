@@ -34,6 +34,7 @@ mod log;
 mod mask;
 mod reply;
 mod request;
+mod upkeep;
 
 pub use engine::{Engine, Info, Options, Stats};
 pub use error::{Error, ErrorKind, Result};
@@ -42,3 +43,4 @@ pub use log::{LogLevel, set_logger};
 pub use mask::{Mask, Masker};
 pub use reply::Reply;
 pub use request::{Format, Request};
+pub use upkeep::{Dtype, Memory, Tensor, Unfinished, Update, Weights};

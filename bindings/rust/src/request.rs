@@ -68,6 +68,8 @@ pub struct Request {
     pub mask: Option<Masker>,
     /// Requests share cached prefixes only if theirs are equal.
     pub cache_salt: String,
+    /// The name of a loaded LoRA adapter, or empty.
+    pub adapter: String,
     /// Lower starts first.
     pub priority: i64,
     /// From submission, time in the queue included.
@@ -138,6 +140,7 @@ impl Request {
             .map(|text| c_string("format", text))
             .transpose()?;
         let salt = c_string("cache_salt", &self.cache_salt)?;
+        let adapter = c_string("adapter", &self.adapter)?;
         // To the C API, 0 means no deadline.
         let deadline_ms = self.deadline.map(|deadline| deadline.as_millis().max(1));
 
@@ -172,6 +175,7 @@ impl Request {
                 .as_ref()
                 .map_or(ptr::null(), |text| text.as_ptr()),
             cache_salt: salt.as_ptr(),
+            adapter: adapter.as_ptr(),
             priority: self.priority,
             deadline_ms: signed("deadline", deadline_ms, 0)?,
             ..raw

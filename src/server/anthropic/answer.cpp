@@ -181,7 +181,8 @@ void answer(Call call, Service& service, std::shared_ptr<ServedModel> model,
 
   Generation generation{.options = call.options, .field_names = {{"prompt", "messages"}}};
   if (call.stream) generation.on_start = [exchange] { exchange->begin_events(); };
-  generation.on_piece = Answer(call, id, model->source.name, exchange);
+  const std::string& adapter = call.request.adapter;
+  generation.on_piece = Answer(call, id, adapter.empty() ? model->source.name : adapter, exchange);
   generation.requests.push_back(std::move(call.request));
   generation.model = std::move(model);
   service.start(exchange, std::move(generation));

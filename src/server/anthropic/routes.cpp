@@ -31,8 +31,8 @@ ErrorAnswer error_shape(const HttpError& error) {
 }
 
 // Programs written for Anthropic often have its models' names built in.
-void check_model(const Field& name, const ServedModel& model) {
-  if (name && !name.string().starts_with("claude")) model.check_name(name.string());
+std::string adapter_for(const Field& name, const ServedModel& model) {
+  return name && !name.string().starts_with("claude") ? model.adapter_for(name.string()) : "";
 }
 
 }  // namespace
@@ -42,14 +42,16 @@ std::vector<Route> routes(Service& service) {
     const auto model = service.model();
     const Json json = parse_body(exchange->take_body());
     const Field body(json);
-    check_model(body["model"], *model);
-    answer(read_call(body, model->text), service, model, exchange);
+    std::string adapter = adapter_for(body["model"], *model);
+    Call call = read_call(body, model->text);
+    call.request.adapter = std::move(adapter);
+    answer(std::move(call), service, model, exchange);
   };
   auto count = [&service](const std::shared_ptr<Exchange>& exchange) {
     const auto model = service.model();
     const Json json = parse_body(exchange->take_body());
     const Field body(json);
-    check_model(body["model"], *model);
+    adapter_for(body["model"], *model);
     const ChatPrompt prompt = model->text.render_chat(read_chat(body));
     exchange->respond(to_text({{"input_tokens", prompt.tokens.size()}}));
   };

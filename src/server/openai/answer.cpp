@@ -37,7 +37,7 @@ class Answer {
         head_(JsonText::object({{"id", random_id(shape_.id_prefix)},
                                 {"object", stream_ ? shape_.chunk_object : shape_.object},
                                 {"created", std::time(nullptr)},
-                                {"model", call.model->source.name}})),
+                                {"model", call.model_name()}})),
         begun_(generation.requests.size() * samples_),
         whole_(stream_ ? 0 : begun_.size()) {
     if (!stream_ && (usage_in_each_ || usage_at_end_)) {
@@ -55,6 +55,9 @@ class Answer {
   }
 
   void add(const Replies& replies, size_t index, ReplyPiece piece) {
+    if (!std::exchange(has_version_, true)) {
+      head_.add("metadata", JsonText::object({{"weight_version", piece.weight_version}}));
+    }
     if (stream_) {
       stream(replies, index, piece);
       return;
@@ -147,7 +150,8 @@ class Answer {
   bool stream_;
   bool usage_in_each_;
   bool usage_at_end_;
-  JsonText head_;                     // What every chunk repeats.
+  JsonText head_;  // What every chunk repeats.
+  bool has_version_ = false;
   std::vector<JsonText> prompt_ids_;  // For each prompt, with return_token_ids.
   std::vector<bool> begun_;           // For each choice.
   std::vector<ReplyPiece> whole_;     // For each choice, unless streamed.
@@ -163,7 +167,7 @@ void answer(const Call& call, Generation generation, const Logprobs& logprobs, A
   generation.on_piece = [writer](const Replies& replies, size_t index, ReplyPiece piece) {
     writer->add(replies, index, std::move(piece));
   };
-  call.service.start(call.exchange, std::move(generation));
+  call.start(std::move(generation));
 }
 
 }  // namespace warploom::openai

@@ -14,6 +14,13 @@ struct Call {
   std::shared_ptr<Exchange> exchange;
   std::shared_ptr<ServedModel> model;
   Field body;
+  std::string adapter;  // That `model` names, if any.
+
+  const std::string& model_name() const { return adapter.empty() ? model->source.name : adapter; }
+  void start(Generation generation) const {
+    for (Request& request : generation.requests) request.adapter = adapter;
+    service.start(exchange, std::move(generation));
+  }
 };
 
 void handle_chat(const Call& call);

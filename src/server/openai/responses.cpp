@@ -90,7 +90,7 @@ JsonText response_head(const Call& call, const Chat& chat, const SamplingParams&
       {{"id", random_id("resp_")},
        {"object", "response"},
        {"created_at", std::time(nullptr)},
-       {"model", call.model->source.name},
+       {"model", call.model_name()},
        {"error", JsonText()},
        {"store", false},
        {"truncation", "disabled"},
@@ -132,7 +132,7 @@ void handle_response(const Call& call) {
   generation.on_piece = [writer](const Replies& replies, size_t /*index*/, ReplyPiece piece) {
     writer->add(replies, std::move(piece));
   };
-  call.service.start(call.exchange, std::move(generation));
+  call.start(std::move(generation));
 }
 
 }  // namespace warploom::openai

@@ -1,6 +1,6 @@
 #include "server/openai/routes.h"
 
-#include <charconv>
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "server/openai/call.h"
@@ -46,27 +46,15 @@ ErrorAnswer response_error_answer(const HttpError& error) {
           JsonText::object({{"type", "error"}, {"error", error_json(error)}}).text(), "error"};
 }
 
-JsonText model_card(const ServedModel& model) {
-  return JsonText::object({{"id", model.source.name},
+JsonText model_card(const ServedModel& model, const NamedAdapter* adapter = nullptr) {
+  const ModelSource& source = model.source;
+  return JsonText::object({{"id", adapter != nullptr ? adapter->name : source.name},
                            {"object", "model"},
                            {"created", model.created},
                            {"owned_by", "warploom"},
-                           {"root", model.source.id},
-                           {"parent", JsonText()},
+                           {"root", adapter != nullptr ? adapter->folder.string() : source.id},
+                           {"parent", adapter != nullptr ? JsonText(source.name) : JsonText()},
                            {"max_model_len", model.text.info().max_model_len}});
-}
-
-std::string percent_decoded(std::string_view text) {
-  std::string decoded;
-  for (size_t i = 0; i < text.size(); ++i) {
-    uint8_t byte = text[i];
-    if (byte == '%' && i + 2 < text.size()) {
-      std::from_chars(text.data() + i + 1, text.data() + i + 3, byte, 16);
-      i += 2;
-    }
-    decoded += static_cast<char>(byte);
-  }
-  return decoded;
 }
 
 Route post(Service& service, std::string path, void (*handler)(const Call&), bool generates,
@@ -75,8 +63,8 @@ Route post(Service& service, std::string path, void (*handler)(const Call&), boo
     const std::shared_ptr<ServedModel> model = service.model();
     const Json json = parse_body(exchange->take_body());
     const Field body(json);
-    if (const Field asked = body["model"]) model->check_name(asked.string());
-    handler({service, exchange, model, body});
+    const Field asked = body["model"];
+    handler({service, exchange, model, body, asked ? model->adapter_for(asked.string()) : ""});
   };
   return {.method = "POST",
           .path = std::move(path),
@@ -90,14 +78,22 @@ Route post(Service& service, std::string path, void (*handler)(const Call&), boo
 std::vector<Route> routes(Service& service) {
   auto list_models = [&service](const std::shared_ptr<Exchange>& exchange) {
     JsonText cards = JsonText::list();
-    if (const auto model = service.find_model()) cards.push(model_card(*model));
+    if (const auto model = service.find_model()) {
+      cards.push(model_card(*model));
+      for (const NamedAdapter& adapter : model->text.engine().adapters()) {
+        cards.push(model_card(*model, &adapter));
+      }
+    }
     exchange->respond(JsonText::object({{"object", "list"}, {"data", cards}}).text());
   };
   auto show_model = [&service](const std::shared_ptr<Exchange>& exchange) {
     const auto model = service.find_model();
     if (!model) throw HttpError(404, "model", "no model is loaded");
-    model->check_name(percent_decoded(exchange->request().path.substr(kModelPath.size())));
-    exchange->respond(model_card(*model).text());
+    const std::string name =
+        model->adapter_for(percent_decoded(exchange->request().path.substr(kModelPath.size())));
+    const std::vector<NamedAdapter> adapters = model->text.engine().adapters();
+    const auto found = std::ranges::find(adapters, name, &NamedAdapter::name);
+    exchange->respond(model_card(*model, found == adapters.end() ? nullptr : &*found).text());
   };
   return {
       post(service, "/v1/chat/completions", handle_chat, /*generates=*/true),

@@ -1,0 +1,162 @@
+"""LoRA adapters that peft wrote, against peft."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import peft
+import pytest
+import test_parity_experts as experts
+import torch
+import transformers
+from harness.checkpoints import write_tiny
+from harness.parity import FLOAT32_TOLERANCE
+from harness.server import Server, wait_until
+from harness.updates import PROMPTS, SMALL, admin, refusal, served
+
+FLAGS = [*SMALL, "--device", "cpu", "--enable-admin", "--served-model-name", "base"]
+LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
+LATENT = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
+CASES = {
+    "llama-all": ("llama", {"target_modules": "all-linear"}, []),
+    "qwen2-some": ("qwen2", {"target_modules": ["k_proj", "up_proj"], "use_rslora": True}, []),
+    "qwen3-patterns": (
+        "qwen3",
+        {
+            "target_modules": "all-linear",
+            "rank_pattern": {"q_proj": 3, "layers.1.mlp.down_proj": 40},
+            "alpha_pattern": {r"0\.self_attn\.[kv]_proj": 2},
+        },
+        [],
+    ),
+    "gpt2": ("gpt2", {"target_modules": "all-linear", "fan_in_fan_out": True}, []),
+    "deepseek": ("deepseek_v3-yarn-low-rank-queries", {"target_modules": LATENT}, []),
+    "tensor": ("llama", {"target_modules": "all-linear"}, ["--tensor-parallel-size", 2]),
+    "pipeline": ("llama", {"target_modules": "all-linear"}, ["--pipeline-parallel-size", 2]),
+}
+
+
+def write_adapter(base, folder, seed=0, **settings):
+    """Returns peft's model."""
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        base, dtype=torch.float32, experts_implementation="eager"
+    )
+    usual = {"r": 8, "lora_alpha": 4, "init_lora_weights": False, "target_modules": "all-linear"}
+    model = peft.get_peft_model(model, peft.LoraConfig(**usual | settings)).eval()
+    model.save_pretrained(folder)
+    return model
+
+
+def scores(server, name):
+    answer = server.complete(model=name, prompt=PROMPTS[0], max_tokens=0, echo=True, logprobs=0)
+    assert answer["model"] == name
+    return torch.tensor(answer["choices"][0]["logprobs"]["token_logprobs"][1:])
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_matches_peft(warploom, tmp_path, case, report):
+    family, settings, flags = CASES[case]
+    if family in experts.CASES:
+        base, _ = experts.write_case(tmp_path, family)
+    else:
+        base = write_tiny(tmp_path / "base", family)
+    model = write_adapter(base, tmp_path / "adapter", **settings)
+    ids = torch.tensor(PROMPTS[0])
+    with torch.no_grad():
+        expected = model(ids[None]).logits[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]]
+    flags = [*FLAGS, *flags, "--dtype", "float32", "--lora-modules", f"one={tmp_path / 'adapter'}"]
+    with Server(warploom, base, *flags) as server:
+        error = (scores(server, "one") - expected).abs().max().item()
+        assert (scores(server, "base") - expected).abs().max() > 50 * FLOAT32_TOLERANCE
+    report(max_error=error)
+    assert error <= FLOAT32_TOLERANCE
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    root = tmp_path_factory.mktemp("adapters")
+    write_tiny(root / "base", "llama")
+    write_adapter(root / "base", root / "a", 1)
+    write_adapter(root / "base", root / "b", 2, r=16, target_modules=["v_proj", "down_proj"])
+    return root
+
+
+def modules(files):
+    return ["--lora-modules", *(f"{name}={files / name}" for name in "ab")]
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("flags", [[], ["--quantization", "int8"], ["--speculate", "ngram"]])
+def test_no_row_depends_on_its_neighbours(warploom, files, flags):
+    def ask(server, name):
+        return served(server, PROMPTS[:1], model=name, max_tokens=150)
+
+    with Server(warploom, files / "base", *FLAGS, *flags) as server:
+        alone = {"base": ask(server, "base")}
+    flags = [*FLAGS, *flags, *modules(files)]
+    with Server(warploom, files / "base", *flags, "--no-enable-prefix-caching") as server:
+        alone |= {name: ask(server, name) for name in "ab"}
+    assert alone["base"] != alone["a"] != alone["b"]
+    names = ["a", "base", "b"] * 4
+    with Server(warploom, files / "base", *flags) as server, ThreadPoolExecutor(12) as pool:
+        assert list(pool.map(lambda name: ask(server, name), names)) == [alone[n] for n in names]
+
+
+@pytest.mark.sanitize
+def test_adapters_come_and_go_while_it_serves(warploom, files):
+    with (
+        Server(warploom, files / "base", *FLAGS, *modules(files)) as server,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        cards = server.get("/v1/models").json()["data"]
+        assert [(card["id"], card["parent"]) for card in cards[1:]] == [
+            ("a", "base"),
+            ("b", "base"),
+        ]
+        assert server.get("/v1/models/b").json() == cards[2]
+        long = {"model": "a", "n": 8, "max_tokens": 300}
+        expected, of_b = served(server, **long), served(server, model="b")
+
+        reply = pool.submit(served, server, **long)
+        wait_until(lambda: server.metric("vllm:num_requests_running") > 0 or reply.done())
+        admin(server, UNLOAD, lora_name="a")
+        assert "'a' is not served" in refusal(server, 404, model="a")
+        admin(server, LOAD, lora_name="a", lora_path=str(files / "b"))
+        assert served(server, model="a") == of_b
+        assert reply.result() == expected
+
+        for name, cause in {"b": "loaded already", "base": "another name", "": "1 to 256"}.items():
+            answer = admin(server, LOAD, 400, lora_name=name, lora_path=str(files / "a"))
+            assert cause in answer["error"]["message"]
+        assert "'c'" in admin(server, "/unload_lora_adapter", 400, lora_name="c")["message"]
+
+
+@pytest.mark.sanitize
+def test_what_would_be_computed_wrongly_is_refused_by_name(warploom, files, tmp_path):
+    saved = {
+        "use_dora": {"use_dora": True},
+        "modules_to_save": {"modules_to_save": ["norm"]},
+        "lm_head": {"target_modules": ["lm_head"]},
+        "embed_tokens": {"target_modules": ["embed_tokens", "q_proj"]},
+    }
+    for cause, settings in saved.items():
+        write_adapter(files / "base", tmp_path / cause, **settings)
+    edits = {
+        "peft_type": "IA3",
+        "bias": "all",
+        "init_lora_weights": "pissa",
+        "alora_invocation_tokens": [1],
+        "alpha_pattern": {"(": 1},
+    }
+    for key, value in edits.items():
+        path = shutil.copytree(files / "a", tmp_path / key) / "adapter_config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | {key: value}))
+    wider = write_tiny(tmp_path / "wider", "llama", intermediate_size=208)
+    write_adapter(wider, tmp_path / "gate_proj")
+
+    with Server(warploom, files / "base", *FLAGS) as server:
+        for cause in [*saved, *edits, "gate_proj", "adapter_config.json"]:
+            answer = admin(server, LOAD, 400, lora_name="x", lora_path=str(tmp_path / cause))
+            assert cause in answer["error"]["message"].replace(str(tmp_path / cause), "")
+        assert len(server.get("/v1/models").json()["data"]) == 1
