@@ -25,6 +25,13 @@ size_t granularity_of(int gpu) {
   return bytes;
 }
 
+// Page tables take memory too, so any step of mapping can run short.
+bool had_room(CUresult result, std::source_location where = std::source_location::current()) {
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) return false;
+  check(result, where);
+  return true;
+}
+
 }  // namespace
 
 Region::~Region() {
@@ -46,7 +53,8 @@ std::byte* Region::allocate(size_t bytes) {
   CUdeviceptr address = 0;
   check(driver().cuMemAddressReserve(&address, bytes, 0, 0, 0));
   auto* memory = reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
-  if (!map(memory, blocks_[memory] = {bytes})) {
+  blocks_[memory] = {bytes};
+  if (!map(memory, blocks_[memory])) {
     free(memory);
     refuse_allocation(bytes);
   }
@@ -106,16 +114,13 @@ void Region::resume() {
 bool Region::map(std::byte* memory, Block& block) const {
   const CUmemAllocationProp properties = memory_of(gpu_);
   CUmemGenericAllocationHandle handle = 0;
-  const CUresult created = driver().cuMemCreate(&handle, block.bytes, &properties, 0);
-  if (created == CUDA_ERROR_OUT_OF_MEMORY) return false;
-  check(created);
+  if (!had_room(driver().cuMemCreate(&handle, block.bytes, &properties, 0))) return false;
   const CUresult mapped = driver().cuMemMap(address_of(memory), block.bytes, 0, handle, 0);
   check(driver().cuMemRelease(handle));  // The mapping is its only owner from here.
-  check(mapped);
+  if (!had_room(mapped)) return false;
   block.is_mapped = true;
   const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-  check(driver().cuMemSetAccess(address_of(memory), block.bytes, &access, 1));
-  return true;
+  return had_room(driver().cuMemSetAccess(address_of(memory), block.bytes, &access, 1));
 }
 
 void Region::unmap(std::byte* memory, Block& block) {

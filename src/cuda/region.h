@@ -33,7 +33,8 @@ class Region {
     PinnedMemory parked;
   };
 
-  bool map(std::byte* memory, Block& block) const;  // False if the GPU is full.
+  // False if the GPU is full, and the block must then be unmapped.
+  bool map(std::byte* memory, Block& block) const;
   static void unmap(std::byte* memory, Block& block);
 
   int gpu_;

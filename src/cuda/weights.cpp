@@ -112,6 +112,20 @@ void read_padded(const MatrixSource& weight, int first, int rows, DType dtype, s
   }
 }
 
+// The driver may refuse runs that span two allocations, as those of neighbouring tensors can, or
+// that lie at a pitch it did not choose. They then go one by one, and any other failure recurs.
+void copy_runs(Stream& stream, const StridedCopy& runs) {
+  try {
+    stream.copy(runs);
+  } catch (const Error&) {
+    for (size_t run = 0; run < runs.count; ++run) {
+      stream.copy({static_cast<std::byte*>(runs.to) + run * runs.to_stride, runs.bytes,
+                   static_cast<const std::byte*>(runs.from) + run * runs.from_stride, runs.bytes,
+                   runs.bytes, 1});
+    }
+  }
+}
+
 int mx_chunks(int cols) { return round_up(ceil_div(cols, kMxChunkCols), kMxChunkMultiple); }
 
 // The packed rows from `first_run`, as many runs of them as `tiles` holds.
@@ -271,9 +285,9 @@ void WeightLoader::load_piece(Lane& lane, const LinearSource& source, Share rows
   const auto place = [&](void* first_row, const void* from, size_t row_bytes) {
     const int run_rows = source.gated ? kGateRows : rows.count;
     const size_t run_bytes = run_rows * row_bytes;
-    lane.stream.copy({static_cast<std::byte*>(first_row) + first_packed * row_bytes,
-                      halves_of(source) * run_bytes, static_cast<const std::byte*>(from), run_bytes,
-                      run_bytes, static_cast<size_t>(rows.count / run_rows)});
+    copy_runs(lane.stream, {static_cast<std::byte*>(first_row) + first_packed * row_bytes,
+                            halves_of(source) * run_bytes, from, run_bytes, run_bytes,
+                            static_cast<size_t>(rows.count / run_rows)});
   };
   const bool quantizes = needs_quantizing(source, packed);
   const DType dtype = quantizes ? dtype_ : packed.dtype;
@@ -308,8 +322,9 @@ void WeightLoader::load_mx(std::span<const LinearSource> sources, PackedLinear& 
   const int runs = packed.expert_rows / kMxRunRows;
   const auto most_runs = static_cast<int>(kBufferBytes / run_bytes);
   const int pieces = ceil_div(runs, most_runs);
-  if (packed.weight == nullptr)
+  if (packed.weight == nullptr) {
     packed.weight = matrices_.allocate(run_bytes * runs * packed.experts);
+  }
 
   pool_.run(pieces * packed.experts, [&](int index, int thread) {
     if (!sources[index / pieces].gives_row(0)) return;  // Both halves are one tensor.
@@ -341,8 +356,8 @@ bool WeightLoader::Lane::gather(const MatrixSource& weight, Share rows, DType dt
       return next.dtype == dtype && next.data == run.data + count * run.stride_bytes;
     };
     for (count = 1; row + count < rows.end() && follows();) ++count;
-    stream.copy({stage() + (row - rows.first) * row_bytes, row_bytes, run.data, run.stride_bytes,
-                 row_bytes, static_cast<size_t>(count)});
+    copy_runs(stream, {stage() + (row - rows.first) * row_bytes, row_bytes, run.data,
+                       run.stride_bytes, row_bytes, static_cast<size_t>(count)});
   }
   return true;
 }
