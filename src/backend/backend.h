@@ -115,6 +115,8 @@ struct LatentShape {
   int rotary = 0;
   int plain = 0;
   int value = 0;
+
+  bool operator==(const LatentShape&) const = default;
 };
 
 // Those projections, in the layouts of the back end that packed them, which extends and owns it.
@@ -234,6 +236,7 @@ class Backend {
   virtual void repack(const Linear& linear, std::span<const LinearSource> sources) = 0;
   virtual void repack_expansion(const Expansion& expansion, const MatrixSource& weight) = 0;
   virtual void repack_floats(const float* packed, std::span<const float> values) = 0;
+  virtual void end_repacking() {}  // Frees what those three took in passing.
   // For the sequences that have this adapter. Not for experts.
   virtual void adapt(AdapterId adapter, const Linear& linear, const LowRank& change) = 0;
   virtual void drop_adapter(AdapterId adapter) = 0;

@@ -24,6 +24,8 @@ inline constexpr float kRenormalizeFloor = 1e-20F;  // Added to the sum, as sigm
 struct ExpertsShape {
   int experts = 0;
   int top_k = 0;
+
+  bool operator==(const ExpertsShape&) const = default;
 };
 
 // Runs of neighbouring experts, of equal size. The kept ones hold at least `top_k`.

@@ -231,8 +231,7 @@ class CudaBackend final : public Backend {
   ExpertLoad expert_load() const override { return experts_ ? experts_->load() : ExpertLoad{}; }
 
   void release(MemoryTag tag, bool keeps_contents) override {
-    gpu_.bind();
-    loader_.reset();
+    end_repacking();
     (tag == MemoryTag::kWeights ? weights_ : cache_).pause(keeps_contents);
   }
 
@@ -253,6 +252,11 @@ class CudaBackend final : public Backend {
   void repack_floats(const float* packed, std::span<const float> values) override {
     gpu_.bind();
     loader().reload_floats(packed, values);
+  }
+
+  void end_repacking() override {
+    gpu_.bind();
+    loader_.reset();
   }
 
   void adapt(AdapterId /*adapter*/, const Linear& /*linear*/, const LowRank& /*change*/) override {
@@ -444,7 +448,7 @@ class CudaBackend final : public Backend {
   Region fixed_;
   Region weights_;
   Region cache_;
-  std::optional<WeightLoader> loader_;  // Dropped by `start` and `release`.
+  std::optional<WeightLoader> loader_;  // Only while weights come in.
   std::deque<PackedLinear> linears_;
   std::deque<PackedExpansion> expansions_;
   std::map<const void*, Codes> codes_;  // By the data of their matrix.

@@ -84,7 +84,8 @@ std::chrono::steady_clock::duration Engine::stalled_for() const {
 std::vector<RequestId> Engine::submit(std::vector<Submission> submissions) {
   for (Submission& submission : submissions) {
     validate(submission.request, info().model.vocabulary, info().max_model_len);
-    parts_->steward.check(submission.request);
+    // A task may yet change the answer. The loop checks again anyway.
+    if (!parts_->loop.has_tasks()) parts_->steward.check(submission.request);
   }
   return parts_->loop.submit(std::move(submissions));
 }
@@ -151,7 +152,7 @@ void Engine::unload_adapter(const std::string& name) {
 
 MemoryTags Engine::sleeping() const { return parts_->steward.sleeping(); }
 
-std::string Engine::weight_version() const { return parts_->steward.version(); }
+std::optional<WeightUpdate> Engine::last_update() const { return parts_->steward.last_update(); }
 
 std::vector<NamedAdapter> Engine::adapters() const { return parts_->steward.adapters(); }
 

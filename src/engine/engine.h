@@ -122,7 +122,7 @@ class Engine {
   void unload_adapter(const std::string& name);  // Requests that came before keep it.
 
   MemoryTags sleeping() const;
-  std::string weight_version() const;
+  std::optional<WeightUpdate> last_update() const;  // Of the last folder, with the version.
   std::vector<NamedAdapter> adapters() const;
 
   // Only with EngineOptions::handover: for the one thread that borrows pages.

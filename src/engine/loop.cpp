@@ -105,6 +105,11 @@ void Loop::run_task(Unfinished unfinished, const Work& work) {
   done.get();
 }
 
+bool Loop::has_tasks() const {
+  const std::scoped_lock lock(mutex_);
+  return !tasks_.empty();
+}
+
 // Under the mutex.
 void Loop::check_running() const {
   if (failure_) throw Error("the engine has stopped: {}", *failure_);

@@ -45,6 +45,7 @@ class Loop {
   // what it throws.
   using Work = std::function<void(Schedulers&)>;
   void run_task(Unfinished unfinished, const Work& work);
+  bool has_tasks() const;
   EngineStats stats() const;
   std::optional<std::string> failure() const;
   std::chrono::steady_clock::duration stalled_for() const;

@@ -10,6 +10,8 @@
 namespace warploom {
 namespace {
 
+constexpr const char* kFirstVersion = "0";
+
 std::string names_of(const MemoryTags& tags) {
   std::vector<std::string_view> names;
   for (const MemoryTag tag : tags) names.push_back(name_of(tag));
@@ -41,9 +43,9 @@ MemoryTags Steward::sleeping() const {
   return sleeping_;
 }
 
-std::string Steward::version() const {
+std::optional<WeightUpdate> Steward::last_update() const {
   const std::scoped_lock lock(mutex_);
-  return version_;
+  return version_ ? std::optional(WeightUpdate{folder_, version_}) : std::nullopt;
 }
 
 std::filesystem::path Steward::folder() const {
@@ -63,7 +65,7 @@ std::string Steward::admit(Request& request) {
   check(request);
   if (dozes_) wake(sleeping());
   request.adapter_id = request.adapter.empty() ? kNoAdapter : adapters_.at(request.adapter).id;
-  return version_;
+  return version_.value_or(kFirstVersion);
 }
 
 void Steward::sleep(const Sleep& sleep, Schedulers& schedulers) {
@@ -150,8 +152,8 @@ std::string Steward::update(const WeightUpdate& update, const Checkpoint& tensor
   std::erase_if(missing_, [&](const std::string& name) { return names.contains(name); });
   if (const auto* folder = std::get_if<std::filesystem::path>(&update.source)) folder_ = *folder;
   more_follow_ = update.more_follow;
-  if (!more_follow_) version_ = update.version.value_or(std::to_string(++updates_));
-  return version_;
+  if (!more_follow_) version_ = update.version ? *update.version : std::to_string(++updates_);
+  return version_.value_or(kFirstVersion);
 }
 
 void Steward::load_adapter(const NamedAdapter& adapter, const AdapterWeights& weights,

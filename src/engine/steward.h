@@ -24,7 +24,7 @@ class Steward {
   const ModelSchema& schema() const { return schema_; }
   void check(const Request& request) const;  // Throws UnavailableError, or FieldError.
   MemoryTags sleeping() const;
-  std::string version() const;
+  std::optional<WeightUpdate> last_update() const;
   std::filesystem::path folder() const;
   std::vector<NamedAdapter> adapters() const;
 
@@ -64,7 +64,7 @@ class Steward {
   bool dozes_ = false;
   std::set<std::string> missing_;  // Tensors.
   bool more_follow_ = false;
-  std::string version_ = "0";
+  std::optional<std::string> version_;  // From the first update on.
   std::filesystem::path folder_;
   std::map<std::string, LoadedAdapter> adapters_;
 };

@@ -105,6 +105,7 @@ struct ModelShape {
   ExpertsShape experts;
 
   int rotary_dim() const { return latent ? latent->rotary : head_dim; }
+  bool operator==(const ModelShape&) const = default;
 };
 
 struct ModelSpec {

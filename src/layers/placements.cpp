@@ -100,6 +100,7 @@ void Placements::write(const Checkpoint& update, Backend& backend) const {
   for (const auto& [tensor, packed] : floats) {
     if (update.holds(tensor)) backend.repack_floats(packed, update.floats(tensor));
   }
+  backend.end_repacking();
 }
 
 void Placements::adapt(AdapterId id, const AdapterWeights& adapter, Backend& backend) const {

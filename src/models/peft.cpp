@@ -16,7 +16,9 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr uint64_t kMaxRank = 512;
+constexpr size_t kMaxPatterns = 4096;
 constexpr size_t kMaxPatternBytes = 256;
+constexpr int kMaxPatternChoices = 3;
 constexpr Range<double> kAlphas{-1e6, 1e6};
 constexpr const char* kMergeRemedy = "that is not supported, so merge the adapter into its model";
 constexpr std::array kUnsupported{"alora_invocation_tokens",
@@ -64,6 +66,15 @@ std::vector<TensorSpec> adaptable_weights(const ModelSpec& model) {
   return weights;
 }
 
+// std::regex backtracks, so others could take any amount of time or stack.
+bool is_simple(const std::string& pattern) {
+  const auto is_choice = [](char c) { return c == '*' || c == '+' || c == '?' || c == '('; };
+  const auto has = [&](const char* part) { return pattern.find(part) != std::string::npos; };
+  return pattern.size() <= kMaxPatternBytes &&
+         std::ranges::count_if(pattern, is_choice) <= kMaxPatternChoices &&
+         std::ranges::none_of(std::array{"{", ")*", ")+", "**", "*+", "+*", "++", "?*", "?+"}, has);
+}
+
 // `lora_alpha`, unless a key of `alpha_pattern` matches the end of the module's name.
 class Alphas {
  public:
@@ -71,8 +82,15 @@ class Alphas {
       : config_(config), usual_(config.get_number("lora_alpha", kAlphas, 8)) {
     const std::optional<HfConfig> patterns = config.section(kKey);
     if (!patterns) return;
-    for (const std::string& key : patterns->keys()) {
-      if (key.size() > kMaxPatternBytes) patterns->refuse(key, "shorten its key");
+    const std::vector<std::string> keys = patterns->keys();
+    if (keys.size() > kMaxPatterns) config.refuse(kKey, fmt::format("keep {} keys", kMaxPatterns));
+    for (const std::string& key : keys) {
+      if (!is_simple(key)) {
+        config.refuse(kKey,
+                      fmt::format("simplify '{}': a key has up to {} bytes and {} of ( * + ?, "
+                                  "no {{ and no repeated group",
+                                  excerpt(key), kMaxPatternBytes, kMaxPatternChoices));
+      }
       try {
         patterns_.emplace_back(R"((.*\.)?()" + key + ")", patterns->get_number(key, kAlphas));
       } catch (const std::regex_error&) {

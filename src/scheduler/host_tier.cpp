@@ -16,13 +16,12 @@ std::vector<PageId> retained(PagePool& pool, std::span<const PageId> pages) {
 void HostTier::save(const Prefix& prefix, std::span<const PageId> pages, int64_t steps) {
   std::vector<PageId> found;
   pool_.match(prefix, found);
-  if (found.size() >= pages.size()) return;
   std::vector<PageId> held = retained(pool_, found);
   while (held.size() < pages.size() && pool_.available() > 0) {
     held.push_back(pool_.allocate());
     pool_.publish(prefix, held);
   }
-  if (held.size() == found.size()) return pool_.release(held);
+  if (held.size() == found.size()) return pool_.release(held);  // Now the last to be evicted.
   std::vector<PageId> read = retained(device_pool_, pages.first(held.size()));
   holds_.push_back({std::move(read), std::move(held), static_cast<int>(found.size()), steps, {}});
 }

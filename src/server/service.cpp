@@ -175,7 +175,15 @@ ServedModel::ServedModel(ModelSource from)
     : source(std::move(from)),
       text(source.engine),
       transfer(open_transfer(source, text.engine())),
-      created(std::time(nullptr)) {}
+      created(std::time(nullptr)) {
+  for (const NamedAdapter& adapter : source.engine.lora_modules) check_adapter_name(adapter.name);
+  if (source.update) text.engine().update_weights(*source.update);
+}
+
+void ServedModel::check_adapter_name(const std::string& name) const {
+  if (name != source.name) return;
+  throw FieldError("lora_name", "'{}' is the model's name; give the adapter another name", name);
+}
 
 std::string ServedModel::adapter_for(std::string_view asked) const {
   for (NamedAdapter& adapter : text.engine().adapters()) {
@@ -200,14 +208,15 @@ struct Service::State {
     lease = {owned.get(), [returned](ServedModel*) { returned->set_value(); }};
   }
 
-  std::optional<ModelSource> close() {
-    if (!owned) return std::nullopt;
+  bool close() {
+    if (!owned) return false;
     {
       const std::scoped_lock lock(mutex);
       lease.reset();
     }
     lease_returned.wait();
-    return std::exchange(owned, nullptr)->source;
+    owned.reset();
+    return true;
   }
 
   ServiceOptions options;
@@ -255,7 +264,13 @@ void Service::start(const std::shared_ptr<Exchange>& exchange, Generation genera
 // The old model goes first, as two may not fit the device.
 void Service::load(ModelSource source) {
   const std::scoped_lock lock(state_->switching);
-  std::optional<ModelSource> old = state_->close();
+  std::optional<ModelSource> old;  // As it has become, to fall back on.
+  if (const std::shared_ptr<ServedModel> model = find_model()) {
+    old = model->source;
+    old->engine.lora_modules = model->text.engine().adapters();
+    old->update = model->text.engine().last_update();
+  }
+  state_->close();
   try {
     state_->open(std::move(source));
   } catch (const std::exception&) {
@@ -270,7 +285,7 @@ void Service::load(ModelSource source) {
 
 bool Service::unload() {
   const std::scoped_lock lock(state_->switching);
-  return state_->close().has_value();
+  return state_->close();
 }
 
 void Service::check_room() const {

@@ -24,6 +24,7 @@ struct ModelSource {
   bool any_name = false;     // As in TGI and Nitro, whose clients may send any `model`.
   bool from_nitro = false;   // Nitro's route loaded it, so chats follow Nitro's conventions.
   TransferOptions transfer;  // With EngineOptions::handover.
+  std::optional<WeightUpdate> update;  // To make before it serves.
 };
 
 struct ServedModel {
@@ -32,6 +33,7 @@ struct ServedModel {
   // The adapter that `asked` names, or "" if it may stand for the model itself. Otherwise it throws
   // the 404 for the field "model".
   std::string adapter_for(std::string_view asked) const;
+  void check_adapter_name(const std::string& name) const;  // Throws FieldError.
 
   const ModelSource source;
   TextEngine text;

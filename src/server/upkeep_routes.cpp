@@ -92,7 +92,7 @@ Json reset_cache(const Call& call) {
 
 Json load_adapter(const Call& call) {
   const Field name = call.body["lora_name"];
-  if (name.string() == call.model.source.name) name.refuse("another name than the model's");
+  call.model.check_adapter_name(name.string());
   call.engine.load_adapter({name.string(), call.body["lora_path"].string()});
   return success("The adapter is loaded");
 }

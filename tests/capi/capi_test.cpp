@@ -392,5 +392,36 @@ TEST(Library, LogsOnlyToTheCallback) {
   EXPECT_NE(lines, "");
 }
 
+TEST(Library, ItSleepsAndWakesByTag) {
+  Executor executor = open({.enable_sleep_mode = true});
+  const Tokens before = executor.generate(greedy()).tokens();
+  const RequestId running = executor.submit(endless());
+  executor.sleep();
+  EXPECT_EQ(last_event(executor, running).finish_reason(), FinishReason::kCancelled);
+  executor.wake(WARPLOOM_MEMORY_WEIGHTS);
+  EXPECT_EQ(executor.sleeping(), WARPLOOM_MEMORY_KV_CACHE);
+  EXPECT_EQ(fault_of([&] { executor.generate(greedy()); }), Fault(WARPLOOM_ERROR_UNAVAILABLE, ""));
+  EXPECT_EQ(fault_of([&] { executor.wake(4); }), invalid("tags"));
+  executor.wake();
+  EXPECT_EQ(executor.generate(greedy()).tokens(), before);
+}
+
+TEST(Library, ATensorReplacesItsWeight) {
+  Executor executor = open();
+  const std::vector<float> zeros(64);
+  const uint64_t size = zeros.size();
+  warploom_tensor norm{"model.norm.weight", "F32", &size, 1, zeros.data(), -1};
+  executor.update_weights({.tensors = {norm}, .version = "flat"});
+  const Event reply = executor.generate(greedy());
+  EXPECT_EQ(reply.tokens(), Tokens(8, 0));  // All logits tie.
+  EXPECT_STREQ(reply->weight_version, "flat");
+
+  norm.shape = nullptr;
+  EXPECT_EQ(fault_of([&] { executor.update_weights({.tensors = {norm}}); }), invalid("shape"));
+  Request adapted = greedy();
+  adapted.adapter = "absent";
+  EXPECT_EQ(fault_of([&] { executor.generate(adapted); }), invalid("adapter"));
+}
+
 }  // namespace
 }  // namespace warploom

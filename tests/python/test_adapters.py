@@ -11,8 +11,8 @@ import torch
 import transformers
 from harness.checkpoints import write_tiny
 from harness.parity import FLOAT32_TOLERANCE
-from harness.server import Server, wait_until
-from harness.updates import PROMPTS, SMALL, admin, refusal, served
+from harness.server import Server, StartError, wait_until
+from harness.updates import PROMPTS, SMALL, admin, refusal, served, write_other
 
 FLAGS = [*SMALL, "--device", "cpu", "--enable-admin", "--served-model-name", "base"]
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
@@ -130,6 +130,36 @@ def test_adapters_come_and_go_while_it_serves(warploom, files):
             answer = admin(server, LOAD, 400, lora_name=name, lora_path=str(files / "a"))
             assert cause in answer["error"]["message"]
         assert "'c'" in admin(server, "/unload_lora_adapter", 400, lora_name="c")["message"]
+
+
+def test_an_adapter_cannot_hide_the_model(warploom, files):
+    flags = [*FLAGS, "--lora-modules", f"base={files / 'a'}"]
+    with pytest.raises(StartError, match="another name"), Server(warploom, files / "base", *flags):
+        pass
+
+
+def test_a_failed_load_keeps_updates_and_adapters(warploom, files, tmp_path):
+    new = write_other(files / "base", tmp_path / "new")
+    (write_tiny(tmp_path / "broken", "llama") / "tokenizer.json").write_text("{")
+    with Server(warploom, files / "base", *FLAGS) as server:
+        admin(server, "/update_weights_from_disk", model_path=str(new), weight_version="v")
+        admin(server, LOAD, lora_name="a", lora_path=str(files / "a"))
+        expected = served(server, model="a")
+        admin(server, "/inferences/tensorrtllm/loadmodel", 400, model_path=str(tmp_path / "broken"))
+        assert served(server, model="a") == expected
+        assert server.complete(prompt=[1])["metadata"] == {"weight_version": "v"}
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    "key", ["(){30000}", "(.*)*x", ".*.*.*.*.*.*x", "(.|.)" * 40 + "x", ".**x"]
+)
+def test_a_costly_pattern_is_refused(warploom, files, tmp_path, key):
+    path = shutil.copytree(files / "a", tmp_path / "a") / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"alpha_pattern": {key: 2}}))
+    with Server(warploom, files / "base", *FLAGS) as server:
+        answer = admin(server, LOAD, 400, lora_name="a", lora_path=str(path.parent))
+        assert "simplify" in answer["error"]["message"]
 
 
 @pytest.mark.sanitize

@@ -4,11 +4,12 @@ import random
 from pathlib import Path
 
 import pytest
-from harness.checkpoints import TINY, write_tiny
+from harness.checkpoints import TINY, TINY_LLAMA, write_tiny
 from harness.server import Server, StartError, wait_until
 from harness.updates import PROMPTS, SMALL, admin, refusal, served
 
 SLEEPS = ["--enable-admin", "--enable-sleep-mode"]
+KV_WIDTH = TINY_LLAMA["num_key_value_heads"] * TINY_LLAMA["head_dim"]
 FROM_HOST = "vllm:external_prefix_cache_hits_total"
 
 
@@ -117,6 +118,21 @@ def test_evicted_prefixes_come_back_from_the_host(warploom, model, device):
         assert served(server, PROMPTS[:1]) == expected
         assert server.metric(FROM_HOST) == 256
         assert server.metric("vllm:prefix_cache_hits_total") == 0
+
+
+def test_the_host_keeps_what_was_used_last(warploom, model):
+    def cached(first):
+        answer = server.complete(prompt=[first] * 129, max_tokens=1)
+        admin(server, "/wake_up")  # It waits for the copies.
+        return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    page_bytes = 2 * 2 * 64 * TINY["num_hidden_layers"] * KV_WIDTH
+    flags = [*SMALL, *SLEEPS, "--host-cache-gb", 4.5 * page_bytes / 1e9, "--device", "cpu"]
+    with Server(warploom, model, *flags) as server:
+        assert [cached(first) for first in (1, 2, 1, 3)] == [0, 0, 128, 0]
+        admin(server, "/sleep")
+        admin(server, "/wake_up")
+        assert [cached(first) for first in (1, 3, 2)] == [128, 128, 0]
 
 
 @pytest.mark.sanitize

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import test_parity_experts as experts
-from harness.checkpoints import edit_config, write_tiny
+from harness.checkpoints import TINY_LLAMA, edit_config, heads, write_tiny
 from harness.quantized import DEEPSEEK, Format, write_float8
 from harness.server import Server, wait_until
 from harness.updates import PROMPTS, SMALL, admin, refusal, served, write_other
@@ -37,6 +37,7 @@ CASES = {
     "deepseek": (sparse("deepseek_v3-yarn-low-rank-queries"), []),
     "gpt_oss-mxfp4": (sparse("gpt_oss-mxfp4-old"), []),
 }
+SPLIT_HEADS = heads(8, 4, TINY_LLAMA["head_dim"] // 2)  # The tensors keep their shapes.
 RANKS = ["--tensor-parallel-size", "--pipeline-parallel-size", "--data-parallel-size"]
 
 
@@ -89,7 +90,8 @@ def test_a_bad_update_changes_nothing(warploom, pair, tmp_path):
         cut: "cut short",
         other_rope: "other layers",
         write_tiny(tmp_path / "wide", "llama", intermediate_size=208): "other layers",
-        write_tiny(tmp_path / "words", "llama", vocab_size=1004): "embed_tokens",
+        write_tiny(tmp_path / "words", "llama", vocab_size=1004): "other layers",
+        write_tiny(tmp_path / "heads", "llama", **SPLIT_HEADS): "other layers",
         write_tiny(tmp_path / "tied", "llama", tie_word_embeddings=True): "lm_head",
     }
     with Server(warploom, old, *FLAGS, "--device", "cpu") as server:
@@ -124,6 +126,12 @@ def test_each_reply_is_of_the_weights_that_it_names(warploom, pair):
                 replies[-3].result()
         for version, logprobs in (reply.result() for reply in replies):
             assert logprobs == expected[version]
+
+
+def test_only_updates_without_a_version_count(warploom, pair):
+    with Server(warploom, pair[0], *FLAGS, "--device", "cpu") as server:
+        admin(server, UPDATE, model_path=str(pair[1]), weight_version="named")
+        assert admin(server, UPDATE, model_path=str(pair[0]))["weight_version"] == "1"
 
 
 def test_an_update_may_abort_what_runs(warploom, pair):

@@ -8,6 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use futures_core::Stream;
+use warploom::{Dtype, Memory, Tensor, Unfinished, Update, Weights};
 use warploom::{Engine, ErrorKind, Event, Finish, Format, Masker, Options, Request};
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -76,6 +77,45 @@ fn options_reach_the_engine() {
     assert_eq!(info.quantization, "int8");
     assert_eq!(info.kv_cache_dtype, "float8_e4m3fn");
     assert_eq!(ENGINE.info().unwrap().quantization, "none");
+}
+
+#[test]
+fn it_sleeps_and_takes_new_weights() {
+    let mut options = Options::default();
+    options.enable_sleep_mode = true;
+    let engine = open_with(options);
+    let mut request = greedy(Request::tokens([1, 2, 3]), 4);
+    request.single_event = true;
+
+    engine.sleep(1, Memory::All, Unfinished::Finish).unwrap();
+    engine.wake(Memory::Weights).unwrap();
+    assert!(engine.is_sleeping().unwrap());
+    let refusal = engine.generate(&request).err().unwrap();
+    assert_eq!(refusal.kind, ErrorKind::Unavailable);
+
+    let update = |bytes| {
+        let norm = Tensor {
+            name: "model.norm.weight",
+            dtype: Dtype::BFloat16,
+            shape: &[64],
+            bytes,
+        };
+        engine.update_weights(Weights::Tensors(&[norm]), &Update::default())
+    };
+    assert_eq!(
+        update(&[0; 64]).unwrap_err().kind,
+        ErrorKind::InvalidArgument
+    );
+    update(&[0; 128]).unwrap();
+    engine.wake(Memory::All).unwrap();
+    let reply = engine
+        .generate(&request)
+        .unwrap()
+        .wait(PATIENCE)
+        .unwrap()
+        .unwrap();
+    assert_eq!(reply.tokens, [0; 4]); // All logits tie.
+    assert_eq!(reply.weight_version, "1");
 }
 
 #[test]
