@@ -8,8 +8,12 @@ namespace warploom {
 namespace {
 
 constexpr std::array kLengths{6, 3, 2};  // In the order of trust.
-constexpr size_t kEntriesForAToken = 4 * kLengths.size();
+constexpr int kMostProbes = 16;          // So that no prompt can make it slow.
 constexpr int kLongestRest = 31;
+
+bool ends_with(std::span<const TokenId> tokens, std::span<const TokenId> gram) {
+  return std::ranges::equal(tokens.last(gram.size()), gram);
+}
 
 }  // namespace
 
@@ -30,35 +34,44 @@ std::vector<TokenId> NgramDrafter::draft(std::span<const TokenId> tokens, int co
 
 void NgramDrafter::note(int accepted) {
   rest_ = accepted > 0 ? 0 : next_rest_;
-  next_rest_ = accepted > 0 ? 0 : std::min(2 * next_rest_ + 1, kLongestRest);
+  // One right draft may be luck, so it only halves the next rest.
+  const int next = accepted == 0 ? 2 * next_rest_ + 1 : next_rest_ / 2;
+  next_rest_ = accepted > 1 ? 0 : std::min(next, kLongestRest);
 }
 
 // The n-grams that end with the last token stay out, as nothing follows them yet.
 void NgramDrafter::index(std::span<const TokenId> tokens) {
-  if (const size_t wanted = kEntriesForAToken * tokens.size(); ends_.size() < wanted) {
-    ends_.assign(std::bit_ceil(wanted), 0);
+  if (const size_t wanted = kLengths.size() * std::bit_ceil(2 * tokens.size());
+      ends_.size() < wanted) {
+    ends_.assign(wanted, 0);
     indexed_ = 0;
   }
   for (; indexed_ < std::ssize(tokens); ++indexed_) {
     for (const int length : kLengths) {
-      if (length <= indexed_) entry(tokens.first(indexed_).last(length)) = indexed_;
+      if (length <= indexed_) entry(tokens, indexed_, length) = indexed_;
     }
   }
 }
 
-int& NgramDrafter::entry(std::span<const TokenId> gram) {
+// The entry that has that n-gram, or else a free one, or else one to give up.
+int& NgramDrafter::entry(std::span<const TokenId> tokens, int end, int length) {
+  const std::span<const TokenId> gram = tokens.first(end).last(length);
   uint64_t key = 0;
   for (const TokenId token : gram) key = mix_bits(key + static_cast<uint64_t>(token));
-  return ends_[key & (ends_.size() - 1)];
+  // Each length has its own table.
+  const size_t size = ends_.size() / kLengths.size();
+  int* table = &ends_[size * (std::ranges::find(kLengths, length) - kLengths.begin())];
+  for (int probe = 1;; ++probe, ++key) {
+    int& found = table[key & (size - 1)];
+    if (found == 0 || probe == kMostProbes || ends_with(tokens.first(found), gram)) return found;
+  }
 }
 
 int NgramDrafter::find(std::span<const TokenId> tokens) {
   for (const int length : kLengths) {
     if (length > std::ssize(tokens)) continue;
-    const int end = entry(tokens.last(length));
-    if (end >= length && std::ranges::equal(tokens.first(end).last(length), tokens.last(length))) {
-      return end;
-    }
+    const int end = entry(tokens, static_cast<int>(tokens.size()), length);
+    if (end > 0 && ends_with(tokens.first(end), tokens.last(length))) return end;
   }
   return 0;
 }

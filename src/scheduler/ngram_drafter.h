@@ -17,10 +17,10 @@ class NgramDrafter {
 
  private:
   void index(std::span<const TokenId> tokens);
-  int& entry(std::span<const TokenId> gram);
+  int& entry(std::span<const TokenId> tokens, int end, int length);
   int find(std::span<const TokenId> tokens);
 
-  // By a hash of each n-gram, where it last ended, or 0. A collision only costs a draft.
+  // A hash table for each length: where each n-gram last ended, or 0.
   std::vector<int> ends_;
   int indexed_ = 0;  // No n-gram that ends here or later is in it.
   int rest_ = 0;

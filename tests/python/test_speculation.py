@@ -4,7 +4,7 @@ import pytest
 from harness.server import Server, StartError
 
 CODE = "def area(width, height):\n    if width < 0:\n        raise ValueError(width)\n    return width * height\n"
-COPY = f"{CODE}\n# The same function again, with another name:\ndef size(width, height):\n"
+COPY = f"{CODE}\n# The same function again:\ndef size(width, height):\n    if width"
 PAIRS = {
     "type": "array",
     "minItems": 6,
