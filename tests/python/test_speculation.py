@@ -3,7 +3,11 @@
 import pytest
 from harness.server import Server, StartError
 
-CODE = "def area(width, height):\n    if width < 0:\n        raise ValueError(width)\n    return width * height\n"
+CODE = """def area(width, height):
+    if width < 0:
+        raise ValueError(width)
+    return width * height
+"""
 COPY = f"{CODE}\n# The same function again:\ndef size(width, height):\n    if width"
 PAIRS = {
     "type": "array",
