@@ -10,8 +10,8 @@ option(WARPLOOM_TESTS "Build the tests and the kernel benchmarks" ON)
 set(WARPLOOM_CUDA_ROOT "" CACHE PATH "The folder that holds bin/nvcc and include/cuda.h")
 set(WARPLOOM_NVTX_ROOT "" CACHE PATH "The folder that holds include/nvtx3, if not the one above")
 
-# Sanitizers compile three times faster without optimization, which only kernels cannot do without.
-set(WARPLOOM_HOT_OPTIONS "" CACHE STRING "Compiler options for the CPU's kernels and their tests")
+# Sanitizers compile three times faster without optimization, which only hot loops cannot do without.
+set(WARPLOOM_HOT_OPTIONS "" CACHE STRING "Compiler options for kernels, the scheduler and their tests")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
