@@ -55,11 +55,7 @@ LoadReport Crew::await_loading() {
   return all;
 }
 
-void Crew::start(int pages) {
-  const int ranks = options_.parallelism.ranks();
-  order({0, ranks}, pack_message(Order::kStart, pages));
-  for (int rank = 0; rank < ranks; ++rank) mesh_.receive({rank, 0, Channel::kReports});
-}
+void Crew::start(int pages) { order_and_wait(pack_message(Order::kStart, pages)); }
 
 std::vector<std::unique_ptr<CachePort>> Crew::open_caches() {
   std::vector<std::unique_ptr<CachePort>> ports;
@@ -112,8 +108,7 @@ ExpertLoad Crew::expert_load() const {
 }
 
 void Crew::each_rank(const std::function<void(Rank&)>& work) {
-  const int ranks = options_.parallelism.ranks();
-  std::vector<std::exception_ptr> errors(ranks);
+  std::vector<std::exception_ptr> errors(options_.parallelism.ranks());
   const RankTask task = [&](int number, Rank& rank) {
     try {
       work(rank);
@@ -121,8 +116,7 @@ void Crew::each_rank(const std::function<void(Rank&)>& work) {
       errors[number] = std::current_exception();
     }
   };
-  order({0, ranks}, pack_message(Order::kRun, &task));
-  for (int rank = 0; rank < ranks; ++rank) mesh_.receive({rank, 0, Channel::kReports});
+  order_and_wait(pack_message(Order::kRun, &task));
   for (const std::exception_ptr& error : errors) {
     if (error) std::rethrow_exception(error);
   }
@@ -136,6 +130,12 @@ void Crew::order(Share ranks, const Message& message) {
 
 void Crew::order(int replica, const Message& message) {
   order(Share{replica, 1}.times(options_.parallelism.replica_ranks()), message);
+}
+
+void Crew::order_and_wait(const Message& message) {
+  const int ranks = options_.parallelism.ranks();
+  order({0, ranks}, message);
+  for (int rank = 0; rank < ranks; ++rank) mesh_.receive({rank, 0, Channel::kReports});
 }
 
 void Crew::ask(int replica) {

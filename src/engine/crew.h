@@ -37,6 +37,7 @@ class Crew {
 
   void order(Share ranks, const Message& message);
   void order(int replica, const Message& message);
+  void order_and_wait(const Message& message);  // To all ranks, for an empty report of each.
   void ask(int replica);
 
   EngineOptions options_;

@@ -156,6 +156,10 @@ std::optional<WeightUpdate> Engine::last_update() const { return parts_->steward
 
 std::vector<NamedAdapter> Engine::adapters() const { return parts_->steward.adapters(); }
 
+bool Engine::has_adapter(const std::string& name) const {
+  return parts_->steward.has_adapter(name);
+}
+
 std::chrono::steady_clock::duration Engine::stuck_for() const { return parts_->loop.stuck_for(); }
 
 WholeCache& Engine::cache() { return parts_->cache.value(); }

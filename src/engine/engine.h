@@ -124,6 +124,7 @@ class Engine {
   MemoryTags sleeping() const;
   std::optional<WeightUpdate> last_update() const;  // Of the last folder, with the version.
   std::vector<NamedAdapter> adapters() const;
+  bool has_adapter(const std::string& name) const;
 
   // Only with EngineOptions::handover: for the one thread that borrows pages.
   WholeCache& cache();

@@ -14,8 +14,7 @@ int PageMover::pages_within(double gigabytes, const WholeCache& cache, int repli
   if (!(gigabytes >= page && gigabytes <= free)) {
     throw InputError(
         "--host-cache-gb is {}; set it between {:.3g}, which holds one page, and the {:.1f} GB "
-        "that "
-        "are free",
+        "that are free",
         gigabytes, page, free);
   }
   return static_cast<int>(std::min(gigabytes / page, 1e9));

@@ -61,6 +61,11 @@ std::vector<NamedAdapter> Steward::adapters() const {
   return named;
 }
 
+bool Steward::has_adapter(const std::string& name) const {
+  const std::scoped_lock lock(mutex_);
+  return adapters_.contains(name);
+}
+
 std::string Steward::admit(Request& request) {
   check(request);
   if (dozes_) wake(sleeping());
@@ -69,36 +74,33 @@ std::string Steward::admit(Request& request) {
 }
 
 void Steward::sleep(const Sleep& sleep, Schedulers& schedulers) {
-  const bool drops = sleep.level == 2 && sleep.tags.contains(MemoryTag::kWeights);
   if (dozes_ && sleep.tags != sleeping_) wake(sleeping());
+  fall_asleep(sleep, false, schedulers);
+  log(LogLevel::kInfo, "asleep: {}", names_of(sleeping_));
+}
+
+void Steward::doze(Schedulers& schedulers) {
+  if (!sleeping_.empty() || !missing_.empty() || more_follow_) return;
+  try {
+    fall_asleep(Sleep{}, true, schedulers);
+    log(LogLevel::kInfo, "asleep until the next request");
+  } catch (const Error& error) {
+    log(LogLevel::kWarning, "not all memory could be given back: {}", error.what());
+  }
+}
+
+void Steward::fall_asleep(const Sleep& sleep, bool dozes, Schedulers& schedulers) {
+  const bool drops = sleep.level == 2 && sleep.tags.contains(MemoryTag::kWeights);
   {
     const std::scoped_lock lock(mutex_);
     sleeping_.insert(sleep.tags.begin(), sleep.tags.end());
-    dozes_ = false;
+    dozes_ = dozes;
     if (drops) missing_ = schema_.names();
   }
   if (sleep.tags.contains(MemoryTag::kKvCache)) {
     for (Scheduler& scheduler : schedulers) scheduler.forget_prefixes(false);
   }
   release(sleep.tags, !drops);
-  log(LogLevel::kInfo, "asleep: {}", names_of(sleeping_));
-}
-
-void Steward::doze(Schedulers& schedulers) {
-  if (!sleeping_.empty() || !missing_.empty() || more_follow_) return;
-  const MemoryTags all = Sleep{}.tags;
-  {
-    const std::scoped_lock lock(mutex_);
-    sleeping_ = all;
-    dozes_ = true;
-  }
-  for (Scheduler& scheduler : schedulers) scheduler.forget_prefixes(false);
-  try {
-    release(all, true);
-    log(LogLevel::kInfo, "asleep until the next request");
-  } catch (const Error& error) {
-    log(LogLevel::kWarning, "not all memory could be given back: {}", error.what());
-  }
 }
 
 // All or nothing, as a trainer may need the memory that half a wake would take.
@@ -128,16 +130,20 @@ void Steward::release(const MemoryTags& tags, bool keeps_weights) {
   });
 }
 
-void Steward::check_update(const Checkpoint& update) {
+void Steward::check_weights_awake() const {
   if (sleeping_.contains(MemoryTag::kWeights) && !dozes_) {
     throw UnavailableError("the weights are asleep; wake their tag before you update them");
   }
+}
+
+void Steward::check_update(const Checkpoint& update) {
+  check_weights_awake();
   each_rank_([&](Rank& rank) { rank.placements().check(update); });
 }
 
 std::string Steward::update(const WeightUpdate& update, const Checkpoint& tensors,
                             Schedulers& schedulers) {
-  check_update(tensors);
+  check_weights_awake();  // A sleep may have come between.
   if (dozes_) wake(sleeping());
   for (Scheduler& scheduler : schedulers) scheduler.forget_prefixes(true);
   std::set<std::string> names = schema_.names_in(tensors);

@@ -27,6 +27,7 @@ class Steward {
   std::optional<WeightUpdate> last_update() const;
   std::filesystem::path folder() const;
   std::vector<NamedAdapter> adapters() const;
+  bool has_adapter(const std::string& name) const;
 
   // The others are for the engine's thread. Wakes from a doze, and returns the weights' version.
   std::string admit(Request& request);
@@ -41,6 +42,7 @@ class Steward {
   // With no request either.
   void sleep(const Sleep& sleep, Schedulers& schedulers);
   void doze(Schedulers& schedulers);  // A sleep that the next request ends.
+  // `tensors` have passed check_update.
   std::string update(const WeightUpdate& update, const Checkpoint& tensors, Schedulers& schedulers);
 
  private:
@@ -49,6 +51,8 @@ class Steward {
     std::filesystem::path folder;
   };
 
+  void fall_asleep(const Sleep& sleep, bool dozes, Schedulers& schedulers);
+  void check_weights_awake() const;
   void release(const MemoryTags& tags, bool keeps_weights);
   void drop_unused_adapters(const Schedulers& schedulers);
 

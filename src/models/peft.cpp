@@ -46,24 +46,9 @@ void check_features(const HfConfig& config) {
 }
 
 // The projections that every token passes through.
-std::vector<TensorSpec> adaptable_weights(const ModelSpec& model) {
-  std::vector<TensorSpec> weights;
-  const auto add = [&](const ProjectionSpec& projection) { weights.push_back(projection.weight); };
-  for (const LayerSpec& layer : model.layers) {
-    if (const auto* attention = std::get_if<AttentionSpec>(&layer.attention)) {
-      std::ranges::for_each(attention->qkv, add);
-      add(attention->output);
-    } else {
-      const auto& latent = std::get<LatentAttentionSpec>(layer.attention);
-      std::ranges::for_each(std::array{latent.query, latent.latent, latent.output}, add);
-      if (latent.query_expansion) add(latent.query_expansion->projection);
-    }
-    if (!layer.mlp) continue;
-    if (layer.mlp->gate) add(*layer.mlp->gate);
-    add(layer.mlp->up);
-    add(layer.mlp->down);
-  }
-  return weights;
+std::vector<TensorSpec> adaptable_weights(ModelSpec model) {
+  for (LayerSpec& layer : model.layers) layer.experts.reset();
+  return layer_matrices(model);
 }
 
 // std::regex backtracks, so others could take any amount of time or stack.

@@ -23,14 +23,13 @@ Checkpoint ModelSchema::open_update(const std::filesystem::path& folder) const {
   const Model model(folder, false);
   const ModelSchema other = model.schema();
   ModelShape shape = other.spec_.shape;
-  shape.max_positions =
-      spec_.shape.max_positions;  // Where it matters, a tensor or the RoPE shows it.
+  // Where it matters, a tensor or the RoPE shows it.
+  shape.max_positions = spec_.shape.max_positions;
   if (shape != spec_.shape || other.spec_.layers != spec_.layers ||
       other.spec_.rope != spec_.rope || other.spec_.final_norm != spec_.final_norm) {
     throw InputError(
         "{} describes other layers or sizes than those that are loaded; an update changes weights "
-        "only, so "
-        "start a new engine for this model",
+        "only, so start a new engine for this model",
         (folder / "config.json").string());
   }
   Checkpoint update = model.checkpoint();

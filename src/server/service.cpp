@@ -186,9 +186,7 @@ void ServedModel::check_adapter_name(const std::string& name) const {
 }
 
 std::string ServedModel::adapter_for(std::string_view asked) const {
-  for (NamedAdapter& adapter : text.engine().adapters()) {
-    if (adapter.name == asked) return std::move(adapter.name);
-  }
+  if (std::string name(asked); text.engine().has_adapter(name)) return name;
   // "tgi" is the name in TGI's manual, and huggingface_hub sends "dummy" to a bare URL.
   const bool placeholder = asked.empty() || asked == "tgi" || asked == "dummy";
   if (source.any_name || placeholder || asked == source.name) return "";

@@ -18,13 +18,12 @@ def tensors_in(folder):
     return {n: t for path in folder.glob("*.safetensors") for n, t in load_file(path).items()}
 
 
-def write_other(source, folder, changes=lambda name: True):
-    """Copies a checkpoint, with the values of the chosen tensors in reverse order."""
+def write_other(source, folder):
+    """Copies a checkpoint, with the values of each tensor in reverse order."""
     shutil.copytree(source, folder)
     for path in folder.glob("*.safetensors"):
         tensors = load_file(path)
-        for name in filter(changes, tensors):
-            tensor = tensors[name]
+        for name, tensor in tensors.items():
             values = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
             tensors[name] = values.flatten().flip(0).reshape(tensor.shape).view(tensor.dtype)
         save_file(tensors, path, {"format": "pt"})
