@@ -49,6 +49,7 @@ struct Options : warploom_engine_options {
   std::string quantization_name = "none";
   std::string kv_cache_dtype_name;
   std::string speculate_name = "none";
+  std::string speculative_model_name;
 };
 
 struct Request : warploom_request {
@@ -130,6 +131,7 @@ class Engine : public Upkeep {
     options.quantization = c_string(given.quantization_name, "quantization");
     options.kv_cache_dtype = c_string(given.kv_cache_dtype_name, "kv_cache_dtype");
     options.speculate = c_string(given.speculate_name, "speculate");
+    options.speculative_model = c_string(given.speculative_model_name, "speculative_model");
     options.download = Download::report;
     options.download_user_data = &download;
     warploom_engine* opened = nullptr;
@@ -217,6 +219,10 @@ void bind_inputs(nb::module_& module) {
       .def_rw("enable_expert_parallel", &Options::enable_expert_parallel)
       .def_rw("speculate", &Options::speculate_name)
       .def_rw("num_speculative_tokens", &Options::num_speculative_tokens)
+      .def_rw("speculative_model", &Options::speculative_model_name)
+      .def_rw("enable_lora", &Options::enable_lora)
+      .def_rw("max_loras", &Options::max_loras)
+      .def_rw("max_lora_rank", &Options::max_lora_rank)
       .def_rw("host_cache_gb", &Options::host_cache_gb)
       .def_rw("idle_sleep", &Options::idle_sleep)
       .def_rw("enable_sleep_mode", &Options::enable_sleep_mode)

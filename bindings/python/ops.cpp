@@ -60,6 +60,25 @@ void op(const std::string& name, const std::map<std::string, nb::object>& values
   if (error) throw_error(error.get());
 }
 
+using Verb = warploom::RegionCall::Verb;
+
+void region(Verb verb, int32_t number, bool keeps_contents) {
+  const warploom::RegionCall call{verb, number, keeps_contents};
+  const Owned<warploom_error, warploom_error_free> error{[&] {
+    const nb::gil_scoped_release released;
+    return warploom_private_region(&call);
+  }()};
+  if (error) throw_error(error.get());
+}
+
 }  // namespace
 
-void bind_ops(nb::module_& module) { module.def("op", op); }
+void bind_ops(nb::module_& module) {
+  module.def("op", op);
+  nb::enum_<Verb>(module, "RegionVerb")
+      .value("ENTER", Verb::kEnter)
+      .value("LEAVE", Verb::kLeave)
+      .value("PAUSE", Verb::kPause)
+      .value("RESUME", Verb::kResume);
+  module.def("region", region);
+}

@@ -2,5 +2,5 @@
 
 #include <nanobind/nanobind.h>
 
-// Adds `op`, on which warploom.ops is written.
+// Adds what warploom.ops and warploom.memory are written on.
 void bind_ops(nanobind::module_& module);

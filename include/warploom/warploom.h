@@ -100,11 +100,15 @@ typedef struct warploom_engine_options {
   int32_t tensor_parallel_size;
   int32_t pipeline_parallel_size;
   int32_t data_parallel_size;
-  const char* speculate; /* "none" or "ngram". */
+  const char* speculate; /* "none", "ngram", "draft", "eagle3" or "mtp". */
   int32_t num_speculative_tokens;
   double host_cache_gb;
   double idle_sleep; /* Seconds. */
   bool enable_sleep_mode;
+  bool enable_lora; /* A GPU loads adapters only with this, or one of the next two. */
+  int32_t max_loras;
+  int32_t max_lora_rank;
+  const char* speculative_model; /* A folder or a Hugging Face id. */
 } warploom_engine_options;
 
 /* Loads `model`, a folder or a Hugging Face id. `options` may be NULL. */

@@ -66,6 +66,10 @@ struct Options {
   double host_cache_gb = 0;
   double idle_sleep = 0;
   bool enable_sleep_mode = false;
+  bool enable_lora = false;
+  int32_t max_loras = 0;
+  int32_t max_lora_rank = 0;
+  std::string speculative_model;
 };
 
 struct ChatJson {
@@ -188,6 +192,10 @@ class Executor {
     raw.host_cache_gb = kept.host_cache_gb;
     raw.idle_sleep = kept.idle_sleep;
     raw.enable_sleep_mode = kept.enable_sleep_mode;
+    raw.enable_lora = kept.enable_lora;
+    raw.max_loras = kept.max_loras;
+    raw.max_lora_rank = kept.max_lora_rank;
+    if (!kept.speculative_model.empty()) raw.speculative_model = kept.speculative_model.c_str();
     if (kept.download)
       raw.download = call<decltype(kept.download), const char*, uint64_t, uint64_t>;
     raw.download_user_data = &state_->options.download;

@@ -36,6 +36,17 @@ struct Linear {
   }
 };
 
+// One layer of an adapter, which is read when it is wanted.
+struct LinearChange {
+  const Linear* linear = nullptr;
+  std::function<LowRank()> read;
+};
+
+struct AdapterLimits {
+  int slots = 0;  // The most adapters in one step. 0: none may be loaded.
+  int rank = 0;   // Of any one projection.
+};
+
 // A matrix in 8 bits, laid out as its back end likes.
 struct Codes {
   Quantization quantization = Quantization::kNone;
@@ -152,6 +163,7 @@ struct BackendOptions {
   int query_heads = 0;
   int vocabulary = 0;
   ExpertsShape experts;
+  AdapterLimits adapters;
   int threads = 1;             // Host threads, for kernels or for loading.
   double memory_fraction = 1;  // Of the device's memory, for everything together.
   int gpu = 0;                 // Among those that are visible.
@@ -237,8 +249,8 @@ class Backend {
   virtual void repack_expansion(const Expansion& expansion, const MatrixSource& weight) = 0;
   virtual void repack_floats(const float* packed, std::span<const float> values) = 0;
   virtual void end_repacking() {}  // Frees what those three took in passing.
-  // For the sequences that have this adapter. Not for experts.
-  virtual void adapt(AdapterId adapter, const Linear& linear, const LowRank& change) = 0;
+  // For the sequences that have this adapter, within the AdapterLimits.
+  virtual void adapt(AdapterId adapter, std::span<const LinearChange> changes) = 0;
   virtual void drop_adapter(AdapterId adapter) = 0;
 
   // Operations, inside `forward` only. On Rows::kOutputs they do nothing if the step has none.

@@ -50,6 +50,7 @@ struct LinearSource {
   // If not gated: y is added to a Role::kHidden matrix, perhaps after rounding to its dtype. So is
   // the y of every other tensor rank, in rank order.
   bool adds = false;
+  int adaptable_parts = 0;  // How many projections are fused in it, if adapters may change it.
   // In order: the rows that Backend::repack is to leave as they are. If gated, whole halves.
   std::vector<Share> kept_rows;
   std::vector<Share> kept_biases;
@@ -61,8 +62,15 @@ struct LinearSource {
 
 // What an adapter adds to a Linear before its activation: (x down^T) up^T.
 struct LowRank {
+  // A block of `up`, which is zero elsewhere. They follow each other in rows and in ranks.
+  struct Part {
+    Share rows;
+    Share ranks;
+  };
+
   MatrixSource down;  // [rank, inputs]
   MatrixSource up;    // [the rows of the Linear's source, rank]
+  std::vector<Part> parts;
 };
 
 // Of floats [rows, cols], which it owns.

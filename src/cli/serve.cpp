@@ -158,6 +158,9 @@ void add_upkeep_flags(CLI::App& command, EngineOptions& engine) {
   };
   command.add_option_function<std::vector<std::string>>("--lora-modules", read,
                                                         "LoRA adapters, each as NAME=FOLDER");
+  command.add_flag("--enable-lora", engine.enable_lora, "Set GPU memory aside for adapters");
+  command.add_option("--max-loras", engine.max_loras, "Most adapters in one step, and on the GPU");
+  command.add_option("--max-lora-rank", engine.max_lora_rank, "Highest rank of an adapter");
 }
 
 }  // namespace

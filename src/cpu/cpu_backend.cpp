@@ -170,8 +170,10 @@ class CpuBackend final : public Backend {
     std::ranges::copy(values, const_cast<float*>(floats));
   }
 
-  void adapt(AdapterId adapter, const Linear& linear, const LowRank& change) override {
-    adapters_.add(adapter, packed(linear), change);
+  void adapt(AdapterId adapter, std::span<const LinearChange> changes) override {
+    for (const auto& [linear, read] : changes) {
+      adapters_.add(adapter, static_cast<const PackedLinear&>(*linear), read());
+    }
   }
 
   void drop_adapter(AdapterId adapter) override { adapters_.drop(adapter); }

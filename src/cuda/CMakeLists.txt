@@ -27,7 +27,8 @@ endif()
 set(kernel_list "")
 set(images "")
 foreach(kernel couriers decode dispatch gemm gemm_experts gemm_fp8 gemm_linked latent_decode
-               latent_prefill latent_rows ops ops_peers ops_plan peers prefill route rows sample store_kv)
+               latent_prefill latent_rows low_rank ops ops_peers ops_plan peers prefill route rows
+               sample store_kv)
   set(image "${CMAKE_CURRENT_BINARY_DIR}/${kernel}.fatbin")
   add_custom_command(
     OUTPUT "${image}"
@@ -51,12 +52,13 @@ set(embedded "${CMAKE_CURRENT_BINARY_DIR}/kernel_images.cpp")
 set_source_files_properties("${embedded}" PROPERTIES OBJECT_DEPENDS "${images}")
 
 warploom_library(cuda
-  SOURCES attention.cpp attention_plan.cpp cache_port.cpp collectives.cpp cuda_backend.cpp driver.cpp
-          experts.cpp gemm.cpp gemm_plan.cpp gpu.cpp item_dealer.cpp latent_attention.cpp matrices.cpp
-          nccl_group.cpp outbox.cpp peer_group.cpp region.cpp replica_rows.cpp split_rows.cpp
-          step_queue.cpp stream.cpp tensor_map.cpp transfers.cpp weights.cpp
+  SOURCES adapter_image.cpp adapters.cpp attention.cpp attention_plan.cpp cache_port.cpp
+          collectives.cpp cuda_backend.cpp driver.cpp experts.cpp gemm.cpp gemm_plan.cpp gpu.cpp
+          item_dealer.cpp latent_attention.cpp matrices.cpp nccl_group.cpp outbox.cpp peer_group.cpp
+          region.cpp replica_rows.cpp split_rows.cpp step_queue.cpp stream.cpp tensor_map.cpp
+          transfers.cpp weights.cpp
           ops/arena.cpp ops/attention.cpp ops/call.cpp ops/exchange.cpp ops/linked_products.cpp
-          ops/operands.cpp ops/products.cpp ops/rows.cpp ops/run.cpp ops/staging.cpp
+          ops/operands.cpp ops/products.cpp ops/regions.cpp ops/rows.cpp ops/run.cpp ops/staging.cpp
           "${embedded}"
   USES backend)
 target_include_directories(warploom_cuda SYSTEM PRIVATE "${cuda_include}")

@@ -1,6 +1,7 @@
 #include "cuda/cuda_backend.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <deque>
 #include <map>
@@ -9,6 +10,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "comm/gather.h"
+#include "cuda/adapters.h"
 #include "cuda/attention.h"
 #include "cuda/cache_port.h"
 #include "cuda/collectives.h"
@@ -33,6 +35,7 @@ constexpr size_t kLaunchReserveBytes = size_t{128} << 10;
 constexpr int kDenseLaunches = 8;
 constexpr int kExpertsLaunches = 7;
 constexpr int kExchangeLaunches = 5;
+constexpr int kAdapterLaunches = 6;
 
 constexpr int kRowTile = 128;         // Of a product with two warpgroups.
 constexpr int kFewestMixedRows = 32;  // Steps with prefill are too rare for a finer ladder.
@@ -50,7 +53,8 @@ size_t reserve_bytes(const BackendOptions& options) {
                        (options.peers.sharing_layers().size() > 1 ? kExchangeLaunches : 0) +
                        (latent ? PagedLatents::layer_launches(options) : 0) +
                        (options.reports_layers ? 1 : 0);
-  return kReserveBytes + kLaunchReserveBytes * launches * options.cache.layers +
+  const int adapted = options.adapters.slots > 0 ? launches + kAdapterLaunches : 0;
+  return kReserveBytes + kLaunchReserveBytes * (launches + adapted) * options.cache.layers +
          (latent ? PagedLatents::scratch_bytes(options) : PagedAttention::scratch_bytes(options));
 }
 
@@ -65,6 +69,8 @@ class CudaBackend final : public Backend {
         cache_(options.gpu, options.can_release),
         steps_(options.limits, options.vocabulary),
         passed_(stream_, options) {
+    if (options.adapters.slots > 0)
+      options_.overlap_rows = 0;  // An adapter needs all of x at once.
     const size_t slots = options.limits.slots;
     const int stride = round_up(options.vocabulary, kStrideMultiple);
     slots_ = {zeroed<TokenId>(slots), zeroed<TokenCount>(slots * stride), stride};
@@ -90,7 +96,7 @@ class CudaBackend final : public Backend {
     const size_t taken = at_start_.free - std::min(free, at_start_.free);
     const size_t left = std::min(free, budget - std::min(taken, budget)) / options_.gpu_sharers;
     const size_t to_start = reserve_bytes(options_) + Collectives::bytes(options_, partial_) +
-                            (experts_ ? experts_->bytes_to_join() : 0);
+                            (experts_ ? experts_->bytes_to_join() : 0) + adapters_.device_bytes();
     return left - std::min(to_start, left);
   }
 
@@ -99,7 +105,8 @@ class CudaBackend final : public Backend {
     if (source.adds && options_.peers.tensor.size() > 1 && partial_.data == nullptr) {
       partial_ = allocate(Rows::kTokens, source.weight.rows, Role::kHidden);
     }
-    return linears_.emplace_back(loader().load(source));
+    adapters_.expect(linears_.emplace_back(loader().load(source)), source.adaptable_parts);
+    return linears_.back();
   }
 
   const Linear& pack_experts(std::span<const LinearSource> experts) override {
@@ -172,10 +179,15 @@ class CudaBackend final : public Backend {
     } else {
       attention_ = std::make_unique<PagedAttention>(stream_, options_, pages, cache_);
     }
-    capture_graphs([&] {
-      forward();
-      collectives_->make_whole(stream_);
-    });
+    adapters_.start(cache_);
+    for (const bool adapts : {false, true}) {
+      if (adapts && options_.adapters.slots == 0) break;
+      adapts_ = adapts;
+      capture_graphs([&] {
+        forward();
+        collectives_->make_whole(stream_);
+      });
+    }
     stream_.synchronize();
     // The driver's calls above may wait for every kernel on the GPU, so none may spin for a peer
     // yet.
@@ -201,9 +213,9 @@ class CudaBackend final : public Backend {
     const auto rows = static_cast<int>(step.tokens.size());
     plan_.replace(step, latents_ ? PagedLatents::shape(options_.query_heads, options_.limits)
                                  : attention_->shape());
-    const Graph& graph = graph_for(std::max(rows, step.peer_rows));
+    const Graph& graph = graph_for(std::max(rows, step.peer_rows), !step.adapters.empty());
 
-    steps_.begin(stream_, step, plan_);
+    steps_.begin(stream_, step, plan_, adapters_.prepare(stream_, step));
     if (!step.resets.empty()) {
       stream_.launch("reset_slots", {static_cast<int>(step.resets.size()), kSampleThreads},
                      ResetSlotsParams{steps_.device_step(), slots_});
@@ -232,6 +244,7 @@ class CudaBackend final : public Backend {
 
   void release(MemoryTag tag, bool keeps_contents) override {
     end_repacking();
+    if (tag != MemoryTag::kWeights) adapters_.empty_slots();
     (tag == MemoryTag::kWeights ? weights_ : cache_).pause(keeps_contents);
   }
 
@@ -259,11 +272,15 @@ class CudaBackend final : public Backend {
     loader_.reset();
   }
 
-  void adapt(AdapterId /*adapter*/, const Linear& /*linear*/, const LowRank& /*change*/) override {
-    throw InputError("the GPU does not run LoRA adapters; merge the adapter, or pass --device cpu");
+  void adapt(AdapterId adapter, std::span<const LinearChange> changes) override {
+    gpu_.bind();
+    adapters_.add(adapter, changes);
   }
 
-  void drop_adapter(AdapterId /*adapter*/) override {}
+  void drop_adapter(AdapterId adapter) override {
+    gpu_.bind();
+    adapters_.drop(adapter);
+  }
 
   void embed(const Linear& tokens, const Linear* positions, const Matrix& out) override {
     stream_.launch(typed("embed"), {graph_.rows, threads_for_row(out)},
@@ -303,9 +320,21 @@ class CudaBackend final : public Backend {
       const bool experts_add = experts_ && experts_->awaits_combine() && !collectives_->experts();
       if (!transfer && !experts_add) transfer = collectives_->scatter();
     }
-    launch_gemm(
-        stream_,
-        {product, in, to, count.on_device, count.most, {}, transfer ? &*transfer : nullptr});
+    const uint16_t* changes = nullptr;
+    if (adapts_ && product.adapted_layer >= 0) {
+      const DeviceStep* step = steps_.device_step();
+      changes = adapters_.launch(
+          stream_, product, in,
+          rows == Rows::kTokens ? &step->adapted_rows : &step->adapted_outputs, count.most);
+    }
+    launch_gemm(stream_, {product,
+                          in,
+                          to,
+                          count.on_device,
+                          count.most,
+                          {},
+                          transfer ? &*transfer : nullptr,
+                          changes});
   }
 
   void attention(const Attention& layer, const Matrix& qkv, const Matrix* angles,
@@ -378,7 +407,7 @@ class CudaBackend final : public Backend {
     const auto capture_ladder = [&](bool decodes_alone, int first_rows, int most_rows) {
       for (int rows = first_rows;; rows = next_graph_rows(rows)) {
         graph_ = {decodes_alone, std::min(rows, in_step ? all_rows : most_rows)};
-        graphs_[graph_] = stream_.capture(forward);
+        graphs_[adapts_ ? 1 : 0][graph_] = stream_.capture(forward);
         if (rows >= most_rows) return;
       }
     };
@@ -387,10 +416,11 @@ class CudaBackend final : public Backend {
   }
 
   // A graph for mixed steps can run any.
-  const Graph& graph_for(int rows) const {
+  const Graph& graph_for(int rows, bool adapts) const {
+    const auto& graphs = graphs_[adapts ? 1 : 0];
     for (const bool decodes_alone : {plan_.decodes_alone(), false}) {
-      const auto graph = graphs_.lower_bound({decodes_alone, rows});
-      if (graph != graphs_.end() && graph->first.decodes_alone == decodes_alone)
+      const auto graph = graphs.lower_bound({decodes_alone, rows});
+      if (graph != graphs.end() && graph->first.decodes_alone == decodes_alone)
         return graph->second;
     }
     throw Error("a step of {} rows is too large", rows);
@@ -465,8 +495,11 @@ class CudaBackend final : public Backend {
   StepQueue steps_;
   LayerCounter passed_;
   AttentionPlan plan_;
-  std::map<GraphShape, Graph> graphs_;
-  GraphShape graph_{};  // That is being captured.
+  Adapters adapters_{options_};
+  std::array<std::map<GraphShape, Graph>, 2> graphs_;  // For steps without adapters, and with.
+  // Of the graph that is being captured.
+  GraphShape graph_{};
+  bool adapts_ = false;
 };
 
 }  // namespace

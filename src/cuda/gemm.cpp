@@ -42,7 +42,7 @@ Handover handover_of(const GemmShape& shape, const GemmPlan& plan) {
 
 // The tensors that the copy engine reads.
 void describe_tensors(const Product& product, const GemmPlan& plan, GemmParams& params) {
-  const auto& [weight, in, out, rows, max_rows, spans, transfer] = product;
+  const auto& [weight, in, out, rows, max_rows, spans, transfer, changes] = product;
   const GemmTile& tile = plan.tile;
   const int chunks = params.chunks;
   const int heads = weight.head_rows > 0 ? weight.weight_rows / weight.head_rows : 1;
@@ -78,7 +78,7 @@ void describe_tensors(const Product& product, const GemmPlan& plan, GemmParams& 
 }
 
 GemmParams params_of(const Product& product, const GemmPlan& plan) {
-  const auto& [weight, in, out, rows, max_rows, spans, transfer] = product;
+  const auto& [weight, in, out, rows, max_rows, spans, transfer, changes] = product;
   const GemmShape shape = product.shape();
   const auto chunks_of = [&](int values) {
     return static_cast<int>(values * size_of(product.weight.dtype) / kGemmChunkBytes);
@@ -110,7 +110,8 @@ GemmParams params_of(const Product& product, const GemmPlan& plan) {
                               .mx_runs = weight.stacked_rows() / kMxRunRows,
                               .mx = reinterpret_cast<const MxTile*>(weight.weight),
                               .spans_are_settled = spans.are_settled,
-                              .clamps = weight.activation == Activation::kClampedSwiglu}};
+                              .clamps = weight.activation == Activation::kClampedSwiglu},
+                    .changes = changes};
   describe_tensors(product, plan, params);
   if (transfer != nullptr) {
     params.transfer = *transfer;

@@ -24,6 +24,7 @@ struct Product {
   int max_rows;
   Spans spans{};
   const Transfer* transfer = nullptr;  // Of `in` or of `out`, while it runs.
+  const uint16_t* changes = nullptr;   // As in GemmParams.
 
   GemmShape shape() const;
 };

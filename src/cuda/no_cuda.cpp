@@ -1,6 +1,7 @@
 // What a build without GPU kernels links in place of the CUDA back end.
 #include "base/error.h"
 #include "cuda/cuda_backend.h"
+#include "cuda/ops/regions.h"
 #include "cuda/ops/run.h"
 
 namespace warploom {
@@ -28,5 +29,11 @@ std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& /*options*/) {
 void run_op(const OpCall& /*call*/) {
   throw Error("warploom.ops needs the GPU kernels, which this build leaves out");
 }
+
+void run_on_region(const RegionCall& /*call*/) { throw InputError("{}", kReason); }
+
+void* allocate_in_region(size_t /*bytes*/, int /*gpu*/) { throw InputError("{}", kReason); }
+
+void free_in_region(void* /*memory*/) {}
 
 }  // namespace warploom

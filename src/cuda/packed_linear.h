@@ -26,6 +26,8 @@ struct PackedLinear : Linear {
   int head_rows = 0;
   int head_stride = 0;
 
+  int adapted_layer = -1;  // Its place among the LayerChanges, if it has one.
+
   int stacked_rows() const { return experts > 0 ? experts * expert_rows : weight_rows; }
 };
 

@@ -21,7 +21,8 @@ size_t capacity_for(const StepLimits& limits) {
          3 * bytes_of<AttentionItem>(kMaxParts + 1) +
          bytes_of<ContextPage>(context_tokens(limits) / kPageTokens) +
          bytes_of<StepOutput>(limits.outputs) + bytes_of<LogitBias>(slots * kMaxLogitBiases) +
-         bytes_of<SlotReset>(slots) + bytes_of<TokenId>(limits.sequence_tokens);
+         bytes_of<SlotReset>(slots) + bytes_of<TokenId>(limits.sequence_tokens) +
+         2 * bytes_of<AdapterGroup>(slots + limits.rows / kGroupRows);
 }
 
 void list_rows(const Step& step, std::vector<DeviceRow>& rows) {
@@ -51,7 +52,8 @@ StepQueue::StepQueue(const StepLimits& limits, int vocabulary)
   }
 }
 
-void StepQueue::begin(Stream& stream, const Step& step, const AttentionPlan& attention) {
+void StepQueue::begin(Stream& stream, const Step& step, const AttentionPlan& attention,
+                      const AdapterPlan& adapters) {
   if (submitted_ - read_ == entries_.size()) throw Error("too many steps are in flight");
   if (missing_masks_ > 0) throw Error("a step was submitted while another waits for its masks");
   if (step.masks > max_masks_) throw Error("a step has more masks than there are slots");
@@ -72,6 +74,9 @@ void StepQueue::begin(Stream& stream, const Step& step, const AttentionPlan& att
   const auto stage_items = [&](std::span<const AttentionItem> items, int pooled = 0) {
     return AttentionItems{stage(items), static_cast<int32_t>(items.size()) - pooled};
   };
+  const auto stage_groups = [&](std::span<const AdapterGroup> groups) {
+    return AdapterGroups{stage(groups), static_cast<int32_t>(groups.size())};
+  };
   *reinterpret_cast<DeviceStep*>(entry.staging.get()) = {
       .row_count = static_cast<int32_t>(rows_.size()),
       .output_count = static_cast<int32_t>(step.outputs.size()),
@@ -88,7 +93,9 @@ void StepQueue::begin(Stream& stream, const Step& step, const AttentionPlan& att
       .pooled = attention.pooled(),
       .context = stage(attention.context()),
       .context_rows = static_cast<int32_t>(attention.context().size()) * kPageTokens,
-      .generated_end = attention.generated_end()};
+      .generated_end = attention.generated_end(),
+      .adapted_rows = stage_groups(adapters.rows),
+      .adapted_outputs = stage_groups(adapters.outputs)};
   // The copy also keeps every kernel of this step from starting before the last step has ended.
   stream.upload(device_.get(), entry.staging.get(), used);
 }

@@ -3,6 +3,7 @@
 #include <array>
 #include <span>
 
+#include "cuda/adapters.h"
 #include "cuda/attention_plan.h"
 #include "cuda/stream.h"
 
@@ -23,7 +24,8 @@ class StepQueue {
   }
 
   // The step's kernels go on `stream` between these two calls.
-  void begin(Stream& stream, const Step& step, const AttentionPlan& attention);
+  void begin(Stream& stream, const Step& step, const AttentionPlan& attention,
+             const AdapterPlan& adapters = {});
   void end(Stream& stream);
   // Before `end`, for a step with masks. Every earlier step has been read, so one buffer serves.
   void upload_masks(Stream& stream, std::span<const MaskWord> masks);

@@ -51,14 +51,6 @@ int rows_apart(const PackedLinear& packed) {
   return packed.experts > 0 ? packed.expert_rows : packed.weight_rows;
 }
 
-// The other way.
-int packed_row(const LinearSource& source, int row) {
-  if (!source.gated) return row;
-  const int outputs = source.weight.rows / 2;
-  const int output = row % outputs;
-  return (output / kGateRows * 2 + row / outputs) * kGateRows + output % kGateRows;
-}
-
 // A float for each packed row, and the zeros that a last tile reads.
 size_t row_floats(const PackedLinear& packed) { return packed.stacked_rows() + kGemmMaxCols; }
 
@@ -275,8 +267,9 @@ void WeightLoader::load_rows(std::span<const LinearSource> sources, PackedLinear
   }
   pool_.run(static_cast<int>(pieces.size()), [&](int piece, int thread) {
     const auto& [index, rows] = pieces[piece];
-    load_piece(lane_of(thread), sources[index], rows, packed,
-               index * rows_apart(packed) + packed_row(sources[index], rows.first));
+    load_piece(
+        lane_of(thread), sources[index], rows, packed,
+        index * rows_apart(packed) + packed_row(packed.gated, packed.weight_rows, rows.first));
   });
 }
 

@@ -138,7 +138,12 @@ void Engine::reset_prefix_cache() {
 
 void Engine::load_adapter(const NamedAdapter& adapter) {
   check_name("lora_name", adapter.name);
-  const AdapterWeights weights = open_adapter(adapter.folder, parts_->steward.schema().spec());
+  const AdapterLimits limits = info().adapters;
+  if (limits.slots == 0) {
+    throw InputError("the GPU has no room for adapters; start the engine with --enable-lora");
+  }
+  const AdapterWeights weights =
+      open_adapter(adapter.folder, parts_->steward.schema().spec(), limits.rank);
   parts_->run("load an adapter", Unfinished::kGoOn, [&](const Schedulers& schedulers) {
     parts_->steward.load_adapter(adapter, weights, schedulers);
   });

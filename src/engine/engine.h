@@ -43,10 +43,14 @@ struct EngineOptions {
   double gpu_memory_utilization = 0.95;
   bool enable_prefix_caching = true;
   Speculation speculate = Speculation::kNone;
+  std::filesystem::path speculative_model;  // A draft model, or an EAGLE-3 head.
   std::optional<int> num_speculative_tokens;
   std::optional<double> host_cache_gb;  // For all replicas together.
   bool enable_sleep_mode = false;
   std::optional<double> idle_sleep;  // Seconds without a request until it sleeps by itself.
+  bool enable_lora = false;
+  std::optional<int> max_loras;  // In one step.
+  std::optional<int> max_lora_rank;
   std::vector<NamedAdapter> lora_modules;
   // The sizes above are for each replica, and the threads for each rank.
   Parallelism parallelism;
@@ -59,6 +63,9 @@ struct EngineOptions {
   std::function<void(std::vector<TokenId>&)> correct_end_tokens;
 
   bool can_sleep() const { return enable_sleep_mode || idle_sleep; }
+  bool wants_adapters() const {
+    return enable_lora || max_loras || max_lora_rank || !lora_modules.empty();
+  }
 };
 
 // What the options came to. Sequences and cache are summed over the replicas.
@@ -73,6 +80,7 @@ struct EngineInfo {
   int max_num_batched_tokens = 0;
   int64_t kv_cache_tokens = 0;
   std::vector<TokenId> end_tokens;  // Each once, and inside the vocabulary.
+  AdapterLimits adapters;
 };
 
 struct EngineStats : SchedulerStats {

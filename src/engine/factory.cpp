@@ -132,7 +132,8 @@ LoadedModel load_model(const EngineOptions& options) {
                               .end_tokens = end_tokens_of(options, model->info()),
                               .vocabulary = model->info().vocabulary,
                               .handover = options.handover,
-                              .draft_rows = plan.draft_rows};
+                              .draft_rows = plan.draft_rows,
+                              .adapter_slots = plan.adapters.slots};
   scheduling.limits.sequence_tokens = plan.cache.context_tokens;
   if (options.speculate != Speculation::kNone) {
     scheduling.draft_tokens = options.num_speculative_tokens.value_or(kDefaultDrafts);
@@ -148,7 +149,8 @@ LoadedModel load_model(const EngineOptions& options) {
                   .max_num_seqs = parallelism.data * plan.limits.slots,
                   .max_num_batched_tokens = plan.limits.rows,
                   .kv_cache_tokens = int64_t{plan.cache.pages} * kPageTokens * parallelism.data,
-                  .end_tokens = scheduling.end_tokens};
+                  .end_tokens = scheduling.end_tokens,
+                  .adapters = plan.adapters};
   log_loaded(options, info,
              std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   std::optional<WholeCache> cache;

@@ -32,6 +32,8 @@ constexpr size_t kCpuIdleBytes = size_t{64} << 20;
 constexpr int kMaxSlots = 1 << 14;
 constexpr int kMaxRows = 1 << 18;
 constexpr int kMaxDrafts = 15;  // Which both devices' `draft_rows` have room for.
+constexpr int kMaxAdapterRank = 512;
+constexpr AdapterLimits kGpuAdapters{.slots = 8, .rank = 64};
 constexpr int kMaxThreads = 1 << 10;
 constexpr int64_t kMaxCacheTokens = int64_t{1} << 30;
 
@@ -52,12 +54,23 @@ void check_count(std::string_view flag, std::optional<T> value, T most) {
   throw InputError("{} is {}; it must be from 1 to {}", flag, *value, most);
 }
 
+// A GPU sets memory aside for them, so it must be asked.
+AdapterLimits adapter_limits(const EngineOptions& options, Device device) {
+  const bool on_gpu = device == Device::kCuda;
+  if (on_gpu && !options.wants_adapters()) return {};
+  const AdapterLimits defaults = on_gpu ? kGpuAdapters : AdapterLimits{kMaxSlots, kMaxAdapterRank};
+  return {options.max_loras.value_or(defaults.slots),
+          options.max_lora_rank.value_or(defaults.rank)};
+}
+
 void check_options(const EngineOptions& options, const ModelInfo& model) {
   check_count("--max-model-len", options.max_model_len, model.max_positions);
   check_count("--max-num-seqs", options.max_num_seqs, kMaxSlots);
   check_count("--max-num-batched-tokens", options.max_num_batched_tokens, kMaxRows);
   check_count("--kv-cache-tokens", options.kv_cache_tokens, kMaxCacheTokens);
   check_count("--threads", options.threads, kMaxThreads);
+  check_count("--max-loras", options.max_loras, kMaxSlots);
+  check_count("--max-lora-rank", options.max_lora_rank, kMaxAdapterRank);
   check_count("--num-speculative-tokens", options.num_speculative_tokens, kMaxDrafts);
   if (options.num_speculative_tokens && options.speculate == Speculation::kNone) {
     throw InputError("--num-speculative-tokens needs --speculate");
@@ -156,6 +169,7 @@ BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model
       .query_heads = model.query_heads,
       .vocabulary = model.vocabulary,
       .experts = model.experts,
+      .adapters = adapter_limits(options, device),
       .threads = options.threads.value_or(std::max(usable_cores() / host_ranks, 1)),
       .memory_fraction =
           device == Device::kCuda ? options.gpu_memory_utilization : 1.0 / host_ranks,

@@ -11,6 +11,7 @@ struct RankPlan {
   DType dtype = DType::kBFloat16;
   DType cache_dtype = DType::kBFloat16;
   StepLimits limits{};
+  AdapterLimits adapters;
   CachePlan cache;  // The most that it has room for.
   int steps_in_flight = 1;
   int prompt_context_tokens = 0;

@@ -152,7 +152,7 @@ std::optional<std::string> upkeep_unavailable(const EngineOptions& options) {
 void check_upkeep_options(const EngineOptions& options) {
   if (const auto reason = upkeep_unavailable(options)) {
     if (options.can_sleep()) throw InputError("the engine was asked to sleep, but {}", *reason);
-    if (!options.lora_modules.empty()) throw InputError("--lora-modules is set, but {}", *reason);
+    if (options.wants_adapters()) throw InputError("LoRA was asked for, but {}", *reason);
   }
   if (const double seconds = options.idle_sleep.value_or(1); !(seconds > 0 && seconds <= 1e6)) {
     throw InputError("--idle-sleep is {}; set it above 0 and up to 1000000 seconds", seconds);

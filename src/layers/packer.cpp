@@ -43,15 +43,15 @@ const Linear& Packer::head(const TensorSpec& tensor, bool tied) const {
 }
 
 const Linear& Packer::stack(std::span<const ProjectionSpec> parts) const {
-  return pack({Stack(parts.begin(), parts.end())}, {.converts = quantization_});
+  return pack({Stack(parts.begin(), parts.end())}, {.converts = quantization_, .adaptable = true});
 }
 
 const Linear& Packer::ending(const ProjectionSpec& projection) const {
-  return pack({Stack{projection}}, {.converts = quantization_, .adds = true});
+  return pack({Stack{projection}}, {.converts = quantization_, .adds = true, .adaptable = true});
 }
 
 const Linear& Packer::up(const MlpSpec& mlp) const {
-  return pack({up_stack(mlp)}, {.converts = quantization_, .up_of = &mlp});
+  return pack({up_stack(mlp)}, {.converts = quantization_, .up_of = &mlp, .adaptable = true});
 }
 
 const Linear& Packer::experts_up(std::span<const MlpSpec> mlps) const {
@@ -78,6 +78,7 @@ const Linear& Packer::pack(std::vector<Stack> stacks, const Form& form) const {
       source.quantization = Quantization::kFloat8;
     }
     source.adds = form.adds;
+    if (form.adaptable) source.adaptable_parts = static_cast<int>(stacks.front().size());
     if (form.up_of == nullptr) continue;
     source.activation = form.up_of->activation;
     source.gated = form.up_of->gate.has_value();

@@ -48,6 +48,7 @@ class Packer {
     const MlpSpec* up_of = nullptr;
     bool adds = false;
     bool routed = false;
+    bool adaptable = false;
   };
 
   const Linear& pack(std::vector<Stack> stacks, const Form& form) const;

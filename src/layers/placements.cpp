@@ -46,7 +46,7 @@ std::vector<LinearSource> sources_for(const Placements::PlacedLinear& placed,
 
 // The parts' `down` are stacked, and their `up` lie along the diagonal. A rank takes the same rows
 // and columns of them as of the weight.
-std::optional<LowRank> change_to(const Stack& stack, const AdapterWeights& adapter) {
+LowRank change_to(const Stack& stack, const AdapterWeights& adapter) {
   int rows = 0;
   int rank = 0;
   for (const ProjectionSpec& part : stack) {
@@ -54,20 +54,24 @@ std::optional<LowRank> change_to(const Stack& stack, const AdapterWeights& adapt
     const auto found = adapter.targets.find(part.weight.name);
     if (found != adapter.targets.end()) rank += found->second.down.rows;
   }
-  if (rank == 0) return std::nullopt;
 
   const int cols = stack.front().weight.cols;
   std::vector<float> down;
   std::vector<float> up(static_cast<size_t>(rows) * rank);
-  size_t corner = 0;
+  std::vector<LowRank::Part> parts;
+  LowRank::Part block;
   for (const ProjectionSpec& part : stack) {
     const TensorSpec& weight = part.weight;
+    block.rows = {block.rows.end(), weight.rows};
     if (const auto found = adapter.targets.find(weight.name); found != adapter.targets.end()) {
       const AdapterWeights::Target& target = found->second;
       const TensorCut cut = weight.cut.value_or(TensorCut{});
       const std::vector<float> whole_down = adapter.checkpoint.floats(target.down);
       const std::vector<float> whole_up = adapter.checkpoint.floats(target.up);
       const size_t own_rank = target.down.rows;
+      block.ranks = {block.ranks.end(), target.down.rows};
+      parts.push_back(block);
+      const size_t corner = static_cast<size_t>(block.rows.first) * rank + block.ranks.first;
       for (size_t i = 0; i < own_rank; ++i) {
         const float* from = &whole_down[i * target.down.cols + cut.first_col];
         down.insert(down.end(), from, from + cols);
@@ -76,11 +80,10 @@ std::optional<LowRank> change_to(const Stack& stack, const AdapterWeights& adapt
               target.scale * whole_up[(cut.first_row + row) * own_rank + i];
         }
       }
-      corner += own_rank;
     }
-    corner += static_cast<size_t>(weight.rows) * rank;
   }
-  return LowRank{source_of(std::move(down), rank, cols), source_of(std::move(up), rows, rank)};
+  return LowRank{source_of(std::move(down), rank, cols), source_of(std::move(up), rows, rank),
+                 std::move(parts)};
 }
 
 }  // namespace
@@ -104,11 +107,16 @@ void Placements::write(const Checkpoint& update, Backend& backend) const {
 }
 
 void Placements::adapt(AdapterId id, const AdapterWeights& adapter, Backend& backend) const {
+  const auto is_target = [&](const ProjectionSpec& part) {
+    return adapter.targets.contains(part.weight.name);
+  };
+  std::vector<LinearChange> changes;
   for (const PlacedLinear& placed : linears) {
-    if (const auto change = change_to(placed.stacks.front(), adapter)) {
-      backend.adapt(id, *placed.linear, *change);
-    }
+    const Stack& stack = placed.stacks.front();
+    if (std::ranges::none_of(stack, is_target)) continue;
+    changes.push_back({placed.linear, [&] { return change_to(stack, adapter); }});
   }
+  backend.adapt(id, changes);
 }
 
 }  // namespace warploom

@@ -15,7 +15,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr uint64_t kMaxRank = 512;
 constexpr size_t kMaxPatterns = 4096;
 constexpr size_t kMaxPatternBytes = 256;
 constexpr int kMaxPatternChoices = 3;
@@ -106,7 +105,7 @@ class Alphas {
 
 }  // namespace
 
-AdapterWeights open_adapter(const fs::path& folder, const ModelSpec& model) {
+AdapterWeights open_adapter(const fs::path& folder, const ModelSpec& model, int max_rank) {
   const fs::path path = folder / "adapter_model.safetensors";
   for (const fs::path& file : {folder / "adapter_config.json", path}) {
     if (is_listed(file)) continue;
@@ -127,9 +126,9 @@ AdapterWeights open_adapter(const fs::path& folder, const ModelSpec& model) {
     const auto down = unclaimed.find((stored / "lora_A" / "weight").name());
     if (down == unclaimed.end()) continue;
     const uint64_t rank = down->second.shape.empty() ? 0 : down->second.shape.front();
-    if (rank < 1 || rank > kMaxRank) {
-      throw InputError("{}: {} has rank {}; 1 to {} are supported", path.string(), down->first,
-                       rank, kMaxRank);
+    if (rank < 1 || rank > static_cast<uint64_t>(max_rank)) {
+      throw InputError("{}: {} has rank {}; --max-lora-rank allows 1 to {}", path.string(),
+                       down->first, rank, max_rank);
     }
     const auto r = static_cast<int>(rank);
     const AdapterWeights::Target target{

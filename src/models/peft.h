@@ -9,6 +9,7 @@
 namespace warploom {
 
 // Throws InputError, by name, for whatever does not fit the model or would be computed wrongly.
-AdapterWeights open_adapter(const std::filesystem::path& folder, const ModelSpec& model);
+AdapterWeights open_adapter(const std::filesystem::path& folder, const ModelSpec& model,
+                            int max_rank);
 
 }  // namespace warploom

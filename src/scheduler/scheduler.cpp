@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iterator>
 #include <numeric>
+#include <set>
 #include <utility>
 
 #include "base/error.h"
@@ -209,8 +210,21 @@ void Scheduler::forecast_running() {
   for (const Sequence& sequence : arriving_) add(sequence, sequence.known_tokens());
 }
 
+bool Scheduler::has_slot_for(AdapterId adapter) const {
+  if (adapter == kNoAdapter) return true;
+  std::set<AdapterId> others;
+  for (const Queue* queue : {&running_, &arriving_}) {
+    for (const Sequence& sequence : *queue) {
+      if (sequence.adapter == adapter) return true;
+      if (sequence.adapter != kNoAdapter) others.insert(sequence.adapter);
+    }
+  }
+  return count(others) < options_.adapter_slots;
+}
+
 // A refused sequence stays in the forecast, so no other may be tried in this step.
 bool Scheduler::admit(Sequence& sequence) {
+  if (!has_slot_for(sequence.adapter)) return false;
   // Rows that want logits cannot come from the cache: the last, and those still to be scored.
   const int reusable_rows =
       sequence.score_from < sequence.score_end ? sequence.score_from : sequence.known_tokens() - 1;

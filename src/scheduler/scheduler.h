@@ -11,7 +11,7 @@
 //             fits: one more page for each sequence that will grow, and the whole course of those
 //             with a fixed length. So these do not preempt each other, except that the last few
 //             of the queue risk it rather than be left to run alone, and that rests are not
-//             foreseen.
+//             foreseen. A sequence also waits while all slots for adapters are of others.
 // Preemption: the youngest gives up its pages and is computed again later. The oldest never
 //             has to, as the cache holds the longest sequence.
 // In flight:  steps run in the order planned, and every planned step runs. So slots and pages are
@@ -65,8 +65,9 @@ struct SchedulerOptions {
   int vocabulary = 0;  // Of the model. Only masks need it.
   Handover handover = Handover::kNone;
   int replica = 0;
-  int draft_tokens = 0;  // The most for one sequence in a step.
-  int draft_rows = 0;    // Drafts fill a step up to so many rows.
+  int draft_tokens = 0;   // The most for one sequence in a step.
+  int draft_rows = 0;     // Drafts fill a step up to so many rows.
+  int adapter_slots = 0;  // The most adapters among the sequences that have started.
 };
 
 struct RequestEvent {
@@ -146,6 +147,7 @@ class Scheduler {
   void plan_waiting();
   bool make_room(Sequence& sequence);
   void forecast_running();
+  bool has_slot_for(AdapterId adapter) const;
   bool admit(Sequence& sequence);
   bool start(Queue& queue, Queue::iterator sequence);
   bool plan_prefill(Sequence& sequence);

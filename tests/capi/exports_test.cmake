@@ -1,4 +1,4 @@
-# Script: fails unless LIBRARY exports exactly the functions that HEADER declares, and the one
+# Script: fails unless LIBRARY exports exactly the functions that HEADER declares, and those
 # that only the Python binding knows.
 cmake_minimum_required(VERSION 3.22)
 
@@ -9,7 +9,8 @@ execute_process(COMMAND "${NM}" --dynamic --defined-only "${LIBRARY}"
                 OUTPUT_VARIABLE symbols COMMAND_ERROR_IS_FATAL ANY)
 string(REGEX MATCHALL "[^\n]+" exported "${symbols}")
 list(TRANSFORM exported REPLACE "^.* " "")
-list(APPEND declared warploom_private_op)
+list(APPEND declared warploom_private_allocate warploom_private_free warploom_private_op
+                     warploom_private_region)
 list(SORT declared)
 list(SORT exported)
 if(NOT declared STREQUAL exported)

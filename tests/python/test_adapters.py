@@ -10,16 +10,18 @@ import test_parity_experts as experts
 import torch
 import transformers
 from harness.checkpoints import write_tiny
-from harness.parity import FLOAT32_TOLERANCE
+from harness.parity import FLOAT32_TOLERANCE, MAX_RATIO
+from harness.ranks import layout
 from harness.server import Server, StartError, wait_until
 from harness.updates import PROMPTS, SMALL, admin, refusal, served, write_other
 
-FLAGS = [*SMALL, "--device", "cpu", "--enable-admin", "--served-model-name", "base"]
+ANYWHERE = [*SMALL, "--enable-admin", "--served-model-name", "base"]
+FLAGS = [*ANYWHERE, "--device", "cpu"]
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 LATENT = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
 CASES = {
-    "llama-all": ("llama", {"target_modules": "all-linear"}, []),
-    "qwen2-some": ("qwen2", {"target_modules": ["k_proj", "up_proj"], "use_rslora": True}, []),
+    "llama-all": ("llama", {"target_modules": "all-linear"}, ""),
+    "qwen2-some": ("qwen2", {"target_modules": ["k_proj", "up_proj"], "use_rslora": True}, ""),
     "qwen3-patterns": (
         "qwen3",
         {
@@ -27,12 +29,12 @@ CASES = {
             "rank_pattern": {"q_proj": 3, "layers.1.mlp.down_proj": 40},
             "alpha_pattern": {r"0\.self_attn\.[kv]_proj": 2},
         },
-        [],
+        "",
     ),
-    "gpt2": ("gpt2", {"target_modules": "all-linear", "fan_in_fan_out": True}, []),
-    "deepseek": ("deepseek_v3-yarn-low-rank-queries", {"target_modules": LATENT}, []),
-    "tensor": ("llama", {"target_modules": "all-linear"}, ["--tensor-parallel-size", 2]),
-    "pipeline": ("llama", {"target_modules": "all-linear"}, ["--pipeline-parallel-size", 2]),
+    "gpt2": ("gpt2", {"target_modules": "all-linear", "fan_in_fan_out": True}, ""),
+    "deepseek": ("deepseek_v3-yarn-low-rank-queries", {"target_modules": LATENT}, ""),
+    "tensor": ("llama", {"target_modules": "all-linear"}, "tp2"),
+    "pipeline": ("llama", {"target_modules": "all-linear"}, "pp2"),
 }
 
 
@@ -54,23 +56,59 @@ def scores(server, name):
     return torch.tensor(answer["choices"][0]["logprobs"]["token_logprobs"][1:])
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_it_matches_peft(warploom, tmp_path, case, report):
-    family, settings, flags = CASES[case]
-    if family in experts.CASES:
-        base, _ = experts.write_case(tmp_path, family)
-    else:
-        base = write_tiny(tmp_path / "base", family)
-    model = write_adapter(base, tmp_path / "adapter", **settings)
+def peft_scores(model):
     ids = torch.tensor(PROMPTS[0])
     with torch.no_grad():
-        expected = model(ids[None]).logits[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]]
-    flags = [*FLAGS, *flags, "--dtype", "float32", "--lora-modules", f"one={tmp_path / 'adapter'}"]
-    with Server(warploom, base, *flags) as server:
+        logits = model(ids[None].to(model.device)).logits[0].float().cpu()
+    return logits.log_softmax(-1)[range(len(ids) - 1), ids[1:]]
+
+
+def prepare(warploom, folder, case, device, *flags):
+    """Returns peft's model, and a server that has the adapter as "one"."""
+    family, settings, ranks = CASES[case]
+    if family in experts.CASES:
+        base, _ = experts.write_case(folder, family)
+    else:
+        base = write_tiny(folder / "base", family)
+    model = write_adapter(base, folder / "adapter", **settings)
+    flags = [*ANYWHERE, "--device", device, *layout(ranks, device)[1], *flags]
+    return model, Server(warploom, base, *flags, "--lora-modules", f"one={folder / 'adapter'}")
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_matches_peft(warploom, tmp_path, case, report):
+    model, server = prepare(warploom, tmp_path, case, "cpu", "--dtype", "float32")
+    expected = peft_scores(model)
+    with server:
         error = (scores(server, "one") - expected).abs().max().item()
         assert (scores(server, "base") - expected).abs().max() > 50 * FLOAT32_TOLERANCE
     report(max_error=error)
     assert error <= FLOAT32_TOLERANCE
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("case", CASES)
+def test_a_gpu_is_as_near_to_fp32_as_peft(warploom, gpu, tmp_path, case, dtype, report):
+    model, server = prepare(warploom, tmp_path, case, "cuda", "--dtype", dtype)
+    exact = peft_scores(model)
+    theirs = (peft_scores(model.to("cuda", getattr(torch, dtype))) - exact).abs().mean().item()
+    with server:
+        error, without = ((scores(server, name) - exact).abs().mean() for name in ("one", "base"))
+    report(ratio=error.item() / theirs)
+    assert error <= MAX_RATIO * theirs < without / 3
+
+
+def test_it_reads_the_inputs_of_a_product_in_fp8(warploom, tmp_path, device, report):
+    model, server = prepare(warploom, tmp_path, "llama-all", device, "--quantization", "fp8")
+    exact = peft_scores(model)
+    with model.disable_adapter():
+        exact_base = peft_scores(model)
+    with server:
+        error = (scores(server, "one") - exact).abs().mean().item()
+        of_base = (scores(server, "base") - exact_base).abs().mean().item()
+    report(ratio=error / of_base)
+    assert error <= MAX_RATIO * of_base < (exact - exact_base).abs().mean() / 2
 
 
 @pytest.fixture(scope="module")
@@ -87,16 +125,24 @@ def modules(files):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("flags", [[], ["--quantization", "int8"], ["--speculate", "ngram"]])
-def test_no_row_depends_on_its_neighbours(warploom, files, flags):
+@pytest.mark.parametrize("case", ["plain", "quantized", "drafts", "evicting"])
+def test_no_row_depends_on_its_neighbours(warploom, files, device, case):
     def ask(server, name):
         return served(server, PROMPTS[:1], model=name, max_tokens=150)
 
-    with Server(warploom, files / "base", *FLAGS, *flags) as server:
+    flags = {
+        "plain": [],
+        "quantized": ["--quantization", "int8" if device == "cpu" else "fp8"],
+        "drafts": ["--speculate", "ngram"],
+        "evicting": [],
+    }[case]
+    flags = [*ANYWHERE, "--device", device, *flags]
+    with Server(warploom, files / "base", *flags) as server:
         alone = {"base": ask(server, "base")}
-    flags = [*FLAGS, *flags, *modules(files)]
+    flags = [*flags, *modules(files)]
     with Server(warploom, files / "base", *flags, "--no-enable-prefix-caching") as server:
         alone |= {name: ask(server, name) for name in "ab"}
+    flags += ["--max-loras", 1] if case == "evicting" else []
     assert alone["base"] != alone["a"] != alone["b"]
     names = ["a", "base", "b"] * 4
     with Server(warploom, files / "base", *flags) as server, ThreadPoolExecutor(12) as pool:
@@ -130,6 +176,21 @@ def test_adapters_come_and_go_while_it_serves(warploom, files):
             answer = admin(server, LOAD, 400, lora_name=name, lora_path=str(files / "a"))
             assert cause in answer["error"]["message"]
         assert "'c'" in admin(server, "/unload_lora_adapter", 400, lora_name="c")["message"]
+
+
+def test_a_rank_over_the_limit_is_refused(warploom, files, device):
+    flags = [*ANYWHERE, "--device", device, "--max-lora-rank", 8]
+    with Server(warploom, files / "base", *flags) as server:
+        admin(server, LOAD, lora_name="a", lora_path=str(files / "a"))
+        refused = admin(server, LOAD, 400, lora_name="b", lora_path=str(files / "b"))
+        assert "rank 16; --max-lora-rank allows 1 to 8" in refused["error"]["message"]
+
+
+@pytest.mark.gpu
+def test_a_gpu_must_be_asked_to_keep_room(warploom, files, gpu):
+    with Server(warploom, files / "base", *ANYWHERE, "--device", "cuda") as server:
+        refused = admin(server, LOAD, 400, lora_name="a", lora_path=str(files / "a"))
+        assert "--enable-lora" in refused["error"]["message"]
 
 
 def test_an_adapter_cannot_hide_the_model(warploom, files):

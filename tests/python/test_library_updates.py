@@ -102,9 +102,9 @@ def test_rescoring_gives_the_sampling_logprobs(wl, tied, device):
             assert scored.prompt_logprobs[len(prompt) :] == reply.logprobs
 
 
-def test_an_adapter_outlasts_sleep_and_updates(wl, tied, tmp_path):
+def test_an_adapter_outlasts_sleep_and_updates(wl, tied, tmp_path, device):
     adapters.write_adapter(tied, tmp_path)
-    with wl.LLM(tied, device="cpu", **OPTIONS) as llm:
+    with wl.LLM(tied, device=device, enable_lora=True, **OPTIONS) as llm:
         llm.load_adapter("one", tmp_path)
         expected = generated(wl, llm, adapter="one")
         assert expected != generated(wl, llm)

@@ -22,6 +22,11 @@ _PYTHON_TESTS = (
     "tests/python/test_ops.py",
     *_PYTHON_TESTS_OF_RANKS,
     "tests/python/test_disaggregation.py",
+    "tests/python/test_server_sleep.py",
+    "tests/python/test_server_updates.py",
+    "tests/python/test_library_updates.py",
+    "tests/python/test_adapters.py",
+    "tests/python/test_memory.py",
 )
 _CASES = "--gtest_filter=*cuda*"
 _CASES_OF_RANKS = "--gtest_filter=*PeersTest*cuda*:*OverlapTest*"

@@ -33,9 +33,15 @@ pub struct Options {
     pub pipeline_parallel_size: Option<u32>,
     pub data_parallel_size: Option<u32>,
     pub enable_expert_parallel: bool,
-    /// "none" or "ngram".
+    /// "none", "ngram", "draft", "eagle3" or "mtp".
     pub speculate: Option<String>,
+    /// A folder or a Hugging Face id.
+    pub speculative_model: Option<String>,
     pub num_speculative_tokens: Option<u32>,
+    /// A GPU loads adapters only with this, or one of the next two.
+    pub enable_lora: bool,
+    pub max_loras: Option<u32>,
+    pub max_lora_rank: Option<u32>,
     pub host_cache_gb: Option<f64>,
     pub enable_sleep_mode: bool,
     /// Seconds without a request until it sleeps by itself.
@@ -120,6 +126,7 @@ impl Engine {
         let quantization = name("quantization", &options.quantization)?;
         let kv_cache_dtype = name("kv_cache_dtype", &options.kv_cache_dtype)?;
         let speculate = name("speculate", &options.speculate)?;
+        let speculative_model = name("speculative_model", &options.speculative_model)?;
         let options = ffi::warploom_engine_options {
             struct_size: size_of::<ffi::warploom_engine_options>(),
             device: device.as_ptr(),
@@ -151,6 +158,12 @@ impl Engine {
                 options.num_speculative_tokens,
                 0,
             )?,
+            speculative_model: speculative_model
+                .as_deref()
+                .map_or(ptr::null(), CStr::as_ptr),
+            enable_lora: options.enable_lora,
+            max_loras: signed("max_loras", options.max_loras, 0)?,
+            max_lora_rank: signed("max_lora_rank", options.max_lora_rank, 0)?,
             host_cache_gb: options.host_cache_gb.unwrap_or_default(),
             idle_sleep: options.idle_sleep.unwrap_or_default(),
             enable_sleep_mode: options.enable_sleep_mode,

@@ -124,6 +124,10 @@ mirror! {
         host_cache_gb: f64,
         idle_sleep: f64,
         enable_sleep_mode: bool,
+        enable_lora: bool,
+        max_loras: i32,
+        max_lora_rank: i32,
+        speculative_model: *const c_char,
     }
 
     struct warploom_tensor {

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "backend/step.h"
+#include "cuda/kernels/low_rank.h"
 
 namespace warploom::cuda {
 
@@ -65,6 +66,10 @@ struct DeviceStep {
   const ContextPage* context;
   int32_t context_rows;   // Its pages, times kPageTokens.
   int32_t generated_end;  // No row from here on is a generated one.
+
+  // Every row, if any has an adapter.
+  AdapterGroups adapted_rows;
+  AdapterGroups adapted_outputs;
 };
 
 }  // namespace warploom::cuda

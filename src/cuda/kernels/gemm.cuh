@@ -23,6 +23,7 @@ class Gemm {
   }
   static constexpr bool kExperts = kStack != Stack::kOne;
   static constexpr bool kUnfolds = kStack == Stack::kMxExperts;
+  static constexpr bool kMayAdapt = !kExperts && !kLinked;
   static constexpr bool kByBlocks = kScaling == Scaling::kBlocks;
   static constexpr int kRows = 64 * kWarpgroups;
   static constexpr int kWeightChunkBytes = kCols * kGemmChunkBytes;
@@ -110,6 +111,9 @@ class Gemm {
       });
     });
   }
+
+  // Then x existed before this kernel began, and only the end of a tile waits for the one ahead.
+  __device__ bool adapts() const { return kMayAdapt && p_.changes != nullptr; }
 
   // The kernel ahead has finished.
   __device__ Barrier x_exists() const { return full_[2 * kGemmMaxStages]; }
@@ -274,7 +278,7 @@ class Gemm {
         first_x_chunk = tile.weight_row / p_.head_rows * p_.head_chunks;
       }
       int step = 0;
-      if (!waited) {
+      if (!waited && !adapts()) {
         // Weights never change, so they fill the ring while the kernel ahead still runs.
         int early = 0;
 #pragma unroll 1
@@ -318,7 +322,7 @@ class Gemm {
     const int warp = warp_index();
     const uint32_t scales = run_scales_at(p_.stages) + warp * shape().warp_bytes();
     RingCursor ring;
-    if (warp == 4 * kWarpgroups - 1 && rows_ > 0) {
+    if (warp == 4 * kWarpgroups - 1 && rows_ > 0 && !adapts()) {
       wait_for_previous_kernel();
       if (elect_one()) x_exists().arrive();
     }
@@ -330,8 +334,8 @@ class Gemm {
       links().note_stored_tile(warp);
     };
     for_each_tile(kWarpgroups == 1 && p_.handover.rehearses && warp == 0, [&](Tile tile) {
-      if (kScaling == Scaling::kRows && !tile.is_rehearsal) wait_for_previous_kernel();
-      const Finish<T, kScaling, kCols, kExperts, shape().stages_results()> finish(
+      if (kScaling == Scaling::kRows && !tile.is_rehearsal && !adapts()) wait_for_previous_kernel();
+      const Finish<T, kScaling, kCols, kExperts, shape().stages_results(), kMayAdapt> finish(
           p_, tile.is_rehearsal ? 0 : tile.end_row, tile.row + 16 * warp, tile.weight_row,
           tile.stack_row, scales);
       float sums[kCols / 2];
@@ -344,6 +348,7 @@ class Gemm {
         sum_chain(sums, ring, warp);
       }
       if constexpr (shape().stages_results()) note_stored_tile();
+      if (adapts() && !tile.is_rehearsal) wait_for_previous_kernel();
       if (finish.has_work() || tile.is_rehearsal) finish(sums);
       has_stored = true;
       if constexpr (!shape().stages_results()) note_stored_tile();

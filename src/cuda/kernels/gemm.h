@@ -71,6 +71,14 @@ inline constexpr int kGateRows = 8;
 // Only a gated tile this wide has a whole block of the output, which it needs to quantize it.
 inline constexpr int kCodesTileCols = 2 * kFloat8Block;
 
+// Where W has a checkpoint's row.
+constexpr int packed_row(bool gated, int weight_rows, int row) {
+  if (!gated) return row;
+  const int outputs = weight_rows / 2;
+  const int output = row % outputs;
+  return (output / kGateRows * 2 + row / outputs) * kGateRows + output % kGateRows;
+}
+
 // The scales of one chunk of kScaleRunRows rows of W. Groups of kGateRows take them in turn.
 struct alignas(16) RunScales {
   float of_group[2];
@@ -206,6 +214,8 @@ struct GemmParams {
   int32_t head_chunks;
   GemmStack stack;
   Transfer transfer;  // If it is linked.
+  // If not null, the kernel ahead is that of low_rank.h, and these are added before the activation.
+  const uint16_t* changes;
 };
 
 }  // namespace warploom::cuda

@@ -1,9 +1,10 @@
-// What follows a product's sums: scales, bias, activation and the store.
+// What follows a product's sums: scales, bias, adapters, activation and the store.
 #pragma once
 
 #include "backend/activation.h"
 #include "cuda/kernels/codes.cuh"
 #include "cuda/kernels/gemm.h"
+#include "cuda/kernels/low_rank.h"
 #include "cuda/kernels/wgmma.cuh"
 
 namespace warploom::cuda {
@@ -40,7 +41,8 @@ __device__ void store_row_codes(const DeviceCodes& codes, int row, int col, bool
 
 // For one warp's 16 rows of one tile. It is made before the sums, so that its scales arrive
 // meanwhile.
-template <typename T, Scaling kScaling, int kCols, bool kExperts, bool kStagesResults>
+template <typename T, Scaling kScaling, int kCols, bool kExperts, bool kStagesResults,
+          bool kMayAdapt>
 class Finish {
  public:
   using Sums = float[kCols / 2];
@@ -74,6 +76,7 @@ class Finish {
   __device__ void operator()(Sums& sums) const {
     if (has_column_scales()) scale(sums);
     if (p_.bias != nullptr) add_bias(sums);
+    if (kMayAdapt && p_.changes != nullptr) add_changes(sums);
     if (kExperts && p_.stack.clamps) clamp(sums);
     if (p_.linear != 0) activate(sums);
     if (p_.gated) gate(sums);
@@ -130,6 +133,31 @@ class Finish {
       const float2 bias = *reinterpret_cast<const float2*>(p_.bias + stack_row_ + 8 * j + pair());
 #pragma unroll
       for (int i = 0; i < 4; ++i) sums[4 * j + i] += i % 2 == 0 ? bias.x : bias.y;
+    }
+  }
+
+  // Wide tiles have few registers to load into. Rows past the last read its changes instead.
+  __device__ void add_changes(Sums& sums) const {
+    constexpr int kUnits = kCols / kChangeCols;
+    constexpr int kBatch = kCols == kGemmMaxCols ? kChangeRun : 7;
+    const int units = change_units(p_.weight_rows);
+    const int first = weight_row_ / kChangeCols;
+    const auto add = [&](int half, int unit) {
+      const uint2* own = reinterpret_cast<const uint2*>(p_.changes) + threadIdx.x % 4 +
+                         4 * (int64_t{max(min(row(half), rows_ - 1), 0)} * units + first);
+      const uint2 pairs = __ldcg(own + 4 * unit);
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        const float2 change = unpack<bfloat16>(j == 0 ? pairs.x : pairs.y);
+        sums[8 * unit + 4 * j + 2 * half] += change.x;
+        sums[8 * unit + 4 * j + 2 * half + 1] += change.y;
+      }
+    };
+#pragma unroll
+    for (int unit = 0; unit < kUnits; ++unit) {
+      if (unit % kBatch == 0 && first + unit >= units) break;
+      add(0, unit);
+      add(1, unit);
     }
   }
 

@@ -65,6 +65,18 @@ __device__ inline void sync_cluster() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
+// From the twin of `address` in a block of the cluster.
+__device__ inline float2 load_from_block(uint32_t address, int block) {
+  float2 pair;
+  asm volatile(
+      "{ .reg .u32 twin; mapa.shared::cluster.u32 twin, %2, %3;"
+      "  ld.shared::cluster.v2.f32 {%0, %1}, [twin]; }"
+      : "=f"(pair.x), "=f"(pair.y)
+      : "r"(address), "r"(block)
+      : "memory");
+  return pair;
+}
+
 // Among the block's first four warps, on barrier 1.
 __device__ inline void sync_warpgroup() { asm volatile("bar.sync 1, 128;" ::: "memory"); }
 

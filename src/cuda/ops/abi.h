@@ -1,5 +1,5 @@
-// How `warploom.ops` reaches the library. The wheel holds both sides, so this is no public
-// interface and may change in any release.
+// How `warploom.ops` and `warploom.memory` reach the library. The wheel holds both sides, so this
+// is no public interface and may change in any release.
 #pragma once
 
 #include <cstddef>
@@ -37,7 +37,23 @@ struct OpCall {
   void* context;
 };
 
+// On the caller's region of that number, which is made on first use.
+struct RegionCall {
+  enum class Verb : int32_t { kEnter, kLeave, kPause, kResume };
+
+  Verb verb;
+  int32_t region;
+  bool keeps_contents;  // In a pause.
+};
+
 }  // namespace warploom
 
-extern "C" __attribute__((visibility("default"))) warploom_error* warploom_private_op(
-    const warploom::OpCall* call);
+#pragma GCC visibility push(default)
+extern "C" {
+warploom_error* warploom_private_op(const warploom::OpCall* call);
+warploom_error* warploom_private_region(const warploom::RegionCall* call);
+// As PyTorch's pluggable allocator calls them. Memory is of the region that the thread has entered.
+void* warploom_private_allocate(size_t bytes, int gpu, void* stream);
+void warploom_private_free(void* memory, size_t bytes, int gpu, void* stream);
+}
+#pragma GCC visibility pop

@@ -1,0 +1,211 @@
+#include "base/math.h"
+#include "cuda/kernels/codes.cuh"
+#include "cuda/kernels/low_rank.h"
+#include "cuda/kernels/mma.cuh"
+
+namespace warploom::cuda {
+namespace {
+
+constexpr int kThreads = 32 * kLowRankWarps;
+constexpr int kPassTiles = 3;  // Between two barriers of the cluster.
+constexpr int kBatch = 4;      // Fragments of `up` that a warp loads before it needs the first.
+
+// A tile's [kGroupRows, kRankTile] values, as the four pairs that each lane holds of them.
+struct Shared {
+  float2 of_warps[kPassTiles][kLowRankWarps][kThreads];
+  float2 of_block[kPassTiles][kThreads];
+};
+
+// One warp's part in one group.
+template <typename T>
+class GroupChange {
+ public:
+  __device__ GroupChange(const LowRankParams& params, const AdapterGroup& group)
+      : p_(params),
+        adapter_(group.adapter),
+        change_(adapter_ != nullptr ? reinterpret_cast<const LayerChange*>(adapter_)[params.layer]
+                                    : LayerChange{}),
+        rows_{group.rows[lane() / 4], group.rows[lane() / 4 + 8]} {}
+
+  // Adapters are constant during a step, so this need not wait for the kernel ahead.
+  __device__ void prefetch() const {
+    if (change_.tiles == 0 || !elect_one()) return;
+    prefetch_bulk(down_at(0), change_.down_tiles * p_.steps * 2 * kFragmentBytes);
+    prefetch_up(first_unit(), p_.ahead);
+  }
+
+  // reduced: [down_tiles, kThreads], in shared memory.
+  __device__ void shrink(Shared& shared, uint32_t* reduced) const {
+    for (int first = 0; first < change_.down_tiles; first += kPassTiles) {
+      const int tiles = min(kPassTiles, change_.down_tiles - first);
+      for (int i = 0; i < tiles; ++i) sum_slice(first + i, shared.of_warps[i][warp_index()]);
+      __syncthreads();
+      for (int i = 0; i < tiles; ++i) {
+        shared.of_block[i][threadIdx.x] =
+            sum_of<kLowRankWarps>([&](int warp) { return shared.of_warps[i][warp][threadIdx.x]; });
+      }
+      sync_cluster();
+      for (int i = 0; i < tiles; ++i) {
+        const uint32_t own = shared_address(&shared.of_block[i][threadIdx.x]);
+        const float2 sum =
+            sum_of<kLowRankBlocks>([&](int block) { return load_from_block(own, block); });
+        reduced[(first + i) * kThreads + threadIdx.x] = pack<T>(sum.x, sum.y);
+      }
+      sync_cluster();
+    }
+  }
+
+  __device__ void expand(const uint32_t* reduced) const {
+    const auto* tiles = reinterpret_cast<const uint4*>(reduced) + lane();
+    for (int first = first_unit(); first < end_unit(); first += kBatch) {
+      if (change_.tiles > 0 && elect_one()) prefetch_up(first + p_.ahead, kBatch);
+      float sums[kBatch][2][4];
+#pragma unroll
+      for (int i = 0; i < kBatch * 8; ++i) sums[i / 8][i / 4 % 2][i % 4] = -0.0F;
+      for (int tile = 0; tile < change_.tiles; ++tile) {
+        uint4 up[kBatch];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          up[i] = __ldg(up_at(min(first + i, p_.units - 1)) + 32 * tile + lane());
+        }
+#pragma unroll
+        for (int i = 0; i < kBatch * 2; ++i) {
+          const uint4 a = tiles[32 * (part_of(2 * first + i) * change_.tiles + tile)];
+          const uint4 b = up[i / 2];
+          const uint32_t half[2] = {i % 2 == 0 ? b.x : b.z, i % 2 == 0 ? b.y : b.w};
+          add_product<T>(sums[i / 2][i % 2], {a.x, a.y, a.z, a.w}, half);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i < end_unit()) store(first + i, sums[i]);
+      }
+    }
+  }
+
+ private:
+  __device__ static int lane() { return threadIdx.x % 32; }
+  __device__ static int slice() {
+    return blockIdx.x % kLowRankBlocks * kLowRankWarps + threadIdx.x / 32;
+  }
+  __device__ int own_units() const { return ceil_div(p_.units, kLowRankSlices); }
+  __device__ int first_unit() const { return slice() * own_units(); }
+  __device__ int end_unit() const { return min(first_unit() + own_units(), p_.units); }
+
+  __device__ const uint4* down_at(int tile) const {
+    return reinterpret_cast<const uint4*>(adapter_ + change_.down) +
+           (slice() * change_.down_tiles + tile) * p_.steps * 2 * 32;
+  }
+  __device__ const uint4* up_at(int unit) const {
+    return reinterpret_cast<const uint4*>(adapter_ + change_.up) + unit * change_.tiles * 32;
+  }
+
+  __device__ void prefetch_up(int first, int units) const {
+    units = min(units, end_unit() - first);
+    if (units > 0) prefetch_bulk(up_at(first), units * change_.tiles * kFragmentBytes);
+  }
+
+  // `eight` counts groups of 8 weight rows.
+  __device__ int part_of(int eight) const {
+    if (change_.alternates) return eight % 2;
+    return (8 * eight >= change_.part_ends[0]) + (8 * eight >= change_.part_ends[1]);
+  }
+
+  template <int kCount, typename Term>
+  __device__ static float2 sum_of(Term term) {
+    float2 terms[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) terms[i] = term(i);
+#pragma unroll
+    for (int i = 1; i < kCount; ++i) terms[0] = {terms[0].x + terms[i].x, terms[0].y + terms[i].y};
+    return terms[0];
+  }
+
+  // Eight values.
+  __device__ uint4 load_x(int row, int col) const {
+    if (row < 0 || col >= p_.inputs) return {};
+    if (p_.codes.data == nullptr) {
+      return *reinterpret_cast<const uint4*>(static_cast<const T*>(p_.x) +
+                                             int64_t{row} * p_.x_stride + col);
+    }
+    const uint2 codes = *reinterpret_cast<const uint2*>(codes_at(p_.codes, row, col));
+    const float scale = scale_at(p_.codes, row, p_.codes.by_rows ? 0 : col);
+    const auto scaled = [&](uint32_t two_codes) {
+      uint32_t halves;
+      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<uint16_t>(two_codes)));
+      const float2 values = unpack<float16>(halves);
+      return pack<T>(values.x * scale, values.y * scale);
+    };
+    return {scaled(codes.x), scaled(codes.x >> 16), scaled(codes.y), scaled(codes.y >> 16)};
+  }
+
+  // A lane takes 8 consecutive inputs of both operands, which only reorders the sum.
+  __device__ void sum_slice(int tile, float2* out) const {
+    const uint4* down = down_at(tile) + lane();
+    float sums[2][4] = {};
+#pragma unroll 2
+    for (int step = 0; step < p_.steps; ++step) {
+      const int col = (slice() * p_.steps + step) * kLowRankStep + lane() % 4 * 8;
+      const uint4 b[2] = {__ldg(down + 64 * step), __ldg(down + 64 * step + 32)};
+      const uint4 upper = load_x(rows_[0], col), lower = load_x(rows_[1], col);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const uint32_t pairs[4] = {b[half].x, b[half].y, b[half].z, b[half].w};
+        add_product<T>(sums[half], {upper.x, lower.x, upper.y, lower.y}, pairs);
+        add_product<T>(sums[half], {upper.z, lower.z, upper.w, lower.w}, pairs + 2);
+      }
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      *reinterpret_cast<float4*>(out + 4 * lane() + 2 * half) = {sums[half][0], sums[half][1],
+                                                                 sums[half][2], sums[half][3]};
+    }
+  }
+
+  __device__ void store(int unit, const float (&sums)[2][4]) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (rows_[half] < 0) continue;
+      uint16_t* to = p_.changes + (int64_t{rows_[half]} * p_.units + unit) * kChangeCols;
+      reinterpret_cast<uint2*>(to)[lane() % 4] = {
+          pack<bfloat16>(sums[0][2 * half], sums[0][2 * half + 1]),
+          pack<bfloat16>(sums[1][2 * half], sums[1][2 * half + 1])};
+    }
+  }
+
+  const LowRankParams& p_;
+  const uint8_t* adapter_;
+  LayerChange change_;
+  int rows_[2];  // Of this lane.
+};
+
+template <typename T>
+__device__ void low_rank(const LowRankParams& params) {
+  __shared__ __align__(16) Shared shared;
+  extern __shared__ __align__(16) uint32_t reduced[];
+  const auto [groups, count] = *params.rows;
+  const int own = blockIdx.x / kLowRankBlocks;
+  if (own < count) GroupChange<T>(params, groups[own]).prefetch();
+  // In this order, which tells the product that x exists.
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  for (int index = own; index < count; index += gridDim.x / kLowRankBlocks) {
+    const GroupChange<T> change(params, groups[index]);
+    if (index != own) change.prefetch();
+    change.shrink(shared, reduced);
+    change.expand(reduced);
+  }
+}
+
+}  // namespace
+
+// Few registers, so that two blocks fit beside one of the product's.
+#define WL_LOW_RANK(T)                                                               \
+  extern "C" __global__ __launch_bounds__(                                           \
+      kThreads, 5) void low_rank_##T(const __grid_constant__ LowRankParams params) { \
+    low_rank<T>(params);                                                             \
+  }
+WL_LOW_RANK(float16)
+WL_LOW_RANK(bfloat16)
+
+}  // namespace warploom::cuda
