@@ -191,7 +191,8 @@ inline void check_options(const BackendOptions& options) {
 }
 
 // Constructors and start-up calls throw InputError for a dtype or shape that they cannot run. One
-// thread at a time uses a back end, not always the same one.
+// thread at a time uses a back end, not always the same one. Two with the same dtype on one device
+// take each other's weights and matrices, while neither has overlap_rows or a step in flight.
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -200,7 +201,8 @@ class Backend {
 
   // Start-up. Nothing is allocated on the device after `start`.
 
-  virtual size_t free_bytes() const = 0;  // What the calls below may still take.
+  virtual size_t free_bytes() const = 0;               // What the calls below may still take.
+  virtual size_t bytes_to_start() const { return 0; }  // Besides the cache. It is not among those.
   virtual const Linear& pack(const LinearSource& source) = 0;
   // For Rows::kRouted: one source for each of the rank's `share_of` the experts. They are alike
   // but for their values.
@@ -262,6 +264,8 @@ class Backend {
   virtual void rotary_angles(const Rotary& rotary, const Matrix& angles) = 0;
   // Copies each output's row. Both are of Role::kHidden.
   virtual void gather(const Matrix& tokens, const Matrix& outputs) = 0;
+  // From a Role::kHidden. `out` has no codes.
+  virtual void copy(Rows rows, const Matrix& in, const Matrix& out) = 0;
   // Tensor ranks may each write a part of `out`, and get the others' as they read it. So all that
   // read it come before anything is added to `in`.
   virtual void normalize(Rows rows, const Norm& norm, const Matrix& in, const Matrix& out) = 0;

@@ -78,6 +78,7 @@ struct Step {
   int32_t masks = 0;                // How many. They come later, as they depend on the step before.
   // Where replicas share experts: the most rows of any of their steps that run together.
   int32_t peer_rows = 0;
+  bool drafts = false;  // It is for the model that drafts, whose cache has the same pages.
 };
 
 // What no step exceeds. Back ends size their buffers from it, once.

@@ -59,12 +59,16 @@ EngineOptions read_options(const char* model, const warploom_engine_options& giv
   if (given.gpu_memory_utilization != 0) {
     options.gpu_memory_utilization = given.gpu_memory_utilization;
   }
-  options.folder = resolve_model(model, !given.random_weights, [&](const DownloadProgress& now) {
+  const auto report = [&](const DownloadProgress& now) {
     if (given.download != nullptr && !given.download(given.download_user_data, now.file.c_str(),
                                                      now.done_bytes, now.total_bytes)) {
       throw InputError("the download callback stopped the download of {}", model);
     }
-  });
+  };
+  options.folder = resolve_model(model, !given.random_weights, report);
+  if (const char* drafter = given.speculative_model; drafter != nullptr && *drafter != '\0') {
+    options.speculative_model = resolve_model(drafter, !given.random_weights, report);
+  }
   return options;
 }
 

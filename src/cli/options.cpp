@@ -36,6 +36,8 @@ void add_speculation(CLI::App& command, EngineOptions& engine) {
       .add_option_function<std::string>("--speculate", read,
                                         "Guess tokens, and check several in one step")
       ->check(CLI::IsMember(names.values) | CLI::Range(0, 99));
+  command.add_option("--speculative-model", engine.speculative_model,
+                     "The draft model or EAGLE-3 head: a folder or a Hugging Face id");
   command.add_option("--num-speculative-tokens", engine.num_speculative_tokens,
                      "Most guesses for a sequence in one step");
 }
@@ -122,6 +124,9 @@ EngineOptions resolve(const ModelArguments& arguments) {
   ProgressBar bar;
   try {
     options.folder = resolve_model(arguments.model, !options.random_weights, std::ref(bar));
+    if (auto& drafter = options.speculative_model; !drafter.empty()) {
+      drafter = resolve_model(drafter.string(), !options.random_weights, std::ref(bar));
+    }
   } catch (...) {
     if (bar.line_is_open()) fmt::print(stderr, "\n");
     throw;

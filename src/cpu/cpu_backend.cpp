@@ -209,6 +209,10 @@ class CpuBackend final : public Backend {
     });
   }
 
+  void copy(Rows rows, const Matrix& in, const Matrix& out) override {
+    normalize(rows, {}, in, out);
+  }
+
   void normalize(Rows rows, const Norm& norm, const Matrix& in, const Matrix& out) override {
     for_each_row(rows, 4, [&](int row) {
       kernels_.normalize_row(norm, row_floats(in, row), out, row);

@@ -95,9 +95,12 @@ class CudaBackend final : public Backend {
         static_cast<size_t>(options_.memory_fraction * static_cast<double>(at_start_.total));
     const size_t taken = at_start_.free - std::min(free, at_start_.free);
     const size_t left = std::min(free, budget - std::min(taken, budget)) / options_.gpu_sharers;
-    const size_t to_start = reserve_bytes(options_) + Collectives::bytes(options_, partial_) +
-                            (experts_ ? experts_->bytes_to_join() : 0) + adapters_.device_bytes();
-    return left - std::min(to_start, left);
+    return left - std::min(bytes_to_start(), left);
+  }
+
+  size_t bytes_to_start() const override {
+    return reserve_bytes(options_) + Collectives::bytes(options_, partial_) +
+           (experts_ ? experts_->bytes_to_join() : 0) + adapters_.device_bytes();
   }
 
   const Linear& pack(const LinearSource& source) override {
@@ -294,9 +297,11 @@ class CudaBackend final : public Backend {
   }
 
   void gather(const Matrix& tokens, const Matrix& outputs) override {
-    collectives_->make_whole(stream_);
-    stream_.launch("gather", {max_rows(Rows::kOutputs), threads_for_row(outputs)},
-                   GatherParams{steps_.device_step(), tokens.data, outputs.data, outputs.stride});
+    copy_rows(Rows::kOutputs, tokens, outputs, steps_.device_step());
+  }
+
+  void copy(Rows rows, const Matrix& in, const Matrix& out) override {
+    copy_rows(rows, in, out, nullptr);
   }
 
   void normalize(Rows rows, const Norm& norm, const Matrix& in, const Matrix& out) override {
@@ -424,6 +429,13 @@ class CudaBackend final : public Backend {
         return graph->second;
     }
     throw Error("a step of {} rows is too large", rows);
+  }
+
+  void copy_rows(Rows rows, const Matrix& in, const Matrix& out, const DeviceStep* gathers) {
+    collectives_->make_whole(stream_);
+    stream_.launch("copy_rows", {max_rows(rows), threads_for_row(out)},
+                   CopyRowsParams{gathers, count_of(rows), in.data, out.data, in.stride, out.stride,
+                                  out.cols});
   }
 
   void end_step() {

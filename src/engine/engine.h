@@ -24,7 +24,7 @@ class WholeCache;
 
 enum class Device { kAuto, kCpu, kCuda };
 
-enum class Speculation { kNone, kNgram };
+enum class Speculation { kNone, kNgram, kDraft, kEagle3, kMtp };
 
 // What is absent is chosen for the model and the device.
 struct EngineOptions {

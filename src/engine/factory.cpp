@@ -9,6 +9,7 @@
 
 #include "base/log.h"
 #include "engine/crew.h"
+#include "engine/drafter.h"
 #include "engine/page_mover.h"
 #include "engine/rank.h"
 #include "engine/validation.h"
@@ -81,9 +82,9 @@ Started start_alone(const EngineOptions& options, const Model& model) {
   return {rank->plan(),
           rank->backend().description(),
           {.steps_in_flight = rank->plan().steps_in_flight,
-           .submit = [rank](int, const Step& step) { rank->backend().submit(step); },
+           .submit = [rank](int, const Step& step) { rank->submit(step); },
            .sample_masked = [rank](int, auto masks) { rank->backend().sample_masked(masks); },
-           .wait = [rank] { return StepResults{0, rank->backend().wait()}; },
+           .wait = [rank] { return StepResults{0, rank->wait()}; },
            .expert_load = [rank] { return rank->backend().expert_load(); }},
           std::move(ports),
           [rank](const auto& work) { work(*rank); }};
@@ -116,6 +117,7 @@ LoadedModel load_model(const EngineOptions& options) {
   const auto start = std::chrono::steady_clock::now();
   check_parallel_options(options);
   check_upkeep_options(options);
+  check_speculation(options);
   const auto model = std::make_shared<const Model>(options.folder, options.random_weights);
   const Parallelism& parallelism = options.parallelism;
   model->check(parallelism);
@@ -136,6 +138,7 @@ LoadedModel load_model(const EngineOptions& options) {
                               .adapter_slots = plan.adapters.slots};
   scheduling.limits.sequence_tokens = plan.cache.context_tokens;
   if (options.speculate != Speculation::kNone) {
+    scheduling.drafter = drafter_of(options);
     scheduling.draft_tokens = options.num_speculative_tokens.value_or(kDefaultDrafts);
     // A replica that waits for its drafts would sit out every other step.
     if (worker.in_lockstep) worker.steps_in_flight = parallelism.pipeline;

@@ -10,6 +10,7 @@
 #include "base/math.h"
 #include "base/os.h"
 #include "comm/mesh.h"
+#include "engine/drafter.h"
 #include "scheduler/sequence.h"
 
 namespace warploom {
@@ -72,9 +73,6 @@ void check_options(const EngineOptions& options, const ModelInfo& model) {
   check_count("--max-loras", options.max_loras, kMaxSlots);
   check_count("--max-lora-rank", options.max_lora_rank, kMaxAdapterRank);
   check_count("--num-speculative-tokens", options.num_speculative_tokens, kMaxDrafts);
-  if (options.num_speculative_tokens && options.speculate == Speculation::kNone) {
-    throw InputError("--num-speculative-tokens needs --speculate");
-  }
   const double fraction = options.gpu_memory_utilization;
   if (!(fraction > 0 && fraction <= 1)) {
     throw InputError("--gpu-memory-utilization is {}; it must be above 0 and at most 1", fraction);
@@ -173,7 +171,7 @@ BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model
       .threads = options.threads.value_or(std::max(usable_cores() / host_ranks, 1)),
       .memory_fraction =
           device == Device::kCuda ? options.gpu_memory_utilization : 1.0 / host_ranks,
-      .overlap_rows = options.overlap_min_tokens,
+      .overlap_rows = drafter_of(options) == Drafter::kNgram ? options.overlap_min_tokens : 0,
       .reports_layers = options.gives_early,
       .can_release = options.can_sleep()};
   if (options.kv_cache_tokens) {
@@ -210,8 +208,9 @@ void check_weights_fit(const ModelInfo& model, DType dtype, Quantization asked, 
 }
 
 CachePlan plan_cache(const EngineOptions& options, const BackendOptions& backend, Device device,
-                     size_t free_bytes) {
-  const size_t page_bytes = backend.cache.page_bytes(backend.cache_dtype());
+                     size_t free_bytes, const CacheSpec& drafter) {
+  const size_t page_bytes =
+      backend.cache.page_bytes(backend.cache_dtype()) + drafter.page_bytes(backend.cache_dtype());
   const auto free_pages = static_cast<int64_t>(free_bytes / page_bytes);
   const int longest = backend.limits.sequence_tokens;
 

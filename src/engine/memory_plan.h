@@ -31,6 +31,6 @@ struct CachePlan {
 
 // `free_bytes` is what the weights and activations have left.
 CachePlan plan_cache(const EngineOptions& options, const BackendOptions& backend, Device device,
-                     size_t free_bytes);
+                     size_t free_bytes, const CacheSpec& drafter = {});
 
 }  // namespace warploom

@@ -39,7 +39,12 @@ inline OptionNames<Quantization> quantization_names() {
 }
 
 inline OptionNames<Speculation> speculation_names() {
-  return {{{"none", Speculation::kNone}, {"ngram", Speculation::kNgram}}, "none or ngram"};
+  return {{{"none", Speculation::kNone},
+           {"ngram", Speculation::kNgram},
+           {"draft", Speculation::kDraft},
+           {"eagle3", Speculation::kEagle3},
+           {"mtp", Speculation::kMtp}},
+          "none, ngram, draft, eagle3 or mtp"};
 }
 
 inline OptionNames<bool> float8_cache_names() {

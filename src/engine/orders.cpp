@@ -61,14 +61,14 @@ class Obeyer {
       });
     } else if (order == Order::kStep) {
       visit_parts(step_, [&](auto&... parts) { message.read(parts...); });
-      backend.submit(step_);
+      rank_->submit(step_);
     } else if (order == Order::kRun) {
       (*message.next<const RankTask*>())(number_, rank_.value());
       report({});
     } else if (order == Order::kMasks) {
       backend.sample_masked(message.next<std::vector<MaskWord>>());
     } else {
-      const std::span<const SampleResult> samples = backend.wait();
+      const std::span<const SampleResult> samples = rank_->wait();
       if (reports_) report(pack_message(samples, backend.expert_load()));
     }
     return true;

@@ -9,6 +9,7 @@
 #include "base/log.h"
 #include "cpu/cpu_backend.h"
 #include "cuda/cuda_backend.h"
+#include "engine/drafter.h"
 
 namespace warploom {
 namespace {
@@ -71,24 +72,78 @@ OpenDevice open_device(const EngineOptions& options, const ModelInfo& model, con
 }  // namespace
 
 Rank::Rank(const EngineOptions& options, const Model& model, const Peers& peers, int local_rank) {
+  const std::optional<Model> drafter = open_drafter(options, model, peers);
   auto [device, planned, backend] = open_device(options, model.info(), peers, local_rank);
   backend_ = std::move(backend);
   check_weights_fit(model.info(), planned.dtype, options.quantization, device,
                     backend_->free_bytes());
   decoder_ = model.load(*backend_, options.quantization);
+  if (drafter) load_drafter(options, *drafter, device, planned);
+  size_t free_bytes = backend_->free_bytes();
+  if (drafting_) free_bytes -= std::min(free_bytes, drafting_->backend->bytes_to_start());
   plan_ = {.dtype = planned.dtype,
            .cache_dtype = planned.cache_dtype(),
            .limits = planned.limits,
            .adapters = planned.adapters,
-           .cache = plan_cache(options, planned, device, backend_->free_bytes()),
+           .cache = plan_cache(options, planned, device, free_bytes,
+                               drafter ? drafter->info().cache : CacheSpec{}),
            .steps_in_flight = backend_->steps_in_flight(),
            .prompt_context_tokens = backend_->prompt_context_tokens(),
            .row_tile = backend_->row_tile(),
            .draft_rows = draft_rows(device)};
 }
 
+void Rank::load_drafter(const EngineOptions& options, const Model& model, Device device,
+                        const BackendOptions& target) {
+  const ModelInfo& info = model.info();
+  const BackendOptions planned = plan_drafter(info, target);
+  // Its attention reads a matrix that is written in parts.
+  const Quantization quantization =
+      options.speculate == Speculation::kEagle3 ? Quantization::kNone : options.quantization;
+  check_weights_fit(info, planned.dtype, quantization, device, backend_->free_bytes());
+  Drafting& own = drafting_.emplace();
+  own.backend = device == Device::kCuda ? make_cuda_backend(planned) : make_cpu_backend(planned);
+  own.decoder = model.load(*own.backend, quantization, decoder_.get());
+  own.readable_tokens = info.target_tokens.empty() ? info.vocabulary : target.vocabulary;
+  own.target_tokens = info.target_tokens;
+  for (auto token = static_cast<TokenId>(own.target_tokens.size()); token < info.vocabulary;
+       ++token) {
+    own.target_tokens.push_back(std::min(token, target.vocabulary - 1));
+  }
+}
+
 void Rank::start(int pages) {
   backend_->start(pages, [&decoder = *decoder_] { decoder.forward(); });
+  if (!drafting_) return;
+  drafting_->backend->start(pages, [&decoder = *drafting_->decoder] { decoder.forward(); });
+}
+
+void Rank::submit(const Step& step) {
+  if (!step.drafts) return backend_->submit(step);
+  Drafting& own = drafting_.value();
+  own.step = step;
+  for (TokenId& token : own.step.tokens) token = std::min(token, own.readable_tokens - 1);
+  own.is_running = true;
+  own.backend->submit(own.step);
+}
+
+std::span<const SampleResult> Rank::wait() {
+  if (!drafting_ || !std::exchange(drafting_->is_running, false)) return backend_->wait();
+  const std::span<const SampleResult> results = drafting_->backend->wait();
+  drafting_->results.assign(results.begin(), results.end());
+  for (SampleResult& result : drafting_->results)
+    result.token = drafting_->target_tokens.at(result.token);
+  return drafting_->results;
+}
+
+void Rank::release(MemoryTag tag, bool keeps_contents) {
+  backend_->release(tag, keeps_contents);
+  if (drafting_) drafting_->backend->release(tag, tag == MemoryTag::kWeights);
+}
+
+void Rank::restore(MemoryTag tag) {
+  backend_->restore(tag);
+  if (drafting_) drafting_->backend->restore(tag);
 }
 
 }  // namespace warploom

@@ -30,9 +30,30 @@ class Rank {
   Backend& backend() const { return *backend_; }
   const Placements& placements() const { return decoder_->placements(); }
 
+  // As in Backend, but for the drafter too. Its weights are always kept, as no update has them.
+  void submit(const Step& step);
+  std::span<const SampleResult> wait();
+  void release(MemoryTag tag, bool keeps_contents);
+  void restore(MemoryTag tag);
+
  private:
+  // Its steps come and go in the target's vocabulary.
+  struct Drafting {
+    std::unique_ptr<Backend> backend;
+    std::unique_ptr<Decoder> decoder;
+    int readable_tokens = 0;
+    std::vector<TokenId> target_tokens;  // One for each that it can sample.
+    Step step;
+    std::vector<SampleResult> results;
+    bool is_running = false;  // No step of the target's is then in flight.
+  };
+
+  void load_drafter(const EngineOptions& options, const Model& model, Device device,
+                    const BackendOptions& target);
+
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Decoder> decoder_;
+  std::optional<Drafting> drafting_;
   RankPlan plan_;
 };
 

@@ -110,7 +110,7 @@ void Steward::wake(const MemoryTags& tags) {
   if (due.empty()) return;
   try {
     each_rank_([&](Rank& rank) {
-      for (const MemoryTag tag : due) rank.backend().restore(tag);
+      for (const MemoryTag tag : due) rank.restore(tag);
     });
   } catch (const UnavailableError& error) {
     release(due, missing_ != schema_.names());
@@ -125,7 +125,7 @@ void Steward::wake(const MemoryTags& tags) {
 void Steward::release(const MemoryTags& tags, bool keeps_weights) {
   each_rank_([&](Rank& rank) {
     for (const MemoryTag tag : tags) {
-      rank.backend().release(tag, keeps_weights && tag == MemoryTag::kWeights);
+      rank.release(tag, keeps_weights && tag == MemoryTag::kWeights);
     }
   });
 }

@@ -5,6 +5,7 @@ namespace warploom {
 Activations::Activations(const ModelSpec& model, Backend& backend)
     : residual(backend.allocate(Rows::kTokens, model.shape.hidden, Role::kHidden)),
       normed(backend.allocate(Rows::kTokens, model.shape.hidden, Role::kLinearInput)),
+      attention_input(normed),
       backend_(backend) {
   if (!model.rope) return;
   angles = backend.allocate(Rows::kTokens, model.shape.rotary_dim(), Role::kFloat32);

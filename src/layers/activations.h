@@ -21,6 +21,7 @@ class Activations {
 
   Matrix residual;
   Matrix normed;
+  Matrix attention_input;        // The same, except in some draft heads.
   std::optional<Matrix> angles;  // With RoPE.
 
  private:

@@ -14,7 +14,7 @@ AttentionBlock::AttentionBlock(const AttentionSpec& spec, const ModelShape& shap
                  .key_norm = packer.norm(spec.key_norm),
                  .sinks = packer.floats(spec.sinks)},
       output_(packer.ending(spec.output)),
-      normed_(packer.input_for(projection_, activations.normed, Writer::kNorm)),
+      normed_(packer.input_for(projection_, activations.attention_input, Writer::kNorm)),
       qkv_(activations.inner("qkv", Rows::kTokens, projection_.outputs, Role::kHidden)),
       attended_(packer.input_for(
           output_, activations.inner("attended", Rows::kTokens, output_.inputs, Role::kLinearInput),

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "layers/attention.h"
+#include "layers/draft_head.h"
 #include "layers/feed_forward.h"
 #include "layers/latent_attention.h"
 #include "layers/model_spec.h"
@@ -78,9 +79,15 @@ struct Exit {
 }  // namespace
 
 struct Decoder::Packed {
-  Packed(const ModelSpec& spec, const Packer& packer, Backend& device)
+  Packed(const ModelSpec& spec, const Packer& packer, Backend& device, Packed* target)
       : backend(device), activations(spec, device) {
-    if (spec.embeds) entry.emplace(spec, packer);
+    const std::optional<DraftHeadSpec>& draft = spec.draft_head;
+    if (draft && draft->borrows_embedding) {
+      entry.emplace(target->entry.value());
+    } else if (spec.embeds) {
+      entry.emplace(spec, packer);
+    }
+    if (draft) reads.emplace(spec, packer, device, activations);
     if (spec.rope) {
       rotary = {device.pack_floats(rope_frequencies(*spec.rope, spec.shape.rotary_dim())),
                 spec.rope->amplitude};
@@ -92,9 +99,13 @@ struct Decoder::Packed {
                         FeedForward(layer, packer, activations)});
     }
     if (!spec.samples) return;
-    exit.emplace(
-        spec, packer, device,
-        spec.tied && !spec.head_apart ? entry.value().tokens : packer.head(spec.head, spec.tied));
+    const auto head = [&]() -> const Linear& {
+      if (draft && draft->borrows_head) return target->exit.value().head;
+      return spec.tied && !spec.head_apart ? entry.value().tokens
+                                           : packer.head(spec.head, spec.tied);
+    };
+    exit.emplace(spec, packer, device, head());
+    if (reads) target->writes = &*reads;
   }
 
   Backend& backend;
@@ -103,13 +114,16 @@ struct Decoder::Packed {
   Rotary rotary;
   std::vector<Layer> layers;
   std::optional<Exit> exit;
+  std::optional<DraftFeatures> reads;     // If it is a draft head.
+  const DraftFeatures* writes = nullptr;  // If it has one.
 };
 
 Decoder::Decoder(const ModelSpec& spec, const Checkpoint& checkpoint, Backend& backend,
-                 Quantization quantization)
+                 Quantization quantization, Decoder* target)
     : placements_(std::make_unique<Placements>()),
-      packed_(std::make_unique<Packed>(
-          spec, Packer(checkpoint, backend, quantization, *placements_), backend)) {}
+      packed_(
+          std::make_unique<Packed>(spec, Packer(checkpoint, backend, quantization, *placements_),
+                                   backend, target != nullptr ? target->packed_.get() : nullptr)) {}
 
 Decoder::~Decoder() = default;
 
@@ -119,23 +133,33 @@ void Decoder::forward() const {
   Backend& backend = model.backend;
 
   model.entry ? model.entry->forward(backend, x.residual) : backend.take_over(x.residual);
+  if (model.reads) model.reads->enter(backend, x.residual);
   if (x.angles) backend.rotary_angles(model.rotary, *x.angles);
 
-  for (const Layer& layer : model.layers) {
+  // After the last attention, no row matters to another, unless a draft head reads them all.
+  const bool ends_early = !(model.writes != nullptr && model.writes->follow_final_norm());
+  for (int index = 0; const Layer& layer : model.layers) {
     const auto attend = [&](const auto& block) {
-      backend.normalize(Rows::kTokens, layer.attention_norm, x.residual, block.input());
+      if (!model.reads || !model.reads->feed_attention()) {
+        backend.normalize(Rows::kTokens, layer.attention_norm, x.residual, block.input());
+      }
+      if (model.writes != nullptr) model.writes->tap(backend, index, x.residual);
       block.forward(backend, x);
     };
     std::visit(attend, layer.attention);
 
-    // After the last attention, no row matters to another.
-    const bool is_last = model.exit && &layer == &model.layers.back();
-    if (is_last) backend.gather(x.residual, model.exit->residual);
-    layer.feed_forward.forward(backend, is_last ? Rows::kOutputs : Rows::kTokens,
-                               is_last ? model.exit->residual : x.residual);
+    if (++index < std::ssize(model.layers) || !model.exit || !ends_early) {
+      layer.feed_forward.forward(backend, Rows::kTokens, x.residual);
+    }
   }
+  if (!model.exit) return backend.send_on(x.residual);
 
-  model.exit ? model.exit->forward(backend) : backend.send_on(x.residual);
+  const Exit& exit = *model.exit;
+  backend.gather(x.residual, exit.residual);
+  if (model.writes != nullptr) model.writes->take(backend, exit.norm, x.residual);
+  if (ends_early) model.layers.back().feed_forward.forward(backend, Rows::kOutputs, exit.residual);
+  if (model.reads) model.reads->leave(backend, exit.norm, exit.residual);
+  exit.forward(backend);
 }
 
 }  // namespace warploom

@@ -14,8 +14,9 @@ struct Placements;
 class Decoder {
  public:
   // Packs the weights and allocates the activations. Keeps only `backend`, which must outlive it.
+  // So must the `target` of a draft head, which from then on leaves it features in each step.
   Decoder(const ModelSpec& spec, const Checkpoint& checkpoint, Backend& backend,
-          Quantization quantization);
+          Quantization quantization, Decoder* target = nullptr);
   ~Decoder();
   Decoder(const Decoder&) = delete;
   Decoder& operator=(const Decoder&) = delete;

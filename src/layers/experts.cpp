@@ -3,7 +3,7 @@
 namespace warploom {
 
 ExpertsBlock::ExpertsBlock(const ExpertsSpec& spec, const Packer& packer, Activations& activations)
-    : router_(packer.router(spec.router)),
+    : router_(packer.plain(spec.router)),
       routing_(spec.routing),
       up_(packer.experts_up(spec.mlps)),
       down_(packer.experts_down(spec.mlps)),

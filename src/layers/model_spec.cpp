@@ -6,10 +6,15 @@ namespace {
 class TensorLists {
  public:
   explicit TensorLists(const ModelSpec& model) {
-    if (model.embeds) add(model.token_embedding, model.position_embedding);
+    const std::optional<DraftHeadSpec>& draft = model.draft_head;
+    if (model.embeds && !(draft && draft->borrows_embedding)) {
+      add(model.token_embedding, model.position_embedding);
+    }
     add(model.layers);
     if (model.samples) add(model.final_norm);
-    if (model.samples && (!model.tied || model.head_apart)) add(model.head);
+    const bool borrows_head = draft && draft->borrows_head;
+    if (model.samples && (!model.tied || model.head_apart) && !borrows_head) add(model.head);
+    if (draft) add(draft->token_norm, draft->feature_norm, draft->fusion, draft->join);
   }
 
   std::vector<TensorSpec> all;

@@ -108,6 +108,25 @@ struct ModelShape {
   bool operator==(const ModelShape&) const = default;
 };
 
+// What makes a model of one layer a draft head. Its row reads a token, and the features of the row
+// before: those of its target, or its own in the steps that follow.
+//   pair = [token_norm(embedding), feature_norm(features)]
+struct DraftHeadSpec {
+  NormSpec token_norm;
+  NormSpec feature_norm;
+  // The target's features are `fusion` of the residuals that enter these layers, side by side, and
+  // its own are its last residual. Without taps, both are what the final norm gives.
+  std::vector<int> taps;
+  std::optional<ProjectionSpec> fusion;
+  // From the pair to the residual. Without it, attention reads the pair in place of its norm's
+  // result, and the residual is the features.
+  std::optional<ProjectionSpec> join;
+  bool norms_residual = false;  // Then those after feature_norm.
+  // The target's serve in place of its own.
+  bool borrows_embedding = false;
+  bool borrows_head = false;
+};
+
 struct ModelSpec {
   ModelShape shape;
   TensorSpec token_embedding;
@@ -122,6 +141,7 @@ struct ModelSpec {
   // Of a pipeline's stages, only the first embeds and only the last samples.
   bool embeds = true;
   bool samples = true;
+  std::optional<DraftHeadSpec> draft_head;
 };
 
 // Every tensor that the decoder reads, once.

@@ -14,7 +14,7 @@ const Linear& Packer::embedding(const TensorSpec& tensor) const {
   return pack({Stack{ProjectionSpec{tensor}}}, {.keeps_codes = false});
 }
 
-const Linear& Packer::router(const ProjectionSpec& projection) const {
+const Linear& Packer::plain(const ProjectionSpec& projection) const {
   return pack({Stack{projection}}, {.keeps_codes = false});
 }
 

@@ -89,9 +89,12 @@ bool read_switch(const HfConfig& config, const char* key) {
   return config.get_bool(key, !config.is_null(key));
 }
 
-ModelSpec deepseek(const HfConfig& config, const Version& version) {
+ModelSpec deepseek(const HfConfig& config, const Version& version, int extra_layers = 0) {
   ModelSpec model = llama_frame(config, version.layout);
   ModelShape& shape = model.shape;
+  for (int i = 0; i < extra_layers; ++i) {
+    model.layers.push_back(layer_norms(shape.layers++, shape.hidden, model.final_norm.epsilon));
+  }
   const LatentShape latent = read_latent_shape(config);
   shape.latent = latent;
   shape.kv_heads = 1;
@@ -130,6 +133,34 @@ ModelSpec deepseek(const HfConfig& config, const Version& version) {
   return model;
 }
 
+Version third_version(const HfConfig& config) {
+  require_string(config, "scoring_func", "sigmoid");
+  require_string(config, "topk_method", "noaux_tc");
+  if (!read_switch(config, "rope_interleave")) {
+    config.refuse("rope_interleave", "only true is supported, so choose another model");
+  }
+  const ExpertsShape experts =
+      read_experts_shape(config, "n_routed_experts", "num_local_experts", 256, 8);
+  const Routing routing{
+      .scoring = Routing::Scoring::kSigmoid,
+      .renormalize = read_switch(config, "norm_topk_prob"),
+      .scale =
+          static_cast<float>(config.get_number("routed_scaling_factor", kRoutedScaleRange, 2.5)),
+      .groups = read_groups(config, experts, {.groups = 8, .kept_groups = 4, .by_two_best = true})};
+  return {.layout = {.vocabulary = 129'280,
+                     .max_positions = 4096,
+                     .layers = 61,
+                     .hidden = 7168,
+                     .mlp_width = 18'432,
+                     .query_heads = 128},
+          .dense_layers = 3,
+          .expert_width = 2048,
+          .shared_experts = 1,
+          .experts = experts,
+          .routing = routing,
+          .selection_bias = true};
+}
+
 }  // namespace
 
 ModelSpec deepseek_v2(const HfConfig& config) {
@@ -160,31 +191,7 @@ ModelSpec deepseek_v2(const HfConfig& config) {
 }
 
 ModelSpec deepseek_v3(const HfConfig& config) {
-  require_string(config, "scoring_func", "sigmoid");
-  require_string(config, "topk_method", "noaux_tc");
-  if (!read_switch(config, "rope_interleave")) {
-    config.refuse("rope_interleave", "only true is supported, so choose another model");
-  }
-  const ExpertsShape experts =
-      read_experts_shape(config, "n_routed_experts", "num_local_experts", 256, 8);
-  const Routing routing{
-      .scoring = Routing::Scoring::kSigmoid,
-      .renormalize = read_switch(config, "norm_topk_prob"),
-      .scale =
-          static_cast<float>(config.get_number("routed_scaling_factor", kRoutedScaleRange, 2.5)),
-      .groups = read_groups(config, experts, {.groups = 8, .kept_groups = 4, .by_two_best = true})};
-  ModelSpec model = deepseek(config, {.layout = {.vocabulary = 129'280,
-                                                 .max_positions = 4096,
-                                                 .layers = 61,
-                                                 .hidden = 7168,
-                                                 .mlp_width = 18'432,
-                                                 .query_heads = 128},
-                                      .dense_layers = 3,
-                                      .expert_width = 2048,
-                                      .shared_experts = 1,
-                                      .experts = experts,
-                                      .routing = routing,
-                                      .selection_bias = true});
+  ModelSpec model = deepseek(config, third_version(config));
 
   // Draft layers follow the others. A count of 0 may only mean that the one stored is not to run.
   const char* key = config.has("num_mtp_layers") ? "num_mtp_layers" : "num_nextn_predict_layers";
@@ -192,6 +199,23 @@ ModelSpec deepseek_v3(const HfConfig& config) {
   for (int i = 0; i < drafts; ++i) {
     model.naming.ignored_prefixes.push_back(layer_path(model.shape.layers + i).name() + ".");
   }
+  return model;
+}
+
+// The first of the draft layers serves at every depth.
+ModelSpec deepseek_mtp(const HfConfig& config) {
+  ModelSpec model = deepseek(config, third_version(config), 1);
+  ModelShape& shape = model.shape;
+  const WeightPath path = layer_path(shape.layers - 1);
+  const float epsilon = model.final_norm.epsilon;
+  model.layers.erase(model.layers.begin(), model.layers.end() - 1);
+  shape.layers = 1;
+  model.final_norm = (path / "shared_head" / "norm").rms_norm(shape.hidden, epsilon);
+  model.draft_head = {.token_norm = (path / "enorm").rms_norm(shape.hidden, epsilon),
+                      .feature_norm = (path / "hnorm").rms_norm(shape.hidden, epsilon),
+                      .join = (path / "eh_proj").projection(shape.hidden, 2 * shape.hidden, false),
+                      .borrows_embedding = true,
+                      .borrows_head = true};
   return model;
 }
 

@@ -8,6 +8,7 @@ namespace warploom {
 
 ModelSpec deepseek_v2(const HfConfig& config);
 ModelSpec deepseek_v3(const HfConfig& config);
+ModelSpec deepseek_mtp(const HfConfig& config);  // A deepseek_v3's own draft head.
 ModelSpec gpt2(const HfConfig& config);
 ModelSpec gpt_oss(const HfConfig& config);
 ModelSpec llama(const HfConfig& config);

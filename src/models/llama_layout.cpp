@@ -56,6 +56,12 @@ AttentionSpec attention(const WeightPath& path, const ModelShape& shape, const L
 
 WeightPath layer_path(int layer) { return WeightPath("model.layers") / layer; }
 
+LayerSpec layer_norms(int layer, int hidden, float epsilon) {
+  const WeightPath path = layer_path(layer);
+  return {.attention_norm = (path / "input_layernorm").rms_norm(hidden, epsilon),
+          .mlp_norm = (path / "post_attention_layernorm").rms_norm(hidden, epsilon)};
+}
+
 MlpSpec gated_mlp(const WeightPath& path, int hidden, const GatedMlp& mlp) {
   return {.gate = (path / mlp.gate).projection(mlp.width, hidden, mlp.bias),
           .up = (path / mlp.up).projection(mlp.width, hidden, mlp.bias),
@@ -77,13 +83,8 @@ ModelSpec llama_frame(const HfConfig& config, const LlamaLayout& layout) {
       .tied = config.get_bool("tie_word_embeddings", false),
       .naming = {.optional_prefix = "model.", .ignored_suffixes = {"rotary_emb.inv_freq"}},
   };
-  for (int i = 0; i < shape.layers; ++i) {
-    const WeightPath layer = layer_path(i);
-    model.layers.push_back({
-        .attention_norm = (layer / "input_layernorm").rms_norm(shape.hidden, epsilon),
-        .mlp_norm = (layer / "post_attention_layernorm").rms_norm(shape.hidden, epsilon),
-    });
-  }
+  for (int i = 0; i < shape.layers; ++i)
+    model.layers.push_back(layer_norms(i, shape.hidden, epsilon));
   return model;
 }
 

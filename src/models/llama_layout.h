@@ -33,6 +33,7 @@ ModelSpec llama_layout(const HfConfig& config, const LlamaLayout& layout);
 ModelSpec llama_frame(const HfConfig& config, const LlamaLayout& layout);
 
 WeightPath layer_path(int layer);
+LayerSpec layer_norms(int layer, int hidden, float epsilon);
 
 struct GatedMlp {
   int width = 0;

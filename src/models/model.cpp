@@ -11,6 +11,7 @@
 #include "checkpoint/hf_config.h"
 #include "checkpoint/model_file.h"
 #include "layers/shard.h"
+#include "models/eagle3.h"
 #include "models/families.h"
 #include "models/quantization_config.h"
 #include "models/random_weights.h"
@@ -117,6 +118,10 @@ void measure(const ModelSpec& spec, const Checkpoint& checkpoint, ModelInfo& inf
   const ModelShape& shape = spec.shape;
   info.cache = {shape.layers, shape.kv_heads, shape.head_dim, shape.latent};
   info.query_heads = shape.query_heads;
+  info.vocabulary = shape.vocabulary;
+  info.max_positions = shape.max_positions;
+  info.experts = shape.experts;
+  info.has_position_table = spec.position_embedding.has_value();
   info.parameters = info.layer_parameters = info.float8_parameters = info.mxfp4_parameters = 0;
   for (const TensorSpec& tensor : tensors_of(spec)) info.parameters += tensor.values();
   for (const TensorSpec& matrix : layer_matrices(spec)) {
@@ -151,9 +156,6 @@ Model::Model(const fs::path& folder, bool random_weights) {
   const DType usual_dtype = promised.mxfp4 ? DType::kBFloat16 : DType::kFloat32;
   ModelInfo info{
       .family = config.get_string("model_type"),
-      .vocabulary = spec.shape.vocabulary,
-      .max_positions = spec.shape.max_positions,
-      .experts = spec.shape.experts,
       .stored_dtype = stored_dtype ? *stored_dtype : read_dtype(config, usual_dtype),
   };
   measure(spec, checkpoint, info);
@@ -169,6 +171,8 @@ Model::Model(const fs::path& folder, bool random_weights) {
 }
 
 Model::Model(std::unique_ptr<Opened> opened) : opened_(std::move(opened)) {}
+
+Model::Model(Model&&) noexcept = default;
 
 Model::~Model() = default;
 
@@ -196,8 +200,45 @@ Model Model::shard(const Peers& peers) const {
   return Model(std::move(own));
 }
 
-std::unique_ptr<Decoder> Model::load(Backend& backend, Quantization quantization) const {
-  return std::make_unique<Decoder>(opened_->spec, *opened_->checkpoint, backend, quantization);
+Model Model::head_of(Opened head) {
+  measure(head.spec, *head.checkpoint, head.info);
+  return Model(std::make_unique<Opened>(std::move(head)));
+}
+
+Model Model::eagle3_head(const fs::path& folder, bool random_weights) const {
+  auto [spec, checkpoint, tokens] =
+      open_eagle3(open_config(folder), folder, random_weights, opened_->spec.shape);
+  return head_of({std::move(spec),
+                  std::make_shared<const Checkpoint>(std::move(checkpoint)),
+                  {.family = "eagle3", .target_tokens = std::move(tokens)},
+                  folder});
+}
+
+Model Model::mtp_head() const {
+  const fs::path& folder = opened_->folder;
+  if (info().family != "deepseek_v3") {
+    throw InputError("--speculate mtp needs a model of the type deepseek_v3, and this is a {}",
+                     info().family);
+  }
+  const HfConfig config = open_config(folder);
+  ModelSpec spec = deepseek_mtp(config);
+  const bool is_noise = !checkpoint().holds(opened_->spec.final_norm.weight);
+  Checkpoint own = is_noise ? random_weights_for(spec, read_quantization(config, folder))
+                            : Checkpoint(folder, spec.naming);
+  if (!is_noise && !own.holds(spec.final_norm.weight)) {
+    throw InputError("{} lacks {}, so it has no layer for --speculate mtp", folder.string(),
+                     spec.final_norm.weight.name);
+  }
+  return head_of({std::move(spec),
+                  std::make_shared<const Checkpoint>(std::move(own)),
+                  {.family = "mtp"},
+                  folder});
+}
+
+std::unique_ptr<Decoder> Model::load(Backend& backend, Quantization quantization,
+                                     Decoder* target) const {
+  return std::make_unique<Decoder>(opened_->spec, *opened_->checkpoint, backend, quantization,
+                                   target);
 }
 
 }  // namespace warploom

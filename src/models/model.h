@@ -26,6 +26,8 @@ struct ModelInfo {
   size_t mxfp4_parameters = 0;            // or in MXFP4.
   std::vector<TokenId> end_tokens;        // From config.json and generation_config.json.
   SamplingParams default_sampling;        // From generation_config.json.
+  bool has_position_table = false;        // So it cannot run past max_positions at all.
+  std::vector<TokenId> target_tokens;     // Of a draft head with a vocabulary of its own.
 };
 
 // A checkpoint folder, opened and checked against its family. No weight has been read yet.
@@ -35,6 +37,7 @@ class Model {
   // only config.json is needed.
   Model(const std::filesystem::path& folder, bool random_weights);
   ~Model();
+  Model(Model&&) noexcept;
   Model(const Model&) = delete;
   Model& operator=(const Model&) = delete;
 
@@ -48,12 +51,19 @@ class Model {
   void check(const Parallelism& parallelism) const;
   Model shard(const Peers& peers) const;
 
-  // The decoder does not need the Model afterwards.
-  std::unique_ptr<Decoder> load(Backend& backend, Quantization quantization) const;
+  // Draft heads for this model, which is no pipeline's stage. They are whole, even if it is a
+  // shard.
+  Model eagle3_head(const std::filesystem::path& folder, bool random_weights) const;
+  Model mtp_head() const;
+
+  // The decoder does not need the Model afterwards. `target` is as in Decoder.
+  std::unique_ptr<Decoder> load(Backend& backend, Quantization quantization,
+                                Decoder* target = nullptr) const;
 
  private:
   struct Opened;
   explicit Model(std::unique_ptr<Opened> opened);
+  static Model head_of(Opened head);
 
   std::unique_ptr<Opened> opened_;
 };

@@ -9,7 +9,6 @@ namespace {
 
 constexpr std::array kLengths{6, 3, 2};  // In the order of trust.
 constexpr int kMostProbes = 16;          // So that no prompt can make it slow.
-constexpr int kLongestRest = 31;
 
 bool ends_with(std::span<const TokenId> tokens, std::span<const TokenId> gram) {
   return std::ranges::equal(tokens.last(gram.size()), gram);
@@ -18,10 +17,6 @@ bool ends_with(std::span<const TokenId> tokens, std::span<const TokenId> gram) {
 }  // namespace
 
 std::vector<TokenId> NgramDrafter::draft(std::span<const TokenId> tokens, int count) {
-  if (rest_ > 0) {
-    --rest_;
-    return {};
-  }
   index(tokens);
   const int from = find(tokens);
   if (from == 0) return {};
@@ -30,13 +25,6 @@ std::vector<TokenId> NgramDrafter::draft(std::span<const TokenId> tokens, int co
   std::vector<TokenId> drafts(count);
   for (int i = 0; i < count; ++i) drafts[i] = since[i % since.size()];
   return drafts;
-}
-
-void NgramDrafter::note(int accepted) {
-  rest_ = accepted > 0 ? 0 : next_rest_;
-  // One right draft may be luck, so it only halves the next rest.
-  const int next = accepted == 0 ? 2 * next_rest_ + 1 : next_rest_ / 2;
-  next_rest_ = accepted > 1 ? 0 : std::min(next, kLongestRest);
 }
 
 // The n-grams that end with the last token stay out, as nothing follows them yet.

@@ -12,8 +12,6 @@ class NgramDrafter {
  public:
   // Up to `count` tokens, or none. `tokens` only grows from call to call.
   std::vector<TokenId> draft(std::span<const TokenId> tokens, int count);
-  // After a draft of which none was right, it sits out some calls, and longer each time.
-  void note(int accepted);
 
  private:
   void index(std::span<const TokenId> tokens);
@@ -23,8 +21,6 @@ class NgramDrafter {
   // A hash table for each length: where each n-gram last ended, or 0.
   std::vector<int> ends_;
   int indexed_ = 0;  // No n-gram that ends here or later is in it.
-  int rest_ = 0;
-  int next_rest_ = 0;
 };
 
 }  // namespace warploom

@@ -30,6 +30,7 @@ void clear(Step& step) {
   step.history.clear();
   step.adapters.clear();
   step.masks = 0;
+  step.drafts = false;
 }
 
 bool has_rows_left(const Sequence& sequence) {
@@ -114,13 +115,23 @@ Step* Scheduler::plan() {
   clear(step_);
   planned_.chunks.clear();
   planned_.masked.clear();
-  planned_.has_drafts = false;
+  planned_.has_drafts = planned_.is_followers = false;
+  planned_.runs.clear();
   prompt_pages_ = draft_masks_ = 0;
   started_.clear();
-  if (options_.stages == 1 && !in_flight_.empty() && in_flight_.back().has_drafts) return nullptr;
+  if (options_.stages == 1 && !in_flight_.empty()) {
+    const PlannedStep& last = in_flight_.back();
+    if (last.has_drafts || !last.runs.empty() || last.is_followers) return nullptr;
+  }
+  if (follower_.is_busy()) {
+    follower_.plan(step_);
+    in_flight_.push_back({.is_followers = true});
+    return &step_;
+  }
   if (plan_running() || running_.empty()) plan_waiting();
   release_duplicates();
   if (planned_.chunks.empty()) return nullptr;
+  if (options_.drafter != Drafter::kNgram) plan_following();
   last_step_decoded_alone_ = step_.tokens.size() == step_.sequences.size();
   in_flight_.push_back(std::exchange(planned_, {}));
   ++totals_.steps;
@@ -248,7 +259,7 @@ bool Scheduler::admit(Sequence& sequence) {
   for (const PageId page : matched_) pool_.retain(page);
   while (count(sequence.pages) < pages) sequence.pages.push_back(pool_.allocate());
   sequence.published_pages = count(matched_);
-  sequence.planned_rows = count(matched_) * kPageTokens;
+  sequence.planned_rows = sequence.followed_rows = count(matched_) * kPageTokens;
   if (!sequence.was_preempted) {
     sequence.cached_tokens = sequence.planned_rows;
     totals_.prompt_tokens += sequence.prompt_tokens;
@@ -390,6 +401,8 @@ std::span<RequestEvent> Scheduler::retire(std::span<const SampleResult> results)
   planned_ = std::move(in_flight_.front());
   in_flight_.pop_front();
   events_.clear();
+  if (planned_.is_followers) retire_following(results);
+  const std::span<const SampleResult> all_results = results;
   for (const Chunk& chunk : planned_.chunks) {
     const size_t outputs = chunk.scores + (chunk.samples ? 1 : 0);
     if (outputs + chunk.drafts > results.size()) {
@@ -409,6 +422,7 @@ std::span<RequestEvent> Scheduler::retire(std::span<const SampleResult> results)
     if (chunk.drafts > 0) retire_drafts(sequence, of_drafts);
     if (events_.back().event.finish) remove(found->second);
   }
+  if (!planned_.runs.empty()) start_following(all_results);
   release_duplicates();
   return events_;
 }

@@ -27,7 +27,9 @@
 //             or at once in a pipeline.
 // Drafts:     follow a decoding sequence's row while the step has few rows. Where the sequence goes
 //             on depends on how many were right, so no step is planned behind one with drafts,
-//             except in a pipeline, where the sequence waits anyway.
+//             except in a pipeline, where the sequence waits anyway. Nor is one planned behind a
+//             step that a Follower's come after: every step for a head, which needs its features,
+//             and for a draft model only those with a prompt or a sequence that wants guesses.
 // Loans:      a sequence that takes pages is admitted like any other, but then stands aside
 //             with its slot and pages until the loan ends, and starts ahead of all that wait. Lent
 //             pages cannot be preempted, so even the oldest sequence may have to wait for them.
@@ -43,6 +45,7 @@
 
 #include "backend/step.h"
 #include "cache/page_pool.h"
+#include "scheduler/follower.h"
 #include "scheduler/host_tier.h"
 #include "scheduler/page_forecast.h"
 #include "scheduler/request.h"
@@ -65,9 +68,10 @@ struct SchedulerOptions {
   int vocabulary = 0;  // Of the model. Only masks need it.
   Handover handover = Handover::kNone;
   int replica = 0;
-  int draft_tokens = 0;   // The most for one sequence in a step.
-  int draft_rows = 0;     // Drafts fill a step up to so many rows.
-  int adapter_slots = 0;  // The most adapters among the sequences that have started.
+  Drafter drafter = Drafter::kNgram;  // Any other needs one stage, and no host tier or handover.
+  int draft_tokens = 0;               // The most for one sequence in a step.
+  int draft_rows = 0;                 // Drafts fill a step up to so many rows.
+  int adapter_slots = 0;              // The most adapters among the sequences that have started.
 };
 
 struct RequestEvent {
@@ -113,7 +117,7 @@ class Scheduler {
   std::span<RequestEvent> retire(std::span<const SampleResult> results);
 
   int steps_in_flight() const { return static_cast<int>(in_flight_.size()); }
-  bool idle() const { return sequences_.empty() && in_flight_.empty(); }
+  bool idle() const { return sequences_.empty() && in_flight_.empty() && !follower_.is_busy(); }
   // After a null: whether there are requests, and none can run until a loan or a move ends.
   bool awaits_loans() const {
     return running_.empty() && !sequences_.empty() && (!lent_.empty() || is_moving());
@@ -141,6 +145,8 @@ class Scheduler {
     };
     std::vector<Masked> masked;  // By the index of the mask.
     bool has_drafts = false;
+    std::vector<Follower::Run> runs;  // One for each chunk, if it is followed.
+    bool is_followers = false;
   };
 
   bool plan_running();
@@ -160,6 +166,10 @@ class Scheduler {
   int drafts_for_each(int due) const;
   void plan_drafts(Sequence& sequence, int most);
   void retire_drafts(Sequence& sequence, std::span<const SampleResult> samples);
+  std::vector<TokenId> guess(Sequence& sequence, int count) const;
+  void plan_following();
+  void start_following(std::span<const SampleResult> results);
+  void retire_following(std::span<const SampleResult> results);
 
   // In handover.cpp.
   void lend(Sequence& sequence, int end, int64_t steps, bool is_last);
@@ -190,6 +200,7 @@ class Scheduler {
   std::deque<PlannedStep> in_flight_;
   int64_t planned_steps_ = 0;  // Also those without rows.
   Rota rota_;
+  Follower follower_{options_.drafter};
   bool last_step_decoded_alone_ = false;
   SchedulerStats totals_;
 

@@ -7,6 +7,7 @@
 
 #include "backend/step.h"
 #include "base/math.h"
+#include "scheduler/backoff.h"
 #include "scheduler/ngram_drafter.h"
 #include "scheduler/request.h"
 #include "scheduler/token_filter.h"
@@ -42,7 +43,12 @@ struct Sequence {
   int64_t priority;
   TokenFilter filter;
 
-  NgramDrafter drafter;
+  NgramDrafter ngrams;
+  Backoff backoff;
+  // What a model expects after the first `guessed_after` tokens.
+  std::vector<TokenId> guesses;
+  int guessed_after = 0;
+  int followed_rows = 0;        // That a draft model has computed.
   std::vector<TokenId> drafts;  // In flight.
   int checked_drafts = 0;       // How many of them have their right masks.
 

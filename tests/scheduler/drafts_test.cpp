@@ -17,18 +17,17 @@ TEST(NgramDrafter, FollowsTheLongestMatchAndThenTheLatest) {
   EXPECT_EQ(NgramDrafter().draft(Tokens{1}, 2), Tokens{});
 }
 
-TEST(NgramDrafter, SitsOutLongerWhileItIsWrong) {
-  const Tokens tokens{4, 5, 4, 5};
-  NgramDrafter drafter;
+TEST(Backoff, SitsOutLongerWhileDraftsAreWrong) {
+  Backoff backoff;
   int drafts = 0;
-  for (int call = 0; call < 1000; ++call) {
-    if (drafter.draft(tokens, 4).empty()) continue;
+  for (int turn = 0; turn < 1000; ++turn) {
+    if (backoff.rests()) continue;
     ++drafts;
-    drafter.note(0);
+    backoff.note(0);
   }
   EXPECT_LT(drafts, 40);
-  drafter.note(1);
-  EXPECT_FALSE(drafter.draft(tokens, 4).empty());
+  backoff.note(1);
+  EXPECT_FALSE(backoff.rests());
 }
 
 // The rows of the step after the prompts, for so many sequences that only repeat one token.

@@ -39,7 +39,11 @@ def run(python_files: Sequence[str], *, sanitize: bool, kernels: bool) -> Tally:
         if sanitize:
             folder = build.sanitized("warploom", *([] if python_files else ["tests/all"]))
         else:
-            targets = ["warploom", "warploom_shared", "backend_test"] if python_files else ["all"]
+            targets = (
+                ["warploom", "warploom_shared", "backend_test", "draft_probe"]
+                if python_files
+                else ["all"]
+            )
             folder = build.release(*targets, kernels=kernels)
         prepared.result()
     if python_files:

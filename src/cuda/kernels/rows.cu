@@ -71,15 +71,15 @@ extern "C" __global__ void rotary_angles(const RotaryAnglesParams p) {
   angles[blockDim.x] = sin * p.scale;
 }
 
-extern "C" __global__ void gather(const GatherParams p) {
+extern "C" __global__ void copy_rows(const CopyRowsParams p) {
   let_next_kernel_start();
-  const bool in_use = blockIdx.x < p.step->output_count;
-  const int64_t row = in_use ? p.step->outputs[blockIdx.x].row : 0;
+  const bool in_use = blockIdx.x < *p.rows;
+  const int64_t row =
+      in_use && p.gathers != nullptr ? p.gathers->outputs[blockIdx.x].row : blockIdx.x;
   if (in_use || blockIdx.x == 0) wait_for_previous_kernel();
-  const int words = p.stride / 8;
-  for (int i = threadIdx.x; in_use && i < words; i += blockDim.x) {
-    static_cast<uint4*>(p.outputs)[int64_t{blockIdx.x} * words + i] =
-        static_cast<const uint4*>(p.tokens)[row * words + i];
+  for (int i = threadIdx.x; in_use && 8 * i < p.cols; i += blockDim.x) {
+    static_cast<uint4*>(p.out)[int64_t{blockIdx.x} * (p.out_stride / 8) + i] =
+        static_cast<const uint4*>(p.in)[row * (p.in_stride / 8) + i];
   }
 }
 

@@ -37,11 +37,14 @@ struct RotaryAnglesParams {  // A thread for each frequency.
   float scale;
 };
 
-struct GatherParams {  // Of 16-bit values.
-  const DeviceStep* step;
-  const void* tokens;
-  void* outputs;
-  int32_t stride;  // Of both.
+struct CopyRowsParams {       // Of 16-bit values.
+  const DeviceStep* gathers;  // If not null, row i comes from that of this step's output i.
+  const int32_t* rows;
+  const void* in;
+  void* out;
+  int32_t in_stride;
+  int32_t out_stride;
+  int32_t cols;
 };
 
 struct NormParams {

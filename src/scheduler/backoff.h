@@ -1,0 +1,31 @@
+#pragma once
+
+#include <algorithm>
+
+namespace warploom {
+
+// After a draft of which none was right, a sequence sits out some turns, and longer each time.
+class Backoff {
+ public:
+  // Each call is a turn.
+  bool rests() {
+    if (rest_ == 0) return false;
+    --rest_;
+    return true;
+  }
+
+  void note(int accepted) {
+    rest_ = accepted > 0 ? 0 : next_rest_;
+    // One right draft may be luck, so it only halves the next rest.
+    const int next = accepted == 0 ? 2 * next_rest_ + 1 : next_rest_ / 2;
+    next_rest_ = accepted > 1 ? 0 : std::min(next, kLongestRest);
+  }
+
+ private:
+  static constexpr int kLongestRest = 31;
+
+  int rest_ = 0;
+  int next_rest_ = 0;
+};
+
+}  // namespace warploom
