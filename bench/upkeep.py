@@ -23,6 +23,13 @@ from safetensors.torch import save_file
 from warploom import LLM, SamplingParams
 
 ADAPTERS, RANK, BATCH = 32, 16, 64
+# How each differs from the model. The draft model has Llama-3.2-1B's sizes.
+DRAFTERS: dict[str, dict[str, Any]] = {
+    "none": {},
+    "ngram": {},
+    "eagle3": {"num_hidden_layers": 1, "draft_vocab_size": 32000},
+    "draft": {"num_hidden_layers": 16, "hidden_size": 2048, "intermediate_size": 8192, "head_dim": 64},
+}
 
 
 def prompt(tokens: int, seed: int = 0) -> list[int]:
@@ -151,26 +158,31 @@ def adapters(model: Path, _rounds: int) -> None:
 
 
 def drafts(model: Path, _rounds: int) -> None:
-    cases = {
-        "always right": {"logit_bias": {5: 100}, "temperature": 0},
+    cases: dict[str, dict[str, Any]] = {
+        "one token over and over": {"logit_bias": {5: 100}, "temperature": 0},
         # Any of a few tokens, at random: there is always a draft, and it is rarely right.
         "useless": {"logit_bias": dict.fromkeys(range(16), 100), "temperature": 4},
     }
-    results: dict[str, list[Any]] = {name: [] for name in cases}
-    for options in {}, {"speculate": "ngram", "num_speculative_tokens": 4}:
-        with LLM(model, device="cuda", random_weights=True, **options) as llm:
-            ids = prompt(1024) + [5] * 16
+    ids = prompt(1024) + [5] * 16
+    plain: dict[str, tuple[float, int, Any]] = {}
+    for kind, sizes in DRAFTERS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            config = json.loads((model / "config.json").read_text())
+            Path(folder, "config.json").write_text(json.dumps(config | sizes))
+            options = {"speculate": kind, "speculative_model": folder if sizes else None}
+            llm = LLM(model, device="cuda", random_weights=True, **options)
+        with llm:
             reply(llm, ids)
             for name, fields in cases.items():
                 before = llm.stats().steps
                 seconds, got = timed(reply, llm, ids, max_tokens=512, **fields)
-                results[name].append((seconds, llm.stats().steps - before, got.outputs))
-    for name, ((old, old_steps, expected), (new, new_steps, got)) in results.items():
-        same(got, expected)
-        print(
-            f"drafts, {name}: {old:.3f} s in {old_steps} steps without, {new:.3f} s in {new_steps} "
-            f"with; a step costs {new / new_steps / (old / old_steps):.3f} plain ones"
-        )
+                steps = llm.stats().steps - before
+                old, old_steps, expected = plain.setdefault(name, (seconds, steps, got.outputs))
+                same(got.outputs, expected)
+                print(
+                    f"drafts by {kind}, {name}: {seconds:.3f} s, {seconds / old:.3f} of plain; "
+                    f"each of {steps} steps costs {seconds / steps / (old / old_steps):.3f} plain ones"
+                )
 
 
 def host_cache(model: Path, _rounds: int) -> None:

@@ -14,6 +14,8 @@ class Backoff {
     return true;
   }
 
+  bool will_rest() const { return rest_ > 0; }
+
   void note(int accepted) {
     rest_ = accepted > 0 ? 0 : next_rest_;
     // One right draft may be luck, so it only halves the next rest.

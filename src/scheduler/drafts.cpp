@@ -142,7 +142,7 @@ void Scheduler::start_following(std::span<const SampleResult> results) {
     if (follower_.is_head()) fill_in_samples(run, samples);
 
     const auto found = sequences_.find(run.id);
-    if (found == sequences_.end()) run.wanted = 0;
+    if (found == sequences_.end() || found->second->backoff.will_rest()) run.wanted = 0;
     if (run.wanted == 0) continue;
     Sequence& sequence = *found->second;
     const int known = sequence.known_tokens();
