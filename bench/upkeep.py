@@ -2,7 +2,7 @@
 
     python bench/upkeep.py bench/models/llama-3.1-8b [PART...] [--rounds N]
 
-Weights are random. Times are medians, and a part stops if a reply's bits change.
+Weights are random. Times are medians, and it stops if a reply's bits change.
 """
 
 import argparse
@@ -28,7 +28,12 @@ DRAFTERS: dict[str, dict[str, Any]] = {
     "none": {},
     "ngram": {},
     "eagle3": {"num_hidden_layers": 1, "draft_vocab_size": 32000},
-    "draft": {"num_hidden_layers": 16, "hidden_size": 2048, "intermediate_size": 8192, "head_dim": 64},
+    "draft": {
+        "num_hidden_layers": 16,
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "head_dim": 64,
+    },
 }
 
 
@@ -161,7 +166,7 @@ def drafts(model: Path, _rounds: int) -> None:
     cases: dict[str, dict[str, Any]] = {
         "one token over and over": {"logit_bias": {5: 100}, "temperature": 0},
         # Any of a few tokens, at random: there is always a draft, and it is rarely right.
-        "useless": {"logit_bias": dict.fromkeys(range(16), 100), "temperature": 4},
+        "useless": {"allowed_token_ids": list(range(16)), "temperature": 100},
     }
     ids = prompt(1024) + [5] * 16
     plain: dict[str, tuple[float, int, Any]] = {}
@@ -201,7 +206,7 @@ def host_cache(model: Path, _rounds: int) -> None:
     )
 
 
-PARTS = {part.__name__: part for part in (sleep, update, adapters, drafts, host_cache)}
+PARTS = {part.__name__: part for part in (update, adapters, drafts, host_cache, sleep)}
 
 
 def main() -> None:

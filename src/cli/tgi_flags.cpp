@@ -14,6 +14,7 @@ namespace {
 enum class Use {
   kSame,     // We have it under this name, so only its variable is new.
   kAlias,    // Of the flag `detail`.
+  kList,     // Likewise, with commas between its values.
   kCache,    // It sets HF_HUB_CACHE.
   kIgnored,  // It tunes something that we lack or choose ourselves, and changes no answer.
   kRefused,  // Unless its value is `detail`.
@@ -39,6 +40,7 @@ constexpr auto kFlags = std::to_array<TgiFlag>({
     {"--graceful-termination-timeout", Use::kAlias, "--shutdown-timeout"},
     {"--num-shard", Use::kAlias, "--tensor-parallel-size"},
     {"--quantize", Use::kAlias, "--quantization"},
+    {"--lora-adapters", Use::kList, "--lora-modules"},
     {"--port", Use::kSame},
     {"--dtype", Use::kSame},
     {"--kv-cache-dtype", Use::kSame},
@@ -71,7 +73,6 @@ constexpr auto kFlags = std::to_array<TgiFlag>({
     {"--revision", Use::kRefused, "main"},
     {"--rope-scaling", Use::kRefused},
     {"--rope-factor", Use::kRefused},
-    {"--lora-adapters", Use::kRefused},
     {"--tokenizer-config-path", Use::kRefused},
     {"--otlp-endpoint", Use::kRefused},
     {"--watermark-gamma", Use::kRefused},
@@ -104,7 +105,7 @@ void apply(CLI::App& serve, const TgiFlag& flag, const std::string& source,
     if (value == flag.detail) return;
     throw InputError("Warploom cannot honour {} '{}'; leave it out", source, value);
   }
-  const char* name = flag.use == Use::kAlias ? flag.detail : flag.name;
+  const char* name = flag.use == Use::kSame ? flag.name : flag.detail;
   CLI::Option& ours = *serve.get_option(name);
   const bool by_flag = source == flag.name;
   if (ours.count() > 0) {
@@ -112,6 +113,7 @@ void apply(CLI::App& serve, const TgiFlag& flag, const std::string& source,
     return;
   }
   try {
+    if (flag.use == Use::kList) ours.delimiter(',');
     ours.add_result(values)->run_callback();
   } catch (const CLI::ParseError& error) {
     throw InputError("{}: {}", source, error.what());

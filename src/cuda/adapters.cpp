@@ -12,8 +12,16 @@
 namespace warploom::cuda {
 namespace {
 
-// Few rows leave room for the product's blocks, which start only once all of these have.
-int clusters_for(int max_rows) { return std::min(max_rows, max_rows <= 256 ? 32 : 80); }
+int knob(const char* name, int usual) {
+  const char* value = std::getenv(name);
+  return value ? std::atoi(value) : usual;
+}
+
+// Up to so many rows, a few blocks run beside the product's. With more, they fill the GPU first.
+constexpr int kMostRowsBeside = 256;
+constexpr int kMostBytesBeside = 48 << 10;
+constexpr int kFillingClusters = 80;
+constexpr int kDriverSharedBytes = 1 << 10;  // Of each block.
 
 // `adapters` has one for each row.
 void group_rows(std::span<const uint8_t* const> adapters, std::vector<AdapterGroup>& groups) {
@@ -122,24 +130,27 @@ const AdapterPlan& Adapters::prepare(Stream& stream, const Step& step) {
   return plan_;
 }
 
-const uint16_t* Adapters::launch(Stream& stream, const PackedLinear& weight, const Matrix& in,
-                                 const AdapterGroups* rows, int max_rows) const {
+Changes Adapters::launch(Stream& stream, const PackedLinear& weight, const Matrix& in,
+                         const AdapterGroups* rows, int max_rows) const {
   const int tiles = kMaxAdaptedParts * ceil_div(options_.adapters.rank, kRankTile);
-  const char* ahead = std::getenv("WL_AHEAD");
-  stream.launch(fmt::format("low_rank_{}", name_of(options_.dtype)),
-                {clusters_for(max_rows) * kLowRankBlocks, 32 * kLowRankWarps,
-                 tiles * kFragmentBytes, kLowRankBlocks},
-                LowRankParams{.rows = rows,
-                              .x = in.data,
-                              .codes = codes_of(in),
-                              .changes = changes_,
-                              .x_stride = in.stride,
-                              .inputs = weight.inputs,
-                              .steps = low_rank_steps(weight),
-                              .units = change_units(weight.weight_rows),
-                              .layer = weight.adapted_layer,
-                              .ahead = ahead ? std::atoi(ahead) : 12});
-  return changes_;
+  const bool beside = max_rows <= kMostRowsBeside;
+  const int clusters = beside ? std::min(max_rows, knob("WL_CLUSTERS", 32)) : kFillingClusters;
+  stream.launch(
+      fmt::format("low_rank_{}", name_of(options_.dtype)),
+      {clusters * kLowRankBlocks, 32 * kLowRankWarps, tiles * kFragmentBytes, kLowRankBlocks},
+      LowRankParams{.rows = rows,
+                    .x = in.data,
+                    .codes = codes_of(in),
+                    .changes = changes_,
+                    .x_stride = in.stride,
+                    .inputs = weight.inputs,
+                    .steps = low_rank_steps(weight),
+                    .units = change_units(weight.weight_rows),
+                    .layer = weight.adapted_layer,
+                    .ahead = knob("WL_AHEAD", 12)});
+  const int bytes =
+      knob("WL_BLOCKS", 2) * (kDriverSharedBytes + kLowRankSharedBytes + tiles * kFragmentBytes);
+  return {changes_, beside && bytes <= kMostBytesBeside ? bytes : 0};
 }
 
 }  // namespace warploom::cuda

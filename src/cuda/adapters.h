@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "cuda/gemm.h"
 #include "cuda/kernels/low_rank.h"
 #include "cuda/packed_linear.h"
 #include "cuda/region.h"
@@ -35,8 +36,8 @@ class Adapters {
   // Copies in the adapters that the step lacks, behind the steps that still read their slots.
   const AdapterPlan& prepare(Stream& stream, const Step& step);
   // Gives what the product, which must be the next launch, has to add.
-  const uint16_t* launch(Stream& stream, const PackedLinear& weight, const Matrix& in,
-                         const AdapterGroups* rows, int max_rows) const;
+  Changes launch(Stream& stream, const PackedLinear& weight, const Matrix& in,
+                 const AdapterGroups* rows, int max_rows) const;
 
  private:
   struct Image {

@@ -325,7 +325,7 @@ class CudaBackend final : public Backend {
       const bool experts_add = experts_ && experts_->awaits_combine() && !collectives_->experts();
       if (!transfer && !experts_add) transfer = collectives_->scatter();
     }
-    const uint16_t* changes = nullptr;
+    Changes changes;
     if (adapts_ && product.adapted_layer >= 0) {
       const DeviceStep* step = steps_.device_step();
       changes = adapters_.launch(

@@ -111,7 +111,7 @@ GemmParams params_of(const Product& product, const GemmPlan& plan) {
                               .mx = reinterpret_cast<const MxTile*>(weight.weight),
                               .spans_are_settled = spans.are_settled,
                               .clamps = weight.activation == Activation::kClampedSwiglu},
-                    .changes = changes};
+                    .changes = changes.values};
   describe_tensors(product, plan, params);
   if (transfer != nullptr) {
     params.transfer = *transfer;
@@ -150,7 +150,8 @@ GemmShape Product::shape() const {
           stack_of(weight),
           has_experts ? spans.expected : 1,
           has_experts ? std::max(1, spans.expected / weight.experts) : 1,
-          transfer != nullptr};
+          transfer != nullptr,
+          changes.shared_bytes};
 }
 
 void launch_gemm(Stream& stream, const Product& product) {

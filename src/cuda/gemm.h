@@ -16,6 +16,12 @@ struct Spans {
   bool are_settled = false;  // As in GemmStack.
 };
 
+// What adapters add, while the kernel ahead still computes it.
+struct Changes {
+  const uint16_t* values = nullptr;  // As in GemmParams.
+  int shared_bytes = 0;              // That its blocks take of a multiprocessor.
+};
+
 struct Product {
   const PackedLinear& weight;
   const Matrix& in;
@@ -24,7 +30,7 @@ struct Product {
   int max_rows;
   Spans spans{};
   const Transfer* transfer = nullptr;  // Of `in` or of `out`, while it runs.
-  const uint16_t* changes = nullptr;   // As in GemmParams.
+  Changes changes{};
 
   GemmShape shape() const;
 };

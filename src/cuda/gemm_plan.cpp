@@ -69,7 +69,8 @@ GemmPlan plan_with(const GemmShape& shape, GemmTile tile, int x_sharers, int wei
   GemmPlan plan{tile, x_rows, x_sharers, weight_sharers, 0};
   const bool shallow = has_few_rows(shape) && shape.inputs > shape.weight_rows;
   plan.stages = std::min(
-      ((shallow ? kShallowBytes : kSharedBytes) - plan.shared_bytes()) / tile.stage_bytes(x_rows),
+      ((shallow ? kShallowBytes : kSharedBytes - shape.spare_shared_bytes) - plan.shared_bytes()) /
+          tile.stage_bytes(x_rows),
       kGemmMaxStages);
   return plan;
 }

@@ -20,6 +20,7 @@ struct GemmShape {
   int spans;
   int expert_spans;
   bool linked = false;
+  int spare_shared_bytes = 0;  // Of each multiprocessor, for a kernel that runs beside it.
 };
 
 // The fields are those of GemmParams.

@@ -54,9 +54,11 @@ std::byte* Region::allocate(size_t bytes) {
   check(driver().cuMemAddressReserve(&address, bytes, 0, 0, 0));
   auto* memory = reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
   blocks_[memory] = {bytes};
-  if (!map(memory, blocks_[memory])) {
+  try {
+    if (!map(memory, blocks_[memory])) refuse_allocation(bytes);
+  } catch (const Error&) {
     free(memory);
-    refuse_allocation(bytes);
+    throw;
   }
   return memory;
 }

@@ -123,6 +123,11 @@ void Rank::submit(const Step& step) {
   Drafting& own = drafting_.value();
   own.step = step;
   for (TokenId& token : own.step.tokens) token = std::min(token, own.readable_tokens - 1);
+  const auto is_known = [&](const LogitBias& bias) { return bias.token < own.readable_tokens; };
+  for (StepOutput& output : own.step.outputs) {
+    const auto biases = std::span(own.step.biases).subspan(output.first_bias, output.biases);
+    output.biases -= static_cast<int32_t>(std::ranges::partition(biases, is_known).size());
+  }
   own.is_running = true;
   own.backend->submit(own.step);
 }

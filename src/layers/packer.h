@@ -21,7 +21,7 @@ class Packer {
 
   // These are never quantized.
   const Linear& embedding(const TensorSpec& tensor) const;
-  const Linear& plain(const ProjectionSpec& projection) const;  // Never quantized, nor adapted.
+  const Linear& plain(const ProjectionSpec& projection) const;
   const Expansion& expansion(const TensorSpec& tensor) const;
   const float* floats(const std::optional<TensorSpec>& tensor) const;  // Null for none.
   Norm norm(const std::optional<NormSpec>& spec) const;

@@ -114,6 +114,7 @@ void Scheduler::plan_following() {
                                                  .sampling = sequence.sampling});
     if (chunk.samples && most > 0 && takes_drafts(sequence) && !sequence.backoff.rests()) {
       run.wanted = most;
+      run.biases = sequence.logit_bias;
     }
     const auto known = sequence.tokens.begin();
     if (follower_.is_head()) {

@@ -30,14 +30,18 @@ void Follower::plan(Step& step) const {
     step.pages.insert(step.pages.end(), run.pages.begin(),
                       run.pages.begin() + pages_for(run.first_position + rows));
     if (run.wanted == 0) continue;
-    SamplingParams sampling = run.sampling;
-    if (drafter_ == Drafter::kNarrowHead) sampling = {.temperature = 0};
-    sampling.top_logprobs = kNoLogprobs;
-    step.outputs.push_back({.row = first_row + run.last_row,
-                            .slot = run.slot,
-                            .position = run.first_position + run.last_row + (is_head() ? 1 : 0),
-                            .given = kSampleToken,
-                            .params = sampling});
+    StepOutput& output = step.outputs.emplace_back(
+        StepOutput{.row = first_row + run.last_row,
+                   .slot = run.slot,
+                   .position = run.first_position + run.last_row + (is_head() ? 1 : 0),
+                   .given = kSampleToken,
+                   .first_bias = static_cast<int32_t>(step.biases.size()),
+                   .params = {.temperature = 0}});
+    if (drafter_ == Drafter::kNarrowHead) continue;
+    output.params = run.sampling;
+    output.params.top_logprobs = kNoLogprobs;
+    output.biases = static_cast<int32_t>(run.biases.size());
+    step.biases.insert(step.biases.end(), run.biases.begin(), run.biases.end());
   }
 }
 

@@ -34,6 +34,7 @@ class Follower {
     int wanted = 0;    // Guesses.
     int last_row = 0;  // Among `tokens`: the one that gives the next guess.
     SamplingParams sampling;
+    std::vector<LogitBias> biases;
     std::vector<TokenId> guesses;
   };
 

@@ -193,6 +193,24 @@ def test_a_gpu_must_be_asked_to_keep_room(warploom, files, gpu):
         assert "--enable-lora" in refused["error"]["message"]
 
 
+def test_tgis_flag_and_parameter(warploom, tiny_chat, tmp_path):
+    base = write_tiny(tmp_path / "base", "llama", vocab_size=49152)
+    shutil.copy(tiny_chat / "tokenizer.json", base)
+    for seed, name in enumerate("ab"):
+        write_adapter(base, tmp_path / name, seed)
+    listed = ",".join(f"{name}={tmp_path / name}" for name in "ab")
+    with Server(warploom, base, *FLAGS, "--lora-adapters", listed) as server:
+        texts = set()
+        for name in ("a", "b", None):
+            body = {"inputs": "Hello", "parameters": {"adapter_id": name, "max_new_tokens": 8}}
+            texts.add(text := server.post("/generate", body).json()["generated_text"])
+            same = server.complete(
+                model=name or "base", prompt="Hello", max_tokens=8, temperature=0
+            )
+            assert text == same["choices"][0]["text"]
+        assert len(texts) == 3
+
+
 def test_an_adapter_cannot_hide_the_model(warploom, files):
     flags = [*FLAGS, "--lora-modules", f"base={files / 'a'}"]
     with pytest.raises(StartError, match="another name"), Server(warploom, files / "base", *flags):

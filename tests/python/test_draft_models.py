@@ -112,11 +112,30 @@ def test_a_model_is_always_right_about_itself_even_after_sleep(warploom, cases, 
     with Server(warploom, base, *TIGHT, *flags, "--enable-admin", "--enable-sleep-mode") as server:
         for temperature in (0, 1):
             for _ in range(2):  # The second finds its prefix.
-                served(server, PROMPTS[:1], max_tokens=100, temperature=temperature)
+                served(
+                    server,
+                    PROMPTS[:1],
+                    max_tokens=100,
+                    temperature=temperature,
+                    logit_bias={"5": 3},
+                )
             admin(server, "/sleep?level=2")
             admin(server, "/wake_up")
             admin(server, "/collective_rpc", method="reload_weights")
         assert server.metric(ACCEPTED) == server.metric(DRAFTED) > 280
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("vocabulary", [900, 1100])
+def test_a_vocabulary_may_be_padded_otherwise(warploom, cases, tmp_path, vocabulary):
+    base, drafter = cases("draft").base, write_tiny(tmp_path, "llama", vocab_size=vocabulary)
+    changes = {"temperature": 100, "max_tokens": 90, "logit_bias": {"1002": 100, "3": 100}}
+    with Server(warploom, base, *TIGHT) as server:
+        expected = served(server, **changes)
+    flags = ["--speculate", "draft", "--speculative-model", drafter]
+    with Server(warploom, base, *TIGHT, *flags) as server:
+        assert served(server, **changes) == expected
+        assert server.metric(ACCEPTED) > 0
 
 
 def test_useless_drafts_grow_rare(warploom, cases):

@@ -7,14 +7,14 @@ namespace warploom::cuda {
 namespace {
 
 constexpr int kThreads = 32 * kLowRankWarps;
-constexpr int kPassTiles = 3;  // Between two barriers of the cluster.
-constexpr int kBatch = 4;      // Fragments of `up` that a warp loads before it needs the first.
+constexpr int kBatch = 4;  // Fragments of `up` that a warp loads before it needs the first.
 
 // A tile's [kGroupRows, kRankTile] values, as the four pairs that each lane holds of them.
 struct Shared {
-  float2 of_warps[kPassTiles][kLowRankWarps][kThreads];
-  float2 of_block[kPassTiles][kThreads];
+  float2 of_warps[kLowRankWarps][kThreads];
+  float2 of_block[2][kThreads];  // In turn, as other blocks may still read the last tile's.
 };
+static_assert(sizeof(Shared) == kLowRankSharedBytes);
 
 // One warp's part in one group.
 template <typename T>
@@ -36,23 +36,17 @@ class GroupChange {
 
   // reduced: [down_tiles, kThreads], in shared memory.
   __device__ void shrink(Shared& shared, uint32_t* reduced) const {
-    for (int first = 0; first < change_.down_tiles; first += kPassTiles) {
-      const int tiles = min(kPassTiles, change_.down_tiles - first);
-      for (int i = 0; i < tiles; ++i) sum_slice(first + i, shared.of_warps[i][warp_index()]);
+    for (int tile = 0; tile < change_.down_tiles; ++tile) {
+      sum_slice(tile, shared.of_warps[warp_index()]);
       __syncthreads();
-      for (int i = 0; i < tiles; ++i) {
-        shared.of_block[i][threadIdx.x] =
-            sum_of<kLowRankWarps>([&](int warp) { return shared.of_warps[i][warp][threadIdx.x]; });
-      }
+      float2& own = shared.of_block[tile % 2][threadIdx.x];
+      own = sum_of<kLowRankWarps>([&](int warp) { return shared.of_warps[warp][threadIdx.x]; });
       sync_cluster();
-      for (int i = 0; i < tiles; ++i) {
-        const uint32_t own = shared_address(&shared.of_block[i][threadIdx.x]);
-        const float2 sum =
-            sum_of<kLowRankBlocks>([&](int block) { return load_from_block(own, block); });
-        reduced[(first + i) * kThreads + threadIdx.x] = pack<T>(sum.x, sum.y);
-      }
-      sync_cluster();
+      const float2 sum = sum_of<kLowRankBlocks>(
+          [&](int block) { return load_from_block(shared_address(&own), block); });
+      reduced[tile * kThreads + threadIdx.x] = pack<T>(sum.x, sum.y);
     }
+    if (change_.down_tiles > 0) sync_cluster();
   }
 
   __device__ void expand(const uint32_t* reduced) const {

@@ -26,7 +26,8 @@ inline constexpr int kMaxAdaptedParts = 3;
 inline constexpr int kLowRankBlocks = 8;  // Of a cluster.
 inline constexpr int kLowRankWarps = 4;   // Of a block.
 inline constexpr int kLowRankSlices = kLowRankBlocks * kLowRankWarps;
-inline constexpr int kLowRankStep = 32;  // Inputs.
+inline constexpr int kLowRankSharedBytes = 6 << 10;  // And kFragmentBytes for each of `down_tiles`.
+inline constexpr int kLowRankStep = 32;              // Inputs.
 // Among so many columns of `changes`, pair p of half h is the (2p + h)th, so that a thread of the
 // product reads its four values at once.
 inline constexpr int kChangeCols = 16;

@@ -16,7 +16,6 @@ void refuse_unsupported(const Field& parameters) {
   };
   if (const Field typical_p = parameters["typical_p"]; typical_p.number(1) != 1) refuse(typical_p);
   if (const Field watermark = parameters["watermark"]; watermark.boolean(false)) refuse(watermark);
-  if (const Field id = parameters["adapter_id"]; id && !id.string().empty()) refuse(id);
 }
 
 // The checkpoint's defaults do not apply. Any setting that shapes the distribution turns sampling
@@ -121,6 +120,10 @@ Call read_call(const Field& body, Endpoint endpoint, const TextEngine& model) {
   refuse_unsupported(parameters);
 
   Request& request = call.request;
+  if (const Field id = parameters["adapter_id"]; id && !id.string().empty()) {
+    request.adapter = id.string();
+    if (!model.engine().has_adapter(request.adapter)) id.refuse("the name of a loaded adapter");
+  }
   request.sampling = read_sampling(parameters, model.new_request().sampling.seed);
   read_reporting(parameters, call);
   for (const TokenSpan& span : read_inputs(body, model)) request.prompt.push_back(span.token);
