@@ -54,7 +54,7 @@ def test_a_crash_or_a_hang_is_a_failure(script):
     ],
 )
 def test_gpu_cases_pass_only_by_running_on_a_gpu(tmp_path, monkeypatch, gpu, case, expected):
-    for name in ("warploom", "backend_test", "engine_test"):
+    for name in ("warploom", "draft_probe", "backend_test", "engine_test"):
         (tmp_path / name).write_text(f"#!/bin/sh\necho '{case}' > \"${{GTEST_OUTPUT#xml:}}a.xml\"")
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))  # No compiler, and no compute-sanitizer.
@@ -66,7 +66,8 @@ def test_gpu_cases_pass_only_by_running_on_a_gpu(tmp_path, monkeypatch, gpu, cas
 def test_a_host_is_checked_with_a_gpu_for_each_rank_and_timed(tmp_path, monkeypatch):
     report = 'echo "<testcase/>" > "${GTEST_OUTPUT#xml:}a.xml"; test $WARPLOOM_TEST_GPUS = 4'
     bench = f'echo "$@" >> {tmp_path}/calls; case "$*" in *prefill*) exit 1; esac'
-    for name, script in ("warploom", bench), ("backend_test", report), ("engine_test", "exit 1"):
+    scripts = {"warploom": bench, "draft_probe": "", "backend_test": report, "engine_test": "false"}
+    for name, script in scripts.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}")
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("WARPLOOM_TEST_GPUS", "1")
