@@ -15,6 +15,7 @@ class Backoff {
   }
 
   bool will_rest() const { return rest_ > 0; }
+  bool has_given_up() const { return will_rest() && next_rest_ == kLongestRest; }
 
   void note(int accepted) {
     rest_ = accepted > 0 ? 0 : next_rest_;

@@ -100,7 +100,7 @@ void Scheduler::retire_drafts(Sequence& sequence, std::span<const SampleResult> 
 // Notes what the follower needs of the step just planned, as its sequences may end meanwhile.
 void Scheduler::plan_following() {
   const int most = drafts_for_each(static_cast<int>(running_.size()));
-  bool is_wanted = follower_.is_head();
+  bool is_wanted = false;
   for (size_t i = 0; const Chunk& chunk : planned_.chunks) {
     const StepSequence& placed = step_.sequences[i++];
     Sequence& sequence = *sequences_.at(chunk.id);
@@ -119,15 +119,17 @@ void Scheduler::plan_following() {
     const auto known = sequence.tokens.begin();
     if (follower_.is_head()) {
       run.prompt_rows = placed.prompt_rows;
-      run.tokens.assign(known + placed.first_position + 1,
-                        known + std::min(end + 1, sequence.known_tokens()));
+      const int last = std::min(end + 1, sequence.known_tokens());
+      run.tokens.assign(known + std::min(placed.first_position + 1, last), known + last);
       run.tokens.resize(placed.rows);
     } else if (placed.prompt_rows > 0) {
       run.tokens.assign(known + placed.first_position,
                         known + placed.first_position + placed.prompt_rows);
       sequence.followed_rows = placed.first_position + placed.prompt_rows;
     }
-    is_wanted = is_wanted || run.wanted > 0 || !run.tokens.empty();
+    // A head cannot catch up, so it skips rows only of a sequence that it is always wrong about.
+    const bool keeps_up = follower_.is_head() && !sequence.backoff.has_given_up();
+    is_wanted = is_wanted || keeps_up || run.wanted > 0 || placed.prompt_rows > 0;
   }
   if (!is_wanted) planned_.runs.clear();
 }

@@ -28,8 +28,8 @@
 // Drafts:     follow a decoding sequence's row while the step has few rows. Where the sequence goes
 //             on depends on how many were right, so no step is planned behind one with drafts,
 //             except in a pipeline, where the sequence waits anyway. Nor is one planned behind a
-//             step that a Follower's come after: every step for a head, which needs its features,
-//             and for a draft model only those with a prompt or a sequence that wants guesses.
+//             step that a Follower's come after: one with a prompt or a sequence that wants
+//             guesses, and for a head, which needs its features, any that it has not given up on.
 // Loans:      a sequence that takes pages is admitted like any other, but then stands aside
 //             with its slot and pages until the loan ends, and starts ahead of all that wait. Lent
 //             pages cannot be preempted, so even the oldest sequence may have to wait for them.

@@ -138,10 +138,14 @@ def test_a_vocabulary_may_be_padded_otherwise(warploom, cases, tmp_path, vocabul
         assert server.metric(ACCEPTED) > 0
 
 
-def test_useless_drafts_grow_rare(warploom, cases):
-    case = cases("draft")
-    with Server(warploom, case.base, "--device", "cpu", *flags_of(case)) as server:
-        served(server, PROMPTS[1:2], max_tokens=400, temperature=0, allowed_token_ids=[7])
+@pytest.mark.parametrize("name", ["draft", "eagle3-original"])
+def test_useless_drafts_grow_rare(warploom, cases, device, name):
+    case = cases(name)
+    request = {"max_tokens": 400, "temperature": 0, "allowed_token_ids": [7]}
+    with Server(warploom, case.base, "--device", device) as server:
+        expected = served(server, PROMPTS[1:2], **request)
+    with Server(warploom, case.base, "--device", device, *flags_of(case)) as server:
+        assert served(server, PROMPTS[1:2], **request) == expected
         assert server.metric("vllm:spec_decode_num_drafts_total") < 25
 
 

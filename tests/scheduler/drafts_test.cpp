@@ -1,5 +1,7 @@
 #include <gtest/gtest.h>
 
+#include <deque>
+
 #include "scheduler/fake_constraint.h"
 #include "scheduler/ngram_drafter.h"
 #include "scheduler/scheduler.h"
@@ -59,6 +61,35 @@ TEST(Drafts, LeaveAConstraintsFailureToTheStepThatReachesIt) {
   EXPECT_EQ(masks, (std::vector{mask_bit(7), mask_bit(7), ~MaskWord{0}, ~MaskWord{0}}));
   EXPECT_FALSE(filter.ending());
   EXPECT_EQ(filter.fill_ahead({}, Tokens{6, 7, 7}, {}, masks), 0);
+}
+
+TEST(Follower, AHeadThatIsAlwaysWrongRunsRarelyAndComesBackOnceItIsRight) {
+  constexpr TokenId kWord = 7;
+  Scheduler scheduler({.limits = {1, 64, 8, 2048},
+                       .pages = 32,
+                       .drafter = Drafter::kHead,
+                       .draft_tokens = 1,
+                       .draft_rows = 8});
+  scheduler.add(0, {.prompt = {3, 4, 5}});
+  std::deque<Step> in_flight;
+  // How many of the next 300 steps are the head's.
+  const auto head_steps = [&](TokenId guess) {
+    int steps = 0;
+    for (int i = 0; i < 300; ++i, in_flight.pop_front()) {
+      while (const Step* step = in_flight.size() < 2 ? scheduler.plan() : nullptr) {
+        in_flight.push_back(*step);
+      }
+      const Step& step = in_flight.at(0);
+      steps += step.drafts ? 1 : 0;
+      scheduler.retire(
+          std::vector(step.outputs.size(), SampleResult{.token = step.drafts ? guess : kWord}));
+    }
+    return steps;
+  };
+  head_steps(kWord + 1);
+  EXPECT_LT(head_steps(kWord + 1), 40);
+  head_steps(kWord);
+  EXPECT_EQ(head_steps(kWord), 150);
 }
 
 }  // namespace
