@@ -244,7 +244,8 @@ class Backend {
   // Gives the memory back to the system, and keeps its addresses. No step may run until `restore`,
   // after which it has its contents again if they were kept. What `pack_floats` made stays.
   virtual void release(MemoryTag tag, bool keeps_contents) = 0;
-  virtual void restore(MemoryTag tag) = 0;  // Throws UnavailableError if memory is short.
+  // One or more. Throws UnavailableError if memory is short.
+  virtual void restore(const MemoryTags& tags) = 0;
   // New values in the same place. A source for each of the Linear's experts, or one. Weights are
   // converted to how it is held, but block scales and MXFP4 must come as such.
   virtual void repack(const Linear& linear, std::span<const LinearSource> sources) = 0;

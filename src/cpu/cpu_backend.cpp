@@ -147,8 +147,8 @@ class CpuBackend final : public Backend {
   }
 
   // Pages become resident as they are written.
-  void restore(MemoryTag tag) override {
-    if (tag != MemoryTag::kWeights || !lacks_weights_) return;
+  void restore(const MemoryTags& tags) override {
+    if (!tags.contains(MemoryTag::kWeights) || !lacks_weights_) return;
     if (const size_t available = available_memory_bytes(); available < weights_.bytes()) {
       throw UnavailableError("the weights need {:.2f} GB of memory, and {:.2f} GB are free",
                              static_cast<double>(weights_.bytes()) / 1e9,

@@ -248,11 +248,13 @@ class CudaBackend final : public Backend {
   void release(MemoryTag tag, bool keeps_contents) override {
     end_repacking();
     if (tag != MemoryTag::kWeights) adapters_.empty_slots();
-    (tag == MemoryTag::kWeights ? weights_ : cache_).pause(keeps_contents);
+    region_of(tag).pause(keeps_contents);
   }
 
-  void restore(MemoryTag tag) override {
-    (tag == MemoryTag::kWeights ? weights_ : cache_).resume();
+  void restore(const MemoryTags& tags) override {
+    std::vector<Region*> regions;
+    for (const MemoryTag tag : tags) regions.push_back(&region_of(tag));
+    Region::resume(regions);
   }
 
   void repack(const Linear& linear, std::span<const LinearSource> sources) override {
@@ -401,6 +403,8 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  Region& region_of(MemoryTag tag) { return tag == MemoryTag::kWeights ? weights_ : cache_; }
+
   static const PackedLinear& packed(const Linear& linear) {
     return static_cast<const PackedLinear&>(linear);
   }

@@ -1,5 +1,6 @@
 #include "cuda/region.h"
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
@@ -86,31 +87,36 @@ void Region::pause(bool keeps_contents) {
   for (auto& [memory, block] : blocks_) unmap(memory, block);
 }
 
-void Region::resume() {
-  const ContextScope context(gpu_);
-  std::vector<std::byte*> paused;
+// Mapping takes nearly as long as copying, so each block is filled while the later ones are mapped.
+void Region::resume(std::span<Region* const> regions) {
+  const Region& first = *regions.front();
+  const ContextScope context(first.gpu_);
+  std::vector<std::pair<std::byte*, Block*>> paused;
   size_t bytes = 0;
-  for (const auto& [memory, block] : blocks_) {
-    if (block.fixed || block.is_mapped) continue;
-    paused.push_back(memory);
-    bytes += block.bytes;
+  for (Region* region : regions) {
+    for (auto& [memory, block] : region->blocks_) {
+      if (block.fixed || block.is_mapped) continue;
+      paused.emplace_back(memory, &block);
+      bytes += block.bytes;
+    }
   }
-  for (std::byte* memory : paused) {
-    if (map(memory, blocks_[memory])) continue;
-    for (std::byte* other : paused) unmap(other, blocks_[other]);
-    size_t free = 0;
-    size_t total = 0;
-    check(driver().cuMemGetInfo(&free, &total));
-    throw UnavailableError("{:.2f} GB of GPU {}'s memory are needed, and {:.2f} GB are free",
-                           static_cast<double>(bytes) / 1e9, gpu_, static_cast<double>(free) / 1e9);
-  }
-  for (std::byte* memory : paused) {
-    const Block& block = blocks_[memory];
-    check(block.parked ? driver().cuMemcpyHtoDAsync(address_of(memory), block.parked.get(),
-                                                    block.bytes, nullptr)
-                       : driver().cuMemsetD8Async(address_of(memory), 0, block.bytes, nullptr));
-  }
+  const bool fits = std::ranges::all_of(paused, [&](const auto& entry) {
+    const auto [memory, block] = entry;
+    if (!first.map(memory, *block)) return false;
+    check(block->parked ? driver().cuMemcpyHtoDAsync(address_of(memory), block->parked.get(),
+                                                     block->bytes, nullptr)
+                        : driver().cuMemsetD8Async(address_of(memory), 0, block->bytes, nullptr));
+    return true;
+  });
   check(driver().cuCtxSynchronize());
+  if (fits) return;
+  for (const auto& [memory, block] : paused) unmap(memory, *block);
+  size_t free = 0;
+  size_t total = 0;
+  check(driver().cuMemGetInfo(&free, &total));
+  throw UnavailableError("{:.2f} GB of GPU {}'s memory are needed, and {:.2f} GB are free",
+                         static_cast<double>(bytes) / 1e9, first.gpu_,
+                         static_cast<double>(free) / 1e9);
 }
 
 bool Region::map(std::byte* memory, Block& block) const {

@@ -1,7 +1,9 @@
 // Device memory that can be given back for a while without losing its addresses.
 #pragma once
 
+#include <array>
 #include <map>
+#include <span>
 
 #include "cuda/driver.h"
 
@@ -23,7 +25,8 @@ class Region {
   // pinning takes many times as long as the copy.
   void pause(bool keeps_contents);
   // What was not kept is zero. Throws UnavailableError, and changes nothing, if memory is short.
-  void resume();
+  void resume() { resume(std::array{this}); }
+  static void resume(std::span<Region* const> regions);  // One or more, of one GPU.
 
  private:
   struct Block {

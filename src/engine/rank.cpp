@@ -146,9 +146,9 @@ void Rank::release(MemoryTag tag, bool keeps_contents) {
   if (drafting_) drafting_->backend->release(tag, tag == MemoryTag::kWeights);
 }
 
-void Rank::restore(MemoryTag tag) {
-  backend_->restore(tag);
-  if (drafting_) drafting_->backend->restore(tag);
+void Rank::restore(const MemoryTags& tags) {
+  backend_->restore(tags);
+  if (drafting_) drafting_->backend->restore(tags);
 }
 
 }  // namespace warploom

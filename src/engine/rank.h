@@ -34,7 +34,7 @@ class Rank {
   void submit(const Step& step);
   std::span<const SampleResult> wait();
   void release(MemoryTag tag, bool keeps_contents);
-  void restore(MemoryTag tag);
+  void restore(const MemoryTags& tags);
 
  private:
   // Its steps come and go in the target's vocabulary.

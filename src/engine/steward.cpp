@@ -109,9 +109,7 @@ void Steward::wake(const MemoryTags& tags) {
   std::erase_if(due, [&](MemoryTag tag) { return !tags.contains(tag); });
   if (due.empty()) return;
   try {
-    each_rank_([&](Rank& rank) {
-      for (const MemoryTag tag : due) rank.restore(tag);
-    });
+    each_rank_([&](Rank& rank) { rank.restore(due); });
   } catch (const UnavailableError& error) {
     release(due, missing_ != schema_.names());
     throw UnavailableError("the engine stays asleep: {}; free some and try again", error.what());
