@@ -147,10 +147,11 @@ Changes Adapters::launch(Stream& stream, const PackedLinear& weight, const Matri
                     .steps = low_rank_steps(weight),
                     .units = change_units(weight.weight_rows),
                     .layer = weight.adapted_layer,
-                    .ahead = knob("WL_AHEAD", 12)});
+                    .ahead = knob("WL_AHEAD", 12),
+                    .early = knob("WL_EARLY", 1)});
   const int bytes =
       knob("WL_BLOCKS", 2) * (kDriverSharedBytes + kLowRankSharedBytes + tiles * kFragmentBytes);
-  return {changes_, beside && bytes <= kMostBytesBeside ? bytes : 0};
+  return {changes_, &rows->ready_layer, beside && bytes <= kMostBytesBeside ? bytes : 0};
 }
 
 }  // namespace warploom::cuda

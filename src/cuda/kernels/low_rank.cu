@@ -1,5 +1,6 @@
 #include "base/math.h"
 #include "cuda/kernels/codes.cuh"
+#include "cuda/kernels/flags.cuh"
 #include "cuda/kernels/low_rank.h"
 #include "cuda/kernels/mma.cuh"
 
@@ -7,7 +8,7 @@ namespace warploom::cuda {
 namespace {
 
 constexpr int kThreads = 32 * kLowRankWarps;
-constexpr int kBatch = 4;  // Fragments of `up` that a warp loads before it needs the first.
+constexpr int kBatch = 4;  // Steps or units that a warp loads before it needs the first.
 
 // A tile's [kGroupRows, kRankTile] values, as the four pairs that each lane holds of them.
 struct Shared {
@@ -37,7 +38,8 @@ class GroupChange {
   // reduced: [down_tiles, kThreads], in shared memory.
   __device__ void shrink(Shared& shared, uint32_t* reduced) const {
     for (int tile = 0; tile < change_.down_tiles; ++tile) {
-      sum_slice(tile, shared.of_warps[warp_index()]);
+      float2* of_warp = shared.of_warps[warp_index()];
+      p_.codes.data != nullptr ? sum_slice<true>(tile, of_warp) : sum_slice<false>(tile, of_warp);
       __syncthreads();
       float2& own = shared.of_block[tile % 2][threadIdx.x];
       own = sum_of<kLowRankWarps>([&](int warp) { return shared.of_warps[warp][threadIdx.x]; });
@@ -116,9 +118,10 @@ class GroupChange {
   }
 
   // Eight values.
+  template <bool kCodes>
   __device__ uint4 load_x(int row, int col) const {
     if (row < 0 || col >= p_.inputs) return {};
-    if (p_.codes.data == nullptr) {
+    if (!kCodes) {
       return *reinterpret_cast<const uint4*>(static_cast<const T*>(p_.x) +
                                              int64_t{row} * p_.x_stride + col);
     }
@@ -134,19 +137,28 @@ class GroupChange {
   }
 
   // A lane takes 8 consecutive inputs of both operands, which only reorders the sum.
+  template <bool kCodes>
   __device__ void sum_slice(int tile, float2* out) const {
+    constexpr int kSteps = kCodes ? kBatch / 2 : kBatch;
     const uint4* down = down_at(tile) + lane();
     float sums[2][4] = {};
-#pragma unroll 2
-    for (int step = 0; step < p_.steps; ++step) {
-      const int col = (slice() * p_.steps + step) * kLowRankStep + lane() % 4 * 8;
-      const uint4 b[2] = {__ldg(down + 64 * step), __ldg(down + 64 * step + 32)};
-      const uint4 upper = load_x(rows_[0], col), lower = load_x(rows_[1], col);
+#pragma unroll 1
+    for (int first = 0; first < p_.steps; first += kSteps) {
+      uint4 b[kSteps][2], x[kSteps][2];
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const uint32_t pairs[4] = {b[half].x, b[half].y, b[half].z, b[half].w};
-        add_product<T>(sums[half], {upper.x, lower.x, upper.y, lower.y}, pairs);
-        add_product<T>(sums[half], {upper.z, lower.z, upper.w, lower.w}, pairs + 2);
+      for (int i = 0; i < 2 * kSteps; ++i) {
+        const int step = first + i / 2;
+        const int col = (slice() * p_.steps + step) * kLowRankStep + lane() % 4 * 8;
+        b[i / 2][i % 2] = step < p_.steps ? __ldg(down + 32 * (2 * first + i)) : uint4{};
+        x[i / 2][i % 2] = load_x<kCodes>(step < p_.steps ? rows_[i % 2] : -1, col);
+      }
+#pragma unroll
+      for (int i = 0; i < 2 * kSteps; ++i) {
+        const auto [upper, lower] = x[i / 2];
+        const uint4 ranks = b[i / 2][i % 2];
+        const uint32_t pairs[4] = {ranks.x, ranks.y, ranks.z, ranks.w};
+        add_product<T>(sums[i % 2], {upper.x, lower.x, upper.y, lower.y}, pairs);
+        add_product<T>(sums[i % 2], {upper.z, lower.z, upper.w, lower.w}, pairs + 2);
       }
     }
 #pragma unroll
@@ -177,11 +189,13 @@ template <typename T>
 __device__ void low_rank(const LowRankParams& params) {
   __shared__ __align__(16) Shared shared;
   extern __shared__ __align__(16) uint32_t reduced[];
-  const auto [groups, count] = *params.rows;
+  if (params.early) let_next_kernel_start();
+  const AdapterGroup* groups = params.rows->groups;
+  const int count = params.rows->count;
   const int own = blockIdx.x / kLowRankBlocks;
   if (own < count) GroupChange<T>(params, groups[own]).prefetch();
-  // In this order, which tells the product that x exists.
   wait_for_previous_kernel();
+  if (blockIdx.x == 0 && threadIdx.x == 0) release_as(&params.rows->ready_layer, params.layer);
   let_next_kernel_start();
   for (int index = own; index < count; index += gridDim.x / kLowRankBlocks) {
     const GroupChange<T> change(params, groups[index]);
@@ -194,10 +208,10 @@ __device__ void low_rank(const LowRankParams& params) {
 }  // namespace
 
 // Few registers, so that two blocks fit beside one of the product's.
-#define WL_LOW_RANK(T)                                                               \
-  extern "C" __global__ __launch_bounds__(                                           \
-      kThreads, 5) void low_rank_##T(const __grid_constant__ LowRankParams params) { \
-    low_rank<T>(params);                                                             \
+#define WL_LOW_RANK(T)                                      \
+  extern "C" __global__ __maxnreg__(104) void low_rank_##T( \
+      const __grid_constant__ LowRankParams params) {       \
+    low_rank<T>(params);                                    \
   }
 WL_LOW_RANK(float16)
 WL_LOW_RANK(bfloat16)

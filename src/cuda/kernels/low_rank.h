@@ -8,8 +8,9 @@
 // Order:  each warp's chain, then warps and blocks in order; then one chain over the rank. Only the
 //         layer's shape decides the split. The sums between the two products are rounded to 16
 //         bits.
-// Launch: the product starts as soon as x exists, runs beside this kernel, and waits for it only
-//         before it finishes a tile. So an adapter costs little more than reading it.
+// Launch: the product starts early as usual, learns from `ready_layer` that x exists, runs beside
+//         this kernel, and waits for it only before it finishes a tile. So an adapter costs little
+//         more than reading it.
 // Floor:  the bytes of the step's adapters / memory bandwidth.
 #pragma once
 
@@ -63,6 +64,7 @@ struct AdapterGroup {
 struct AdapterGroups {
   const AdapterGroup* groups;
   int32_t count;
+  mutable int32_t ready_layer = -1;  // The last whose x exists. Each step's upload resets it.
 };
 
 struct LowRankParams {
@@ -76,6 +78,7 @@ struct LowRankParams {
   int32_t units;
   int32_t layer;  // Among the LayerChanges.
   int32_t ahead;
+  int32_t early;
 };
 
 }  // namespace warploom::cuda
