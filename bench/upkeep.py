@@ -42,7 +42,7 @@ def prompt(tokens: int, seed: int = 0) -> list[int]:
 
 
 def reply(llm: LLM, ids: list[int], **fields: Any) -> Any:
-    usual = {"max_tokens": 1, "ignore_eos": True, "seed": 0, "logprobs": 1}
+    usual: dict[str, Any] = {"max_tokens": 1, "ignore_eos": True, "seed": 0, "logprobs": 1}
     return llm.generate(ids, SamplingParams(**usual | fields), use_tqdm=False)[0]
 
 
@@ -142,7 +142,7 @@ def step_seconds(llm: LLM, context: int, adapters: list[str | None]) -> float:
 
 
 def adapters(model: Path, _rounds: int) -> None:
-    limits = {"max_loras": ADAPTERS, "max_lora_rank": RANK}
+    limits: dict[str, Any] = {"max_loras": ADAPTERS, "max_lora_rank": RANK}
     with (
         LLM(model, device="cuda", random_weights=True, **limits) as llm,
         tempfile.TemporaryDirectory() as folder,
@@ -174,8 +174,10 @@ def drafts(model: Path, _rounds: int) -> None:
         with tempfile.TemporaryDirectory() as folder:
             config = json.loads((model / "config.json").read_text())
             Path(folder, "config.json").write_text(json.dumps(config | sizes))
-            options = {"speculate": kind, "speculative_model": folder if sizes else None}
-            llm = LLM(model, device="cuda", random_weights=True, **options)
+            drafter = folder if sizes else None
+            llm = LLM(
+                model, device="cuda", random_weights=True, speculate=kind, speculative_model=drafter
+            )
         with llm:
             reply(llm, ids)
             for name, fields in cases.items():
@@ -184,16 +186,17 @@ def drafts(model: Path, _rounds: int) -> None:
                 steps = llm.stats().steps - before
                 old, old_steps, expected = plain.setdefault(name, (seconds, steps, got.outputs))
                 same(got.outputs, expected)
+                cost = seconds / steps / (old / old_steps)
                 print(
                     f"drafts by {kind}, {name}: {seconds:.3f} s, {seconds / old:.3f} of plain; "
-                    f"each of {steps} steps costs {seconds / steps / (old / old_steps):.3f} plain ones"
+                    f"each of {steps} steps costs {cost:.3f} plain ones"
                 )
 
 
 def host_cache(model: Path, _rounds: int) -> None:
     """The GPU has room for one of the two prompts, so each displaces the other."""
     prompts = [prompt(16384 + 1, seed) for seed in range(2)]
-    options = {"kv_cache_tokens": 16384 + 128, "host_cache_gb": 6}
+    options: dict[str, Any] = {"kv_cache_tokens": 16384 + 128, "host_cache_gb": 6}
     with LLM(model, device="cuda", random_weights=True, **options) as llm:
         cold = [timed(reply, llm, ids) for ids in prompts]
         warm = [timed(reply, llm, ids) for ids in prompts * 3]

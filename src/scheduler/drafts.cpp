@@ -127,7 +127,7 @@ void Scheduler::plan_following() {
                         known + placed.first_position + placed.prompt_rows);
       sequence.followed_rows = placed.first_position + placed.prompt_rows;
     }
-    // A head cannot catch up, so it skips rows only of a sequence that it is always wrong about.
+    // A head cannot catch up, so it skips rows only of a sequence that it is of no use to.
     const bool keeps_up = follower_.is_head() && !sequence.backoff.has_given_up();
     is_wanted = is_wanted || keeps_up || run.wanted > 0 || placed.prompt_rows > 0;
   }

@@ -38,7 +38,7 @@ void probe(std::span<char*> arguments) {
     Request request;
     std::istringstream ids(text);
     for (std::string id; std::getline(ids, id, ',');) request.prompt.push_back(std::stoi(id));
-    request.max_tokens = 40;
+    request.max_tokens = 30;  // A head that is never right would then draft with rows missing.
     request.ignore_eos = true;
     request.allowed_tokens = {0, 1};
     request.sampling.temperature = 100;

@@ -59,10 +59,10 @@ def test_the_example_gives_the_servers_tokens(site, smollm, smollm_server):
     assert not re.search(r"\| +(torch|transformers|numpy)$", done.stderr, re.MULTILINE)
 
 
-def test_mypy_accepts_the_example_and_the_package(site):
+def test_mypy_accepts_the_package_and_what_imports_it(site):
     assert (site / "warploom/py.typed").exists()
     settings = f"--config-file={ROOT}/pyproject.toml"
-    python(site, "-m", "mypy", settings, EXAMPLE, "warploom", cwd=site)
+    python(site, "-m", "mypy", settings, EXAMPLE, ROOT / "bench/upkeep.py", "warploom", cwd=site)
 
 
 def test_seeded_chats_match_the_server(wl, real, smollm_server):

@@ -15,7 +15,7 @@ def memory(wl):
 
 def is_mapped(tensor):
     """The driver's word, as other processes move the count of free memory."""
-    from cuda.bindings import driver  # noqa: PLC0415 - it comes with PyTorch for CUDA.
+    from cuda.bindings import driver  # It comes with PyTorch for CUDA.
 
     status, handle = driver.cuMemRetainAllocationHandle(tensor.data_ptr())
     if status == driver.CUresult.CUDA_SUCCESS:

@@ -90,6 +90,8 @@ TEST(Follower, AHeadThatIsAlwaysWrongRunsRarelyAndComesBackOnceItIsRight) {
   EXPECT_LT(head_steps(kWord + 1), 40);
   head_steps(kWord);
   EXPECT_EQ(head_steps(kWord), 150);
+  // Having been right so often, it keeps its cache whole through a bad stretch.
+  EXPECT_EQ(head_steps(kWord + 1), 150);
 }
 
 }  // namespace

@@ -80,8 +80,10 @@ def check(within: Sequence[Path]) -> None:
     """Runs every linter, even after one has failed."""
     tools = python_env.ensure()
     python = _sources(within, *_PYTHON)
-    # The binding needs its generated stub, so test_library.py runs mypy on the installed wheel.
+    # The binding needs its generated stub, so test_library.py runs mypy on the installed wheel,
+    # and on what imports it.
     typed = _outside(python, "tests", "bindings", "examples")
+    typed = [file for file in typed if file != ROOT / "bench/upkeep.py"]
     rust_files = _sources(within, ".rs")
     cpp = _outside(_sources(within, ".cpp"), "bindings", "examples")  # Projects of their own.
     checks: dict[str, Callable[[], bool]] = {
