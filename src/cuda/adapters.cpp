@@ -1,7 +1,6 @@
 #include "cuda/adapters.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
 
 #include "base/error.h"
@@ -12,13 +11,10 @@
 namespace warploom::cuda {
 namespace {
 
-int knob(const char* name, int usual) {
-  const char* value = std::getenv(name);
-  return value ? std::atoi(value) : usual;
-}
-
 // Up to so many rows, a few blocks run beside the product's. With more, they fill the GPU first.
 constexpr int kMostRowsBeside = 256;
+constexpr int kClustersBeside = 32;
+constexpr int kBlocksBeside = 2;  // On one multiprocessor.
 constexpr int kMostBytesBeside = 48 << 10;
 constexpr int kFillingClusters = 80;
 constexpr int kDriverSharedBytes = 1 << 10;  // Of each block.
@@ -134,7 +130,7 @@ Changes Adapters::launch(Stream& stream, const PackedLinear& weight, const Matri
                          const AdapterGroups* rows, int max_rows) const {
   const int tiles = kMaxAdaptedParts * ceil_div(options_.adapters.rank, kRankTile);
   const bool beside = max_rows <= kMostRowsBeside;
-  const int clusters = beside ? std::min(max_rows, knob("WL_CLUSTERS", 32)) : kFillingClusters;
+  const int clusters = beside ? std::min(max_rows, kClustersBeside) : kFillingClusters;
   stream.launch(
       fmt::format("low_rank_{}", name_of(options_.dtype)),
       {clusters * kLowRankBlocks, 32 * kLowRankWarps, tiles * kFragmentBytes, kLowRankBlocks},
@@ -146,11 +142,9 @@ Changes Adapters::launch(Stream& stream, const PackedLinear& weight, const Matri
                     .inputs = weight.inputs,
                     .steps = low_rank_steps(weight),
                     .units = change_units(weight.weight_rows),
-                    .layer = weight.adapted_layer,
-                    .ahead = knob("WL_AHEAD", 12),
-                    .early = knob("WL_EARLY", 1)});
+                    .layer = weight.adapted_layer});
   const int bytes =
-      knob("WL_BLOCKS", 2) * (kDriverSharedBytes + kLowRankSharedBytes + tiles * kFragmentBytes);
+      kBlocksBeside * (kDriverSharedBytes + kLowRankSharedBytes + tiles * kFragmentBytes);
   return {changes_, &rows->ready_layer, beside && bytes <= kMostBytesBeside ? bytes : 0};
 }
 

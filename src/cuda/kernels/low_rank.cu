@@ -8,7 +8,8 @@ namespace warploom::cuda {
 namespace {
 
 constexpr int kThreads = 32 * kLowRankWarps;
-constexpr int kBatch = 4;  // Steps or units that a warp loads before it needs the first.
+constexpr int kBatch = 4;   // Steps or units that a warp loads before it needs the first.
+constexpr int kAhead = 12;  // Units that it has asked L2 for by then.
 
 // A tile's [kGroupRows, kRankTile] values, as the four pairs that each lane holds of them.
 struct Shared {
@@ -32,7 +33,7 @@ class GroupChange {
   __device__ void prefetch() const {
     if (change_.tiles == 0 || !elect_one()) return;
     prefetch_bulk(down_at(0), change_.down_tiles * p_.steps * 2 * kFragmentBytes);
-    prefetch_up(first_unit(), p_.ahead);
+    prefetch_up(first_unit(), kAhead);
   }
 
   // reduced: [down_tiles, kThreads], in shared memory.
@@ -54,7 +55,7 @@ class GroupChange {
   __device__ void expand(const uint32_t* reduced) const {
     const auto* tiles = reinterpret_cast<const uint4*>(reduced) + lane();
     for (int first = first_unit(); first < end_unit(); first += kBatch) {
-      if (change_.tiles > 0 && elect_one()) prefetch_up(first + p_.ahead, kBatch);
+      if (change_.tiles > 0 && elect_one()) prefetch_up(first + kAhead, kBatch);
       float sums[kBatch][2][4];
 #pragma unroll
       for (int i = 0; i < kBatch * 8; ++i) sums[i / 8][i / 4 % 2][i % 4] = -0.0F;
@@ -189,14 +190,13 @@ template <typename T>
 __device__ void low_rank(const LowRankParams& params) {
   __shared__ __align__(16) Shared shared;
   extern __shared__ __align__(16) uint32_t reduced[];
-  if (params.early) let_next_kernel_start();
+  let_next_kernel_start();
   const AdapterGroup* groups = params.rows->groups;
   const int count = params.rows->count;
   const int own = blockIdx.x / kLowRankBlocks;
   if (own < count) GroupChange<T>(params, groups[own]).prefetch();
   wait_for_previous_kernel();
   if (blockIdx.x == 0 && threadIdx.x == 0) release_as(&params.rows->ready_layer, params.layer);
-  let_next_kernel_start();
   for (int index = own; index < count; index += gridDim.x / kLowRankBlocks) {
     const GroupChange<T> change(params, groups[index]);
     if (index != own) change.prefetch();

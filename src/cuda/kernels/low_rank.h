@@ -77,8 +77,6 @@ struct LowRankParams {
   int32_t steps;  // Of each slice of the inputs.
   int32_t units;
   int32_t layer;  // Among the LayerChanges.
-  int32_t ahead;
-  int32_t early;
 };
 
 }  // namespace warploom::cuda
