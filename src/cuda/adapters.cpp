@@ -145,7 +145,7 @@ Changes Adapters::launch(Stream& stream, const PackedLinear& weight, const Matri
                     .layer = weight.adapted_layer});
   const int bytes =
       kBlocksBeside * (kDriverSharedBytes + kLowRankSharedBytes + tiles * kFragmentBytes);
-  return {changes_, &rows->ready_layer, beside && bytes <= kMostBytesBeside ? bytes : 0};
+  return {changes_, beside && bytes <= kMostBytesBeside ? bytes : 0};
 }
 
 }  // namespace warploom::cuda

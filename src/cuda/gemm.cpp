@@ -111,9 +111,7 @@ GemmParams params_of(const Product& product, const GemmPlan& plan) {
                               .mx = reinterpret_cast<const MxTile*>(weight.weight),
                               .spans_are_settled = spans.are_settled,
                               .clamps = weight.activation == Activation::kClampedSwiglu},
-                    .changes = changes.values,
-                    .ready_layer = changes.ready_layer,
-                    .layer = weight.adapted_layer};
+                    .changes = changes.values};
   describe_tensors(product, plan, params);
   if (transfer != nullptr) {
     params.transfer = *transfer;

@@ -18,9 +18,8 @@ struct Spans {
 
 // What adapters add, while the kernel ahead still computes it.
 struct Changes {
-  const uint16_t* values = nullptr;  // These two as in GemmParams.
-  const int32_t* ready_layer = nullptr;
-  int shared_bytes = 0;  // That its blocks take of a multiprocessor.
+  const uint16_t* values = nullptr;  // As in GemmParams.
+  int shared_bytes = 0;              // That its blocks take of a multiprocessor.
 };
 
 struct Product {

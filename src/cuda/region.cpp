@@ -1,6 +1,7 @@
 #include "cuda/region.h"
 
 #include <algorithm>
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -87,7 +88,7 @@ void Region::pause(bool keeps_contents) {
   for (auto& [memory, block] : blocks_) unmap(memory, block);
 }
 
-// Mapping takes nearly as long as copying, so each block is filled while the later ones are mapped.
+// Each block is filled while the later ones are mapped, and zeros go beside the copies.
 void Region::resume(std::span<Region* const> regions) {
   const Region& first = *regions.front();
   const ContextScope context(first.gpu_);
@@ -100,12 +101,15 @@ void Region::resume(std::span<Region* const> regions) {
       bytes += block.bytes;
     }
   }
+  CUstream zeros = nullptr;
+  check(driver().cuStreamCreate(&zeros, CU_STREAM_NON_BLOCKING));
+  const std::unique_ptr<CUstream_st, Release> owner(zeros);
   const bool fits = std::ranges::all_of(paused, [&](const auto& entry) {
     const auto [memory, block] = entry;
     if (!first.map(memory, *block)) return false;
     check(block->parked ? driver().cuMemcpyHtoDAsync(address_of(memory), block->parked.get(),
                                                      block->bytes, nullptr)
-                        : driver().cuMemsetD8Async(address_of(memory), 0, block->bytes, nullptr));
+                        : driver().cuMemsetD8Async(address_of(memory), 0, block->bytes, zeros));
     return true;
   });
   check(driver().cuCtxSynchronize());

@@ -122,7 +122,8 @@ void Steward::wake(const MemoryTags& tags) {
 
 void Steward::release(const MemoryTags& tags, bool keeps_weights) {
   each_rank_([&](Rank& rank) {
-    for (const MemoryTag tag : tags) {
+    // The cache first: a GPU can then recycle its memory while the weights are copied out.
+    for (const MemoryTag tag : std::vector(tags.rbegin(), tags.rend())) {
       rank.release(tag, keeps_weights && tag == MemoryTag::kWeights);
     }
   });

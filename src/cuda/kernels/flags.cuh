@@ -37,10 +37,6 @@ __device__ inline void release_one(int* count) {
   asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(count) : "memory");
 }
 
-__device__ inline void release_as(int* flag, int value) {
-  asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
-}
-
 // Across the block, in shared memory.
 
 __device__ inline int acquire(uint32_t count) {

@@ -112,27 +112,11 @@ class Gemm {
     });
   }
 
-  // Then x is from an earlier kernel than the one ahead, for which only the end of a tile waits.
+  // Then x existed before this kernel began, and only the end of a tile waits for the one ahead.
   __device__ bool adapts() const { return kMayAdapt && p_.changes != nullptr; }
 
+  // The kernel ahead has finished.
   __device__ Barrier x_exists() const { return full_[2 * kGemmMaxStages]; }
-
-  // By one warp of consumers.
-  __device__ void announce_x() const {
-    if (adapts()) {
-      spin_until([&] { return acquire(p_.ready_layer) == p_.layer; });
-      __syncwarp();
-    } else {
-      wait_for_previous_kernel();
-    }
-    if (elect_one()) x_exists().arrive();
-  }
-
-  __device__ void wait_for_x() const {
-    if (!adapts()) return wait_for_previous_kernel();
-    x_exists().wait(0);
-    publish_global();
-  }
 
   // The stage's MXFP4 has arrived, and has yet to be unfolded.
   __device__ Barrier landed(int stage) const { return x_exists()[1 + stage]; }
@@ -294,7 +278,7 @@ class Gemm {
         first_x_chunk = tile.weight_row / p_.head_rows * p_.head_chunks;
       }
       int step = 0;
-      if (!waited) {
+      if (!waited && !adapts()) {
         // Weights never change, so they fill the ring while the kernel ahead still runs.
         int early = 0;
 #pragma unroll 1
@@ -305,7 +289,7 @@ class Gemm {
           ++early;
           due += p_.handover.pace_ns;
         }
-        wait_for_x();
+        wait_for_previous_kernel();
         waited = true;
 #pragma unroll 1
         for (; step < early; ++step, ring.advance(p_.stages)) load_x(tile, step, step);
@@ -338,7 +322,10 @@ class Gemm {
     const int warp = warp_index();
     const uint32_t scales = run_scales_at(p_.stages) + warp * shape().warp_bytes();
     RingCursor ring;
-    if (warp == 4 * kWarpgroups - 1 && rows_ > 0) announce_x();
+    if (warp == 4 * kWarpgroups - 1 && rows_ > 0 && !adapts()) {
+      wait_for_previous_kernel();
+      if (elect_one()) x_exists().arrive();
+    }
     // The copy engine's stores are given the time of the next tile's sums to arrive.
     bool has_stored = false;
     const auto note_stored_tile = [&] {
@@ -347,7 +334,7 @@ class Gemm {
       links().note_stored_tile(warp);
     };
     for_each_tile(kWarpgroups == 1 && p_.handover.rehearses && warp == 0, [&](Tile tile) {
-      if (kScaling == Scaling::kRows && !tile.is_rehearsal) wait_for_x();
+      if (kScaling == Scaling::kRows && !tile.is_rehearsal && !adapts()) wait_for_previous_kernel();
       const Finish<T, kScaling, kCols, kExperts, shape().stages_results(), kMayAdapt> finish(
           p_, tile.is_rehearsal ? 0 : tile.end_row, tile.row + 16 * warp, tile.weight_row,
           tile.stack_row, scales);

@@ -216,8 +216,6 @@ struct GemmParams {
   Transfer transfer;  // If it is linked.
   // If not null, the kernel ahead is that of low_rank.h, and these are added before the activation.
   const uint16_t* changes;
-  const int32_t* ready_layer;  // With them: x exists once this is `layer`.
-  int32_t layer;
 };
 
 }  // namespace warploom::cuda

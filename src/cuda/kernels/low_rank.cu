@@ -1,6 +1,5 @@
 #include "base/math.h"
 #include "cuda/kernels/codes.cuh"
-#include "cuda/kernels/flags.cuh"
 #include "cuda/kernels/low_rank.h"
 #include "cuda/kernels/mma.cuh"
 
@@ -14,7 +13,7 @@ constexpr int kAhead = 12;  // Units that it has asked L2 for by then.
 // A tile's [kGroupRows, kRankTile] values, as the four pairs that each lane holds of them.
 struct Shared {
   float2 of_warps[kLowRankWarps][kThreads];
-  float2 of_block[2][kThreads];  // In turn, as other blocks may still read the last tile's.
+  float2 of_block[kMaxAdaptedParts][kThreads];
 };
 static_assert(sizeof(Shared) == kLowRankSharedBytes);
 
@@ -36,39 +35,76 @@ class GroupChange {
     prefetch_up(first_unit(), kAhead);
   }
 
+  // The product keeps memory so busy that each wait for it takes microseconds. So several tiles
+  // share one exchange, and `up` is always loaded one batch ahead.
   // reduced: [down_tiles, kThreads], in shared memory.
-  __device__ void shrink(Shared& shared, uint32_t* reduced) const {
-    for (int tile = 0; tile < change_.down_tiles; ++tile) {
-      float2* of_warp = shared.of_warps[warp_index()];
-      p_.codes.data != nullptr ? sum_slice<true>(tile, of_warp) : sum_slice<false>(tile, of_warp);
-      __syncthreads();
-      float2& own = shared.of_block[tile % 2][threadIdx.x];
-      own = sum_of<kLowRankWarps>([&](int warp) { return shared.of_warps[warp][threadIdx.x]; });
+  __device__ void run(Shared& shared, uint32_t* reduced) const {
+    UpBatch up{};
+    for (int first = 0; first < change_.down_tiles; first += kMaxAdaptedParts) {
+      const int count = min(change_.down_tiles - first, kMaxAdaptedParts);
+      for (int i = 0; i < count; ++i) sum_block(first + i, shared, shared.of_block[i]);
+      up = load_up(first_unit(), 0);
       sync_cluster();
-      const float2 sum = sum_of<kLowRankBlocks>(
-          [&](int block) { return load_from_block(shared_address(&own), block); });
-      reduced[tile * kThreads + threadIdx.x] = pack<T>(sum.x, sum.y);
+      sum_cluster(shared, count, reduced + first * kThreads);
+      sync_cluster();
     }
-    if (change_.down_tiles > 0) sync_cluster();
+    expand(reduced, up);
   }
 
-  __device__ void expand(const uint32_t* reduced) const {
+ private:
+  struct UpBatch {
+    uint4 of_units[kBatch];
+  };
+
+  __device__ void sum_block(int tile, Shared& shared, float2* out) const {
+    float sums[2][4] = {};
+    p_.codes.data != nullptr ? sum_slice<true>(tile, sums) : sum_slice<false>(tile, sums);
+    __syncthreads();  // The last tile's have been read.
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      *reinterpret_cast<float4*>(shared.of_warps[warp_index()] + 4 * lane() + 2 * half) = {
+          sums[half][0], sums[half][1], sums[half][2], sums[half][3]};
+    }
+    __syncthreads();
+    out[threadIdx.x] =
+        sum_of<kLowRankWarps>([&](int warp) { return shared.of_warps[warp][threadIdx.x]; });
+  }
+
+  __device__ static void sum_cluster(Shared& shared, int tiles, uint32_t* reduced) {
+    for (int i = 0; i < tiles; ++i) {
+      const uint32_t own = shared_address(&shared.of_block[i][threadIdx.x]);
+      const float2 sum =
+          sum_of<kLowRankBlocks>([&](int block) { return load_from_block(own, block); });
+      reduced[i * kThreads + threadIdx.x] = pack<T>(sum.x, sum.y);
+    }
+  }
+
+  __device__ UpBatch load_up(int first, int tile) const {
+    UpBatch up;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      up.of_units[i] =
+          first + i < end_unit() ? __ldg(up_at(first + i) + 32 * tile + lane()) : uint4{};
+    }
+    return up;
+  }
+
+  __device__ void expand(const uint32_t* reduced, UpBatch next) const {
     const auto* tiles = reinterpret_cast<const uint4*>(reduced) + lane();
     for (int first = first_unit(); first < end_unit(); first += kBatch) {
       if (change_.tiles > 0 && elect_one()) prefetch_up(first + kAhead, kBatch);
       float sums[kBatch][2][4];
 #pragma unroll
       for (int i = 0; i < kBatch * 8; ++i) sums[i / 8][i / 4 % 2][i % 4] = -0.0F;
+#pragma unroll 1
       for (int tile = 0; tile < change_.tiles; ++tile) {
-        uint4 up[kBatch];
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          up[i] = __ldg(up_at(min(first + i, p_.units - 1)) + 32 * tile + lane());
-        }
+        const UpBatch up = next;
+        const bool is_last = tile + 1 == change_.tiles;
+        next = load_up(is_last ? first + kBatch : first, is_last ? 0 : tile + 1);
 #pragma unroll
         for (int i = 0; i < kBatch * 2; ++i) {
           const uint4 a = tiles[32 * (part_of(2 * first + i) * change_.tiles + tile)];
-          const uint4 b = up[i / 2];
+          const uint4 b = up.of_units[i / 2];
           const uint32_t half[2] = {i % 2 == 0 ? b.x : b.z, i % 2 == 0 ? b.y : b.w};
           add_product<T>(sums[i / 2][i % 2], {a.x, a.y, a.z, a.w}, half);
         }
@@ -80,7 +116,6 @@ class GroupChange {
     }
   }
 
- private:
   __device__ static int lane() { return threadIdx.x % 32; }
   __device__ static int slice() {
     return blockIdx.x % kLowRankBlocks * kLowRankWarps + threadIdx.x / 32;
@@ -139,10 +174,9 @@ class GroupChange {
 
   // A lane takes 8 consecutive inputs of both operands, which only reorders the sum.
   template <bool kCodes>
-  __device__ void sum_slice(int tile, float2* out) const {
+  __device__ void sum_slice(int tile, float (&sums)[2][4]) const {
     constexpr int kSteps = kCodes ? kBatch / 2 : kBatch;
     const uint4* down = down_at(tile) + lane();
-    float sums[2][4] = {};
 #pragma unroll 1
     for (int first = 0; first < p_.steps; first += kSteps) {
       uint4 b[kSteps][2], x[kSteps][2];
@@ -161,11 +195,6 @@ class GroupChange {
         add_product<T>(sums[i % 2], {upper.x, lower.x, upper.y, lower.y}, pairs);
         add_product<T>(sums[i % 2], {upper.z, lower.z, upper.w, lower.w}, pairs + 2);
       }
-    }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      *reinterpret_cast<float4*>(out + 4 * lane() + 2 * half) = {sums[half][0], sums[half][1],
-                                                                 sums[half][2], sums[half][3]};
     }
   }
 
@@ -190,19 +219,23 @@ template <typename T>
 __device__ void low_rank(const LowRankParams& params) {
   __shared__ __align__(16) Shared shared;
   extern __shared__ __align__(16) uint32_t reduced[];
-  let_next_kernel_start();
-  const AdapterGroup* groups = params.rows->groups;
-  const int count = params.rows->count;
-  const int own = blockIdx.x / kLowRankBlocks;
-  if (own < count) GroupChange<T>(params, groups[own]).prefetch();
-  wait_for_previous_kernel();
-  if (blockIdx.x == 0 && threadIdx.x == 0) release_as(&params.rows->ready_layer, params.layer);
-  for (int index = own; index < count; index += gridDim.x / kLowRankBlocks) {
+  const auto [groups, count] = *params.rows;
+  bool has_waited = false;
+  const auto wait_for_x = [&] {
+    if (has_waited) return;
+    // In this order, which tells the product that x exists.
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    has_waited = true;
+  };
+  for (int index = blockIdx.x / kLowRankBlocks; index < count;
+       index += gridDim.x / kLowRankBlocks) {
     const GroupChange<T> change(params, groups[index]);
-    if (index != own) change.prefetch();
-    change.shrink(shared, reduced);
-    change.expand(reduced);
+    change.prefetch();
+    wait_for_x();
+    change.run(shared, reduced);
   }
+  wait_for_x();
 }
 
 }  // namespace

@@ -8,9 +8,8 @@
 // Order:  each warp's chain, then warps and blocks in order; then one chain over the rank. Only the
 //         layer's shape decides the split. The sums between the two products are rounded to 16
 //         bits.
-// Launch: the product starts early as usual, learns from `ready_layer` that x exists, runs beside
-//         this kernel, and waits for it only before it finishes a tile. So an adapter costs little
-//         more than reading it.
+// Launch: the product starts as soon as x exists, runs beside this kernel, and waits for it only
+//         before it finishes a tile. So an adapter costs little more than reading it.
 // Floor:  the bytes of the step's adapters / memory bandwidth.
 #pragma once
 
@@ -27,7 +26,7 @@ inline constexpr int kMaxAdaptedParts = 3;
 inline constexpr int kLowRankBlocks = 8;  // Of a cluster.
 inline constexpr int kLowRankWarps = 4;   // Of a block.
 inline constexpr int kLowRankSlices = kLowRankBlocks * kLowRankWarps;
-inline constexpr int kLowRankSharedBytes = 6 << 10;  // And kFragmentBytes for each of `down_tiles`.
+inline constexpr int kLowRankSharedBytes = 7 << 10;  // And kFragmentBytes for each of `down_tiles`.
 inline constexpr int kLowRankStep = 32;              // Inputs.
 // Among so many columns of `changes`, pair p of half h is the (2p + h)th, so that a thread of the
 // product reads its four values at once.
@@ -64,7 +63,6 @@ struct AdapterGroup {
 struct AdapterGroups {
   const AdapterGroup* groups;
   int32_t count;
-  mutable int32_t ready_layer = -1;  // The last whose x exists. Each step's upload resets it.
 };
 
 struct LowRankParams {
