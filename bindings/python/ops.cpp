@@ -64,11 +64,7 @@ using Verb = warploom::RegionCall::Verb;
 
 void region(Verb verb, int32_t number, bool keeps_contents) {
   const warploom::RegionCall call{verb, number, keeps_contents};
-  const Owned<warploom_error, warploom_error_free> error{[&] {
-    const nb::gil_scoped_release released;
-    return warploom_private_region(&call);
-  }()};
-  if (error) throw_error(error.get());
+  check(warploom_private_region(&call));
 }
 
 }  // namespace
@@ -80,5 +76,5 @@ void bind_ops(nb::module_& module) {
       .value("LEAVE", Verb::kLeave)
       .value("PAUSE", Verb::kPause)
       .value("RESUME", Verb::kResume);
-  module.def("region", region);
+  module.def("region", region, nb::call_guard<nb::gil_scoped_release>());
 }
