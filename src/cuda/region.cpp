@@ -102,16 +102,17 @@ void Region::resume(std::span<Region* const> regions) {
     }
   }
   CUstream zeros = nullptr;
-  check(driver().cuStreamCreate(&zeros, CU_STREAM_NON_BLOCKING));
+  const bool has_stream = had_room(driver().cuStreamCreate(&zeros, CU_STREAM_NON_BLOCKING));
   const std::unique_ptr<CUstream_st, Release> owner(zeros);
-  const bool fits = std::ranges::all_of(paused, [&](const auto& entry) {
-    const auto [memory, block] = entry;
-    if (!first.map(memory, *block)) return false;
-    check(block->parked ? driver().cuMemcpyHtoDAsync(address_of(memory), block->parked.get(),
-                                                     block->bytes, nullptr)
-                        : driver().cuMemsetD8Async(address_of(memory), 0, block->bytes, zeros));
-    return true;
-  });
+  const bool fits =
+      has_stream && std::ranges::all_of(paused, [&](const auto& entry) {
+        const auto [memory, block] = entry;
+        if (!first.map(memory, *block)) return false;
+        check(block->parked ? driver().cuMemcpyHtoDAsync(address_of(memory), block->parked.get(),
+                                                         block->bytes, nullptr)
+                            : driver().cuMemsetD8Async(address_of(memory), 0, block->bytes, zeros));
+        return true;
+      });
   check(driver().cuCtxSynchronize());
   if (fits) return;
   for (const auto& [memory, block] : paused) unmap(memory, *block);
