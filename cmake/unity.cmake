@@ -22,7 +22,10 @@ function(warploom_batch target folder)
 endfunction()
 
 warploom_batch(warploom_checkpoint src/checkpoint checkpoint hf_config json_file model_file safetensors)
+warploom_batch(warploom_layers src/layers activations attention decoder delta draft_head experts
+  feed_forward latent_attention layer_inputs mlp)
 warploom_batch(warploom_models src/models llama llama_layout mistral model qwen2 qwen3 settings)
+warploom_batch(warploom_models src/models families gemma gemma4 phi3 qwen3_next rope_settings)
 warploom_batch(warploom_text src/text chat_prompt chat_template json_text template_functions tool_schema
   chat_grammar grammar)
 warploom_batch(warploom_server src/server/anthropic answer call routes)

@@ -10,7 +10,8 @@ namespace warploom::cuda {
 namespace {
 
 constexpr int kHeads = 32;
-constexpr CacheSpec kCache{.layers = 32, .kv_heads = 8, .head_dim = 128};
+constexpr int kLayers = 32;
+constexpr KvShape kCache{.kv_heads = 8, .head_dim = 128};
 
 // With a deviation of 1. Zeros would draw less power, and so run faster.
 std::vector<float> noise(int rows, int cols) {
@@ -48,7 +49,7 @@ AttentionTime time_attention(const AttentionCase& test) {
   const int rows = std::max(static_cast<int>(timed.tokens.size()), longest);
   const BackendOptions options{.float8_cache = test.float8_cache,
                                .limits = {batch, rows, batch, longest},
-                               .cache = kCache,
+                               .cache = {kLayers, kCache.kv_heads, kCache.head_dim},
                                .query_heads = kHeads,
                                .vocabulary = 1};
   const auto backend = make_cuda_backend(options);
@@ -59,7 +60,7 @@ AttentionTime time_attention(const AttentionCase& test) {
   const Rotary rotary{backend->pack_floats(noise(1, kCache.head_dim / 2))};
   backend->start(static_cast<int>(timed.pages.size()), [&] {
     backend->rotary_angles(rotary, angles);
-    for (int layer = 0; layer < kCache.layers; ++layer) {
+    for (int layer = 0; layer < kLayers; ++layer) {
       backend->attention({layer, 0.088F}, qkv, &angles, out);
     }
   });
@@ -71,9 +72,9 @@ AttentionTime time_attention(const AttentionCase& test) {
   }
   // The prompts leave the GPU at its power limit, and its clock is slow to recover.
   std::this_thread::sleep_for(std::chrono::milliseconds(500));
-  const double seconds = median_seconds(7, *backend, timed) / kCache.layers;
+  const double seconds = median_seconds(7, *backend, timed) / kLayers;
   const double token_bytes =
-      static_cast<double>(kCache.page_bytes(options.cache_dtype())) / kPageTokens / kCache.layers;
+      static_cast<double>(options.cache.layer_bytes(kCache, options.cache_dtype())) / kPageTokens;
   return {seconds, tokens * token_bytes / seconds / 1e9,
           pairs * 4 * kHeads * kCache.head_dim / seconds / 1e12};
 }

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "backend/cache_port.h"
+#include "backend/cache_spec.h"
 #include "backend/experts.h"
 #include "backend/memory_tags.h"
 #include "backend/parallel.h"
@@ -30,6 +31,7 @@ struct Linear {
   int outputs = 0;  // After gating.
   Quantization quantization = Quantization::kNone;
   Scaling scaling = Scaling::kNone;
+  Int4Form int4;  // With Quantization::kInt4.
 
   constexpr bool takes_codes() const {
     return quantization == Quantization::kFloat8 || quantization == Quantization::kInt8;
@@ -101,7 +103,8 @@ struct Norm {
   const float* bias = nullptr;    // May be null.
 };
 
-// RoPE. `attention` turns a whole head, pairing element j with j + head_dim / 2.
+// RoPE. `attention` turns as many of a head's first elements as there are angles, pairing each of
+// their first half with its like in the second.
 struct Rotary {
   const float* frequencies = nullptr;  // One for each pair, from pack_floats.
   float scale = 1;                     // Multiplies cos and sin.
@@ -117,20 +120,19 @@ struct Attention {
   // [query_heads], or null: the logit of one more key, which all queries see and whose value is 0.
   // It is not scaled.
   const float* sinks = nullptr;
+  Norm value_norm;
+  float score_cap = 0;  // If not 0, a scaled score s becomes score_cap * tanh(s / score_cap).
+  // Each query head is followed by as many gates, whose sigmoids multiply its result.
+  bool gated = false;
+  bool stores = true;  // If not, a row has only queries, and an earlier call stored its layer.
+  int frees = 1;       // How many layers of the cache it adds to CachePort::passed_layers.
 };
 
-// Latent attention caches `rank + rotary` values of a token: a latent, and one rotary key that all
-// heads share. Each head's plain key and its value are projections of the latent.
-struct LatentShape {
-  int rank = 0;
-  int rotary = 0;
-  int plain = 0;
-  int value = 0;
+// What Backend::multiply takes of a row of factors.
+enum class Factors : uint8_t { kEach, kSigmoidOfFirst };
 
-  bool operator==(const LatentShape&) const = default;
-};
-
-// Those projections, in the layouts of the back end that packed them, which extends and owns it.
+// The projections of a LatentShape, in the layouts of the back end that packed them, which extends
+// and owns it.
 struct Expansion {};
 
 // One layer's causal latent attention. RoPE pairs element 2j with 2j + 1.
@@ -139,18 +141,6 @@ struct LatentAttention {
   float scale = 1;   // Of the scores.
   Norm latent_norm;  // RMS, before the latent is stored.
   const Expansion* expansion = nullptr;
-};
-
-struct CacheSpec {
-  int layers = 0;
-  int kv_heads = 0;
-  int head_dim = 0;
-  std::optional<LatentShape> latent;  // Then there is one KV head, of `rank + rotary`, and no FP8.
-
-  size_t page_bytes(DType dtype) const {
-    if (latent) return size_t{1} * layers * cached_head_bytes(head_dim, dtype);
-    return size_t{2} * layers * kv_heads * cached_head_bytes(head_dim, dtype);
-  }
 };
 
 // Everything that a back end must know before the first weight arrives. Layers and heads are those
@@ -164,6 +154,7 @@ struct BackendOptions {
   int vocabulary = 0;
   ExpertsShape experts;
   AdapterLimits adapters;
+  int extra_operations = 0;    // About how many a step has besides those of plain layers.
   int threads = 1;             // Host threads, for kernels or for loading.
   double memory_fraction = 1;  // Of the device's memory, for everything together.
   int gpu = 0;                 // Among those that are visible.
@@ -218,7 +209,10 @@ class Backend {
   // Allocates the cache. `forward` is what every step runs: it calls the operations below, and the
   // same ones every time, as a back end may record it now and replay the recording instead.
   virtual void start(int pages, std::function<void()> forward) = 0;
-  virtual std::unique_ptr<CachePort> open_cache() = 0;  // After `start`, before the first step.
+  virtual void allocate_states(int states) = 0;  // Before `start`, if any layer is recurrent.
+  // After `start`, before the first step. The second has states for pages, and key heads.
+  virtual std::unique_ptr<CachePort> open_cache() = 0;
+  virtual std::unique_ptr<CachePort> open_states() = 0;
 
   // Steps. They run in the order of submission, so a page or slot may be given away at once.
 
@@ -227,7 +221,8 @@ class Backend {
   virtual int steps_in_flight() const = 0;
   // Zero if a token's bits do not depend on whether it was given or generated. Otherwise they do,
   // and this bounds the summed lengths of a step's sequences that have rows of their prompt. Each
-  // counts to its last such row, in whole pages. Any one sequence fits.
+  // counts to its last such row, in whole pages. Any one sequence fits. With recurrent layers, a
+  // sequence's rows of its prompt must then also begin with a page.
   virtual int prompt_context_tokens() const = 0;
   // A step takes about as long as if its rows were rounded up to a multiple of this.
   virtual int row_tile() const = 0;
@@ -247,7 +242,7 @@ class Backend {
   // One or more. Throws UnavailableError if memory is short.
   virtual void restore(const MemoryTags& tags) = 0;
   // New values in the same place. A source for each of the Linear's experts, or one. Weights are
-  // converted to how it is held, but block scales and MXFP4 must come as such.
+  // converted to how it is held, but block scales and 4 bits must come as such, in the same form.
   virtual void repack(const Linear& linear, std::span<const LinearSource> sources) = 0;
   virtual void repack_expansion(const Expansion& expansion, const MatrixSource& weight) = 0;
   virtual void repack_floats(const float* packed, std::span<const float> values) = 0;
@@ -258,9 +253,10 @@ class Backend {
 
   // Operations, inside `forward` only. On Rows::kOutputs they do nothing if the step has none.
 
-  // out = the row of `tokens` for each token, plus the row of `positions` (if any) for its
-  // position.
-  virtual void embed(const Linear& tokens, const Linear* positions, const Matrix& out) = 0;
+  // out = the row of `tokens` for each token, times `scale` as the dtype rounds it, plus the row of
+  // `positions` (if any) for its position.
+  virtual void embed(const Linear& tokens, float scale, const Linear* positions,
+                     const Matrix& out) = 0;
   // angles = [cos | sin] of float(position) * frequency, times the scale.
   virtual void rotary_angles(const Rotary& rotary, const Matrix& angles) = 0;
   // Copies each output's row. Both are of Role::kHidden.
@@ -270,6 +266,14 @@ class Backend {
   // Tensor ranks may each write a part of `out`, and get the others' as they read it. So all that
   // read it come before anything is added to `in`.
   virtual void normalize(Rows rows, const Norm& norm, const Matrix& in, const Matrix& out) = 0;
+  // sum = (sum + norm(branch)) * scale[0], in which a null scale is 1. Both are of Role::kHidden.
+  // It leaves zeros in `branch`, as `allocate` does, for the next block to add to.
+  virtual void add_normalized(Rows rows, const Norm& norm, const Matrix& branch, const float* scale,
+                              const Matrix& sum) = 0;
+  // From two of Role::kHidden to a Role::kLinearInput, which it writes as Writer::kLinear.
+  virtual void multiply(Rows rows, const Matrix& in, Factors kind, const Matrix& factors,
+                        const Matrix& out) = 0;
+  virtual void cap_logits(float cap, const Matrix& logits) = 0;  // To cap * tanh(logit / cap).
   virtual void linear(Rows rows, const Linear& weight, const Matrix& in, const Matrix& out) = 0;
   // Normalizes and rotates (if there are angles) q and k, stores k and v in the cache, and attends.
   // All rows are stored first, so a sequence may read a page that another fills in the same step.
@@ -282,6 +286,10 @@ class Backend {
   //   out      [tokens, query_heads * value]
   virtual void latent_attention(const LatentAttention& layer, const Matrix& queries,
                                 const Matrix& latents, const Matrix& angles, const Matrix& out) = 0;
+  // As delta_rule.h defines it, on the states that Step::states names. It writes as
+  // Writer::kLinear, and may overwrite both inputs. out: [tokens, value_heads * value_dim]
+  virtual void delta_rule(const DeltaRule& layer, const Matrix& inputs, const Matrix& gates,
+                          const Matrix& out) = 0;
 
   // Between ranks. Those of a group run the same operations on the same step.
 

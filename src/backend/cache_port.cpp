@@ -13,13 +13,19 @@ void copy_on_host(const StridedCopy& runs) {
   }
 }
 
-StridedCopy CacheMemory::runs_of(const PageCopy& copy, size_t index) const {
+StridedCopy LayerMemory::runs_of(const PageCopy& copy, size_t index) const {
   const size_t parts = format.parts;
   const size_t bytes = format.run_bytes();
-  std::byte* cached = data + layer_stride * copy.layer + page_stride * copy.pages[index];
+  std::byte* cached = data + page_stride * copy.pages[index];
   std::byte* host = copy.host + index * parts * copy.stride;
   if (copy.way == PageCopy::Way::kToHost) return {host, copy.stride, cached, bytes, bytes, parts};
   return {cached, bytes, host, copy.stride, bytes, parts};
+}
+
+std::vector<PageFormat> formats_of(const CacheMemory& memory) {
+  std::vector<PageFormat> formats;
+  for (const LayerMemory& layer : memory) formats.push_back(layer.format);
+  return formats;
 }
 
 std::shared_ptr<std::byte> CachePort::allocate_staging(size_t bytes) {

@@ -6,6 +6,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "backend/step.h"
 
@@ -44,22 +45,25 @@ struct PageCopy {
   size_t stride = 0;
 };
 
-// Where a back end's pages lie.
-struct CacheMemory {
+// Where one layer of a back end's pages lies.
+struct LayerMemory {
   std::byte* data = nullptr;
-  size_t layer_stride = 0;
   size_t page_stride = 0;
   PageFormat format;
 
   StridedCopy runs_of(const PageCopy& copy, size_t index) const;  // For one of its pages.
 };
 
+using CacheMemory = std::vector<LayerMemory>;
+
+std::vector<PageFormat> formats_of(const CacheMemory& memory);
+
 // One thread at a time uses it, and it must not outlive its back end.
 class CachePort {
  public:
   virtual ~CachePort() = default;
 
-  virtual PageFormat format() const = 0;
+  virtual std::vector<PageFormat> formats() const = 0;  // One for each layer.
   // How many layers have done with their pages, summed over all steps so far. It may lag, but not
   // behind the steps that were waited for.
   virtual int64_t passed_layers() = 0;

@@ -6,6 +6,7 @@
 //   3. with groups, only the experts of the best `kept_groups` may be chosen
 //   4. the `top_k` largest keys are chosen, in descending order
 //   5. weight = score, over the sum of the chosen scores if they are renormalized, times `scale`
+//      and the expert's own scale
 //
 // Ties go to the lower index. NaN counts as the lowest key, so a token always has `top_k` distinct
 // experts. No token is dropped, however many choose one expert.
@@ -44,6 +45,7 @@ struct Routing {
   float scale = 1;
   ExpertGroups groups;
   const float* selection_bias = nullptr;  // [experts], from pack_floats, or null.
+  const float* expert_scales = nullptr;   // Likewise.
 
   bool operator==(const Routing&) const = default;
 };

@@ -15,6 +15,10 @@
 // half of a byte, and each kMxBlock of a row share an exponent. The product is that of weights
 // which were rounded to the dtype, as BF16 holds them exactly.
 //
+// An INT4 weight is (code - zero) * scale, with both integers from 0 to 15. Neighbours in a row
+// share their zero and scale, as Int4Form says. The GPU rounds the scale and then the weight to the
+// dtype, and takes inputs that are not quantized. The CPU takes inputs as for INT8.
+//
 // An FP8 cache has a scale for each key and each value of a head. Queries are not quantized.
 #pragma once
 
@@ -26,12 +30,13 @@
 
 namespace warploom {
 
-enum class Quantization : uint8_t { kNone, kFloat8, kInt8, kMxFloat4 };
+enum class Quantization : uint8_t { kNone, kFloat8, kInt8, kMxFloat4, kInt4 };
 
 // As in `--quantization`, which does not offer MXFP4.
 constexpr std::string_view name_of(Quantization quantization) {
   if (quantization == Quantization::kNone) return "none";
   if (quantization == Quantization::kMxFloat4) return "mxfp4";
+  if (quantization == Quantization::kInt4) return "int4";
   return quantization == Quantization::kFloat8 ? "fp8" : "int8";
 }
 
@@ -42,6 +47,19 @@ inline constexpr int kFloat8Block = 128;
 inline constexpr int kScaleRunRows = 64;  // Half a block, as stacked heads of 64 shift blocks so.
 inline constexpr int kInt8Block = 64;
 inline constexpr float kLargestInt8 = 127;
+
+inline constexpr int kInt4Unit = 32;
+
+// A row of INT4 has `places`, each for one of its columns or for none.
+struct Int4Form {
+  int places = 0;  // A multiple of kInt4Unit.
+  int group = 0;   // Places that share a scale, likewise. The last group may have fewer.
+  // If not, place i is column i and there are no others. GPTQ's `desc_act` groups any columns.
+  bool reorders = false;
+
+  constexpr int groups() const { return (places + group - 1) / group; }
+  bool operator==(const Int4Form&) const = default;
+};
 
 inline constexpr int kMxBlock = 32;
 inline constexpr int kLargestMxExponent = 252;  // Keeps every value finite in FP32.

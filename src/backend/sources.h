@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <vector>
 
 #include "backend/activation.h"
@@ -17,6 +18,16 @@ struct GpuRows {
   const std::byte* data = nullptr;  // Null if they are on the host.
   size_t stride_bytes = 0;
   DType dtype = DType::kBFloat16;
+};
+
+// A weight's rows in INT4.
+struct Int4Source {
+  Int4Form form;
+  // If it reorders: the column of each place, or -1 for one whose input is zero.
+  std::shared_ptr<const std::vector<int32_t>> order;
+  // codes: [rows, places / 2], with the even place's in the low half of a byte
+  // scales, zeros: [rows, groups]
+  std::function<void(int first_row, int rows, uint8_t* codes, float* scales, uint8_t* zeros)> read;
 };
 
 // A weight that has not been loaded yet. `read` writes whole rows, densely, in the dtype asked for;
@@ -35,6 +46,10 @@ struct MatrixSource {
   std::function<void(int first_row, int rows, uint8_t* codes, uint8_t* exponents)> read_mx;
   // May be set. Where a row lies on a GPU, with those after it that are of the same tensor.
   std::function<GpuRows(int row)> on_gpu;
+  // Its `read` is set if the weight is in INT4, and this if it is stored in INT8 with a scale for
+  // each row. `read` above gives either as values.
+  Int4Source int4;
+  std::function<void(int first_row, int rows, int8_t* codes, float* scales)> read_int8;
 };
 
 // y = activation(x W^T + bias). When gated, the first half of W's rows is the gate and the second
@@ -44,8 +59,8 @@ struct LinearSource {
   std::vector<float> bias;  // [outputs], or empty.
   Activation activation = Activation::kNone;
   bool gated = false;
-  // How the back end holds it. kFloat8 keeps the codes and scales of a weight that has them.
-  // kMxFloat4 is only for experts that are stored so.
+  // How the back end holds it. kFloat8 and kInt8 keep the codes and scales of a weight that has
+  // them. kInt4 is only for a weight that comes so, and kMxFloat4 for experts that do.
   Quantization quantization = Quantization::kNone;
   // If not gated: y is added to a Role::kHidden matrix, perhaps after rounding to its dtype. So is
   // the y of every other tensor rank, in rank order.

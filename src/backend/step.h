@@ -11,9 +11,11 @@
 namespace warploom {
 
 using PageId = int32_t;
+using StateId = int32_t;    // Of one sequence's state in all recurrent layers.
 using AdapterId = int32_t;  // Of a LoRA adapter. None is used twice.
 
 inline constexpr AdapterId kNoAdapter = 0;
+inline constexpr StateId kNoState = -1;
 
 inline constexpr int kPageTokens = 64;
 
@@ -40,6 +42,18 @@ struct StepSequence {
   // position 0 through the last row's. Where no token was stored, a page may hold any bytes.
   int32_t first_page;
   int32_t prompt_rows;  // How many of the rows, from the first, were given and not generated.
+};
+
+// The states of one StepSequence. No other sequence of the step reads or writes one that it saves.
+struct StateUse {
+  struct Save {
+    StateId state = kNoState;
+    int32_t rows = 0;  // It is the state after so many: at least one.
+  };
+
+  StateId from = kNoState;  // Before its first row. None stands for zeros.
+  Save kept;      // May be `from`. It has all of the prompt's rows, but perhaps no others.
+  Save snapshot;  // If any: a third state, at the end of a page, and not after `kept`.
 };
 
 // A row that wants logits. It yields one SampleResult.
@@ -75,6 +89,7 @@ struct Step {
   std::vector<SlotReset> resets;
   std::vector<TokenId> history;
   std::vector<AdapterId> adapters;  // One for each sequence, or empty if none has any.
+  std::vector<StateUse> states;     // One for each sequence, if any layer is recurrent.
   int32_t masks = 0;                // How many. They come later, as they depend on the step before.
   // Where replicas share experts: the most rows of any of their steps that run together.
   int32_t peer_rows = 0;

@@ -14,15 +14,16 @@ namespace warploom {
 // One thread at a time uses it.
 class WholeCache {
  public:
-  // `ports` has one for each rank. `contents` tells what else decides a page's bytes than its
-  // tokens and its format.
+  // `ports` has one for each rank, and `kv_heads` one for each of the model's layers. `contents`
+  // tells what else decides a page's bytes than its tokens and its format.
   WholeCache(std::vector<std::unique_ptr<CachePort>> ports, const Parallelism& parallelism,
-             int layers, int kv_heads, const std::string& contents);
+             std::span<const int> kv_heads, const std::string& contents);
 
   // A line of text. Caches may exchange pages if theirs are equal.
   const std::string& fingerprint() const { return fingerprint_; }
-  int layers() const { return layers_; }
-  size_t page_bytes() const { return format_.run_bytes() * format_.parts; }  // A layer's.
+  int layers() const { return static_cast<int>(layers_.size()); }
+  // Of the largest layer. The others leave some of that unused.
+  size_t page_bytes() const { return page_bytes_; }
 
   // Whether the replica's first `steps` steps have done with this layer and those before it.
   bool has_passed(int replica, int64_t steps, int layer);
@@ -32,16 +33,17 @@ class WholeCache {
   std::shared_ptr<std::byte> allocate_staging(size_t bytes);
 
  private:
-  struct Stage {
-    std::span<const std::unique_ptr<CachePort>> ports;  // By tensor rank.
-    Share layers;
+  struct Layer {
+    int stage = 0;
+    Share of_stage;     // The layers that it has.
+    PageFormat format;  // With all heads.
   };
-  Stage stage_of(int replica, int layer) const;
+  std::span<const std::unique_ptr<CachePort>> ports_of(int replica, int stage) const;
 
   std::vector<std::unique_ptr<CachePort>> ports_;
   Parallelism parallelism_;
-  int layers_;
-  PageFormat format_;  // With all heads.
+  std::vector<Layer> layers_;
+  size_t page_bytes_ = 0;
   std::string fingerprint_;
 };
 

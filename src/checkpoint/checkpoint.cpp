@@ -39,6 +39,7 @@ std::vector<uint64_t> stored_shape(const TensorSpec& tensor) {
   std::vector<uint64_t> shape = {cols};
   if (tensor.kind == TensorSpec::Kind::kMatrix) shape = {rows, cols};
   if (tensor.kind == TensorSpec::Kind::kTransposed) shape = {cols, rows};
+  if (tensor.kind == TensorSpec::Kind::kTaps) shape = {cols, 1, rows};
   if (tensor.part) {
     shape.back() *= tensor.part->period;
     shape.insert(shape.begin(), tensor.part->slices);
@@ -47,7 +48,7 @@ std::vector<uint64_t> stored_shape(const TensorSpec& tensor) {
 }
 
 DType dtype_of(const TensorSpec& tensor, const StoredTensor& stored) {
-  const bool may_be_float8 = tensor.kind == TensorSpec::Kind::kMatrix;
+  const bool may_be_float8 = tensor.kind == TensorSpec::Kind::kMatrix && !tensor.part;
   if (stored.dtype && (may_be_float8 || stored.dtype != DType::kFloat8)) return *stored.dtype;
   throw InputError(
       "{}: {} is stored as {}; use a version of the model that has it in {}BF16, F16 or F32",
@@ -95,10 +96,7 @@ class TransposedReader {
         dtype_(dtype_of(tensor, stored)),
         rows_(tensor.rows),
         cols_(tensor.cols),
-        part_(tensor.part.value_or(TensorPart{})) {
-    const size_t slice_bytes = stored.bytes.size() / part_.slices;
-    stored_.bytes = stored.bytes.subspan(slice_bytes * part_.slice, slice_bytes);
-  }
+        part_(tensor.part.value_or(TensorPart{})) {}
   ~TransposedReader() { stored_.release(stored_.bytes); }
   TransposedReader(const TransposedReader&) = delete;
   TransposedReader& operator=(const TransposedReader&) = delete;
@@ -144,19 +142,32 @@ MatrixSource transposed_matrix(const TensorSpec& tensor, const StoredTensor& sto
 
 }  // namespace
 
+std::optional<std::string> NamingRules::own_name(std::string stored) const {
+  for (const auto& [from, to] : renamed_prefixes) {
+    if (stored.starts_with(from)) stored.replace(0, from.size(), to);
+  }
+  const auto starts_it = [&](const std::string& prefix) {
+    return stored.starts_with(prefix) || (optional_prefix + stored).starts_with(prefix);
+  };
+  if (ends_with_any(stored, ignored_suffixes) || ends_with_any(stored, kUnusedSuffixes) ||
+      std::ranges::any_of(ignored_prefixes, starts_it)) {
+    return std::nullopt;
+  }
+  return stored;
+}
+
 Checkpoint::Checkpoint(const std::filesystem::path& folder, NamingRules naming)
     : Checkpoint(folder, open_safetensors_folder(folder), std::move(naming)) {}
 
 Checkpoint::Checkpoint(std::filesystem::path origin, StoredTensors tensors, NamingRules naming)
-    : folder_(std::move(origin)), naming_(std::move(naming)), stored_(std::move(tensors)) {
-  std::erase_if(stored_, [&](const auto& entry) {
-    const std::string& name = entry.first;
-    const auto starts_it = [&](const std::string& prefix) {
-      return name.starts_with(prefix) || (naming_.optional_prefix + name).starts_with(prefix);
-    };
-    return ends_with_any(name, naming_.ignored_suffixes) || ends_with_any(name, kUnusedSuffixes) ||
-           std::ranges::any_of(naming_.ignored_prefixes, starts_it);
-  });
+    : folder_(std::move(origin)), naming_(std::move(naming)) {
+  for (auto& [name, stored] : tensors) {
+    const std::optional<std::string> own = naming_.own_name(name);
+    if (own && !stored_.try_emplace(*own, std::move(stored)).second) {
+      throw InputError("{}: the weights have {} under two names; {}", folder_.string(),
+                       excerpt(*own), kMismatchRemedy);
+    }
+  }
   for (const auto& [name, stored] : stored_) {  // A matrix waits: it may go straight to a GPU.
     if (stored.shape.size() != 2 || ends_with_any(name, kScaleSuffixes)) stored.fetch();
   }
@@ -191,6 +202,15 @@ const StoredTensor& Checkpoint::get(const TensorSpec& tensor) const {
                      stored.path.string(), tensor.name, fmt::join(stored.shape, ", "),
                      fmt::join(shape, ", "), kMismatchRemedy);
   }
+  return stored;
+}
+
+StoredTensor Checkpoint::slice_of(const TensorSpec& tensor) const {
+  StoredTensor stored = get(tensor);
+  if (!tensor.part) return stored;
+  const size_t bytes = stored.bytes.size() / tensor.part->slices;
+  stored.bytes = stored.bytes.subspan(bytes * tensor.part->slice, bytes);
+  if (stored.on_gpu != nullptr) stored.on_gpu += bytes * tensor.part->slice;
   return stored;
 }
 
@@ -258,7 +278,8 @@ bool Checkpoint::same_bytes(const TensorSpec& a, const TensorSpec& b) const {
 void Checkpoint::account_for(std::span<const TensorSpec> tensors) const {
   if (is_noise_) return;
   std::set<const StoredTensor*> used;
-  for (const TensorSpec& tensor : tensors) {
+  for (const TensorSpec& part : tensors) {
+    const TensorSpec tensor = part.whole();
     if (is_mxfp4(tensor)) {
       matrix(tensor);  // Checks both.
       used.insert({find(tensor.name + kMxCodesSuffix), find(tensor.name + kMxExponentsSuffix)});
@@ -312,7 +333,8 @@ MatrixSource Checkpoint::matrix(const TensorSpec& tensor) const {
     read(arguments...);
   };
   if (tensor.kind != TensorSpec::Kind::kMatrix) return source;
-  source.on_gpu = [data = stored->on_gpu, dtype = dtype_of(tensor, *stored), cut](int row) {
+  source.on_gpu = [data = slice_of(tensor.whole()).on_gpu, dtype = dtype_of(tensor, *stored),
+                   cut](int row) {
     const size_t stride = size_of(dtype) * cut.cols;
     return GpuRows{data + stride * (cut.first_row + row) + size_of(dtype) * cut.first_col, stride,
                    dtype};
@@ -327,8 +349,8 @@ MatrixSource Checkpoint::columns(const TensorSpec& tensor, Share cols) const {
   }
   // Only codes that are to be scaled must pass through whole rows.
   part.read = [through_rows = part.read, stored = *get(tensor).dtype,
-               direct = dense_columns(tensor, get(tensor), cols).read](int first_row, int rows,
-                                                                       DType dtype, void* out) {
+               direct = dense_columns(tensor, slice_of(tensor), cols).read](
+                  int first_row, int rows, DType dtype, void* out) {
     const bool scales = stored == DType::kFloat8 && dtype != stored;
     (scales ? through_rows : direct)(first_row, rows, dtype, out);
   };
@@ -342,22 +364,31 @@ MatrixSource Checkpoint::whole_matrix(const TensorSpec& tensor) const {
                             get(tensor.name + kMxExponentsSuffix));
   }
   if (is_float8(tensor)) return scaled_matrix(dense_matrix(tensor, get(tensor)), scales(tensor));
-  if (tensor.kind == TensorSpec::Kind::kTransposed) return transposed_matrix(tensor, get(tensor));
-  if (!tensor.part) return dense_matrix(tensor, get(tensor));
+  const StoredTensor stored = slice_of(tensor);
+  if (tensor.kind == TensorSpec::Kind::kTransposed || tensor.kind == TensorSpec::Kind::kTaps) {
+    return transposed_matrix(tensor, stored);
+  }
+  if (!tensor.part || tensor.kind == TensorSpec::Kind::kMatrix) return dense_matrix(tensor, stored);
   // A bias lies like the weights of one input.
-  return transposed_matrix({tensor.name, tensor.kind, tensor.cols, 1, tensor.part}, get(tensor));
+  return transposed_matrix({tensor.name, tensor.kind, tensor.cols, 1, tensor.part}, stored);
 }
 
 std::vector<float> Checkpoint::floats(const TensorSpec& tensor) const {
-  std::vector<float> values(tensor.whole().values());
+  std::vector<float> all(tensor.whole().values());
   const MatrixSource source = matrix(tensor.whole());
-  source.read(0, source.rows, DType::kFloat32, values.data());
-  if (is_noise_ && tensor.kind == TensorSpec::Kind::kScale) {
-    for (float& value : values) value += 1;
+  source.read(0, source.rows, DType::kFloat32, all.data());
+  const float offset = is_noise_ && tensor.kind == TensorSpec::Kind::kScale ? 1 : 0;
+  if (offset != 0 || tensor.offset != 0 || tensor.factor != 1) {
+    for (float& value : all) value = (value + offset) * tensor.factor + tensor.offset;
   }
-  if (!tensor.cut) return values;
-  const auto first = values.begin() + tensor.cut->first_col;
-  return {first, first + tensor.cols};
+  if (!tensor.cut) return all;
+  std::vector<float> values;
+  for (ptrdiff_t row = 0; row < tensor.rows; ++row) {
+    const auto first =
+        all.begin() + (tensor.cut->first_row + row) * tensor.cut->cols + tensor.cut->first_col;
+    values.insert(values.end(), first, first + tensor.cols);
+  }
+  return values;
 }
 
 }  // namespace warploom

@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "backend/backend.h"
@@ -20,6 +21,11 @@ struct NamingRules {
   std::string optional_prefix;                // A model saved without its head lacks it.
   std::vector<std::string> ignored_suffixes;  // Of buffers that older writers saved.
   std::vector<std::string> ignored_prefixes;  // Of modules that the decoder does not run.
+  // Where a multimodal model keeps its text model: a stored prefix, and what stands for it.
+  std::vector<std::pair<std::string, std::string>> renamed_prefixes;
+
+  // What the model calls a stored tensor. None if it is ignored.
+  std::optional<std::string> own_name(std::string stored) const;
 };
 
 // A model's weights by name: a folder of safetensors, or noise. A call that needs a tensor throws
@@ -56,6 +62,7 @@ class Checkpoint {
   const StoredTensor* find(const std::string& name) const;
   const StoredTensor& get(const std::string& name) const;
   const StoredTensor& get(const TensorSpec& tensor) const;  // With its dtype and shape checked.
+  StoredTensor slice_of(const TensorSpec& tensor) const;    // Likewise, but only its own bytes.
   MatrixSource whole_matrix(const TensorSpec& tensor) const;
   MatrixSource columns(const TensorSpec& tensor, Share cols) const;
   std::string scales_name(const TensorSpec& tensor) const;

@@ -104,6 +104,18 @@ std::vector<int> HfConfig::get_ints(std::string_view key) const {
   return values;
 }
 
+std::vector<double> HfConfig::get_numbers(std::string_view key, Range<double> range) const {
+  std::vector<double> values;
+  for (const Json& value : as_list(find(key))) {
+    if (!is_number_in(value, range.min, range.max)) {
+      refuse(key,
+             fmt::format("set it to a list of numbers from {:g} to {:g}", range.min, range.max));
+    }
+    values.push_back(value.get<double>());
+  }
+  return values;
+}
+
 std::vector<std::string> HfConfig::get_strings(std::string_view key) const {
   std::vector<std::string> values;
   for (const Json& value : as_list(find(key))) {

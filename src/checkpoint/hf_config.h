@@ -37,6 +37,7 @@ class HfConfig {
 
   // Empty when absent. A lone value counts as a list of one.
   std::vector<int> get_ints(std::string_view key) const;
+  std::vector<double> get_numbers(std::string_view key, Range<double> range) const;
   std::vector<std::string> get_strings(std::string_view key) const;
 
   // A nested object, unless it is absent, null or empty.

@@ -119,7 +119,7 @@ MatrixSource mx_noise_matrix(std::string_view name, int rows, int cols) {
 }
 
 MatrixSource noise_matrix(const TensorSpec& tensor, const NoiseForm& form) {
-  const auto& [stored_name, kind, rows, cols, part, cut] = tensor;
+  const auto& [stored_name, kind, rows, cols, part, cut, factor, offset] = tensor;
   const std::string name =
       part ? fmt::format("{}.{}.{}", stored_name, part->slice, part->phase) : stored_name;
   if (form.mxfp4) return mx_noise_matrix(name, rows, cols);

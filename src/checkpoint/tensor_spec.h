@@ -4,6 +4,8 @@
 #include <optional>
 #include <string>
 
+#include "backend/shares.h"
+
 namespace warploom {
 
 // One of several tensors that are stored as one. That has a further first dimension, of `slices`,
@@ -17,7 +19,7 @@ struct TensorPart {
   bool operator==(const TensorPart&) const = default;
 };
 
-// Where a rank's part lies in a tensor, and the size of the whole.
+// Where a part lies in a tensor, and the size of the whole.
 struct TensorCut {
   int first_row = 0;
   int first_col = 0;
@@ -32,6 +34,7 @@ struct TensorSpec {
   enum class Kind {
     kMatrix,      // Stored as [rows, cols].
     kTransposed,  // Stored as [cols, rows].
+    kTaps,        // Stored as [cols, 1, rows].
     kBias,        // Stored as [cols]; rows is 1.
     kScale,       // Likewise. As noise, it lies around one.
   };
@@ -39,12 +42,23 @@ struct TensorSpec {
   Kind kind = Kind::kMatrix;
   int rows = 0;
   int cols = 0;
-  std::optional<TensorPart> part;  // Only of kTransposed and kBias.
+  std::optional<TensorPart> part;  // With kMatrix, its period is 1.
   std::optional<TensorCut> cut;    // With it, `rows` and `cols` are the part's.
+  // As floats, it stands for `factor * stored + offset`.
+  float factor = 1;
+  float offset = 0;
 
   size_t values() const { return static_cast<size_t>(rows) * cols; }
   TensorSpec whole() const {
-    return cut ? TensorSpec{name, kind, cut->rows, cut->cols, part} : *this;
+    return cut ? TensorSpec{name, kind, cut->rows, cut->cols, part, {}, factor, offset} : *this;
+  }
+  TensorSpec with_rows(Share own) const { return with(own, {0, cols}); }
+  TensorSpec with_cols(Share own) const { return with({0, rows}, own); }
+  TensorSpec with(Share own_rows, Share own_cols) const {
+    TensorCut place = cut.value_or(TensorCut{0, 0, rows, cols});
+    place.first_row += own_rows.first;
+    place.first_col += own_cols.first;
+    return {name, kind, own_rows.count, own_cols.count, part, place, factor, offset};
   }
 
   bool operator==(const TensorSpec&) const = default;

@@ -1,7 +1,8 @@
 add_compile_options(${WARPLOOM_HOT_OPTIONS})
 warploom_library(cpu
-  SOURCES adapters.cpp collectives.cpp cpu_backend.cpp expert_exchange.cpp instruction_sets.cpp
-          matrices.cpp paged_attention.cpp products.cpp router.cpp sampler.cpp weights.cpp
+  SOURCES adapters.cpp collectives.cpp cpu_backend.cpp delta_rules.cpp expert_exchange.cpp
+          instruction_sets.cpp matrices.cpp paged_attention.cpp products.cpp router.cpp sampler.cpp
+          weights.cpp
   USES backend)
 
 # Compiles the kernels for one instruction set. instruction_sets.cpp checks for the same features.

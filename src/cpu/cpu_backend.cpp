@@ -13,6 +13,7 @@
 #include "cpu/adapters.h"
 #include "cpu/cache_port.h"
 #include "cpu/collectives.h"
+#include "cpu/delta_rules.h"
 #include "cpu/expert_exchange.h"
 #include "cpu/kernels.h"
 #include "cpu/matrices.h"
@@ -42,7 +43,8 @@ class CpuBackend final : public Backend {
         products_(kernels_, pool_),
         adapters_(options_, kernels_, pool_, matrices_),
         router_(options.experts, kernels_, pool_),
-        attention_(options_, kernels_, pool_, matrices_) {
+        attention_(options_, kernels_, pool_, matrices_),
+        delta_rules_(options_.cache, kernels_, pool_) {
     if (options.peers.experts.size() > 1) exchange_.emplace(options_, kernels_, matrices_, router_);
   }
 
@@ -52,8 +54,8 @@ class CpuBackend final : public Backend {
   }
 
   size_t free_bytes() const override {
-    const size_t taken =
-        weights_.bytes() + matrices_.bytes() + sampler_.bytes() + attention_.cache_bytes();
+    const size_t taken = weights_.bytes() + matrices_.bytes() + sampler_.bytes() +
+                         attention_.cache_bytes() + delta_rules_.bytes();
     return memory_bytes_ - std::min(memory_bytes_, taken);
   }
 
@@ -84,6 +86,13 @@ class CpuBackend final : public Backend {
   void start(int pages, std::function<void()> forward) override {
     forward_ = std::move(forward);
     attention_.allocate_cache(pages);
+  }
+
+  void allocate_states(int states) override { delta_rules_.allocate(states); }
+
+  std::unique_ptr<CachePort> open_states() override {
+    return std::make_unique<HostCachePort>(delta_rules_.memory(std::string(title_)),
+                                           passed_recurrent_layers_);
   }
 
   std::unique_ptr<CachePort> open_cache() override {
@@ -142,6 +151,7 @@ class CpuBackend final : public Backend {
       lacks_weights_ = true;
     } else {
       attention_.discard_cache();
+      delta_rules_.discard();
       matrices_.discard();
     }
   }
@@ -178,7 +188,11 @@ class CpuBackend final : public Backend {
 
   void drop_adapter(AdapterId adapter) override { adapters_.drop(adapter); }
 
-  void embed(const Linear& tokens, const Linear* positions, const Matrix& out) override {
+  void embed(const Linear& tokens, float scale, const Linear* positions,
+             const Matrix& out) override {
+    float rounded = 0;
+    convert(&scale, DType::kFloat32, &rounded, options_.dtype, 1);
+    convert(&rounded, options_.dtype, &scale, DType::kFloat32, 1);
     for_each_row(Rows::kTokens, 1, [&](int row) {
       const Place& place = places_[row];
       TokenId token = step_->tokens[row];
@@ -186,6 +200,7 @@ class CpuBackend final : public Backend {
       float* to = row_floats(out, row);
       std::fill_n(to, out.cols, 0.0F);
       weights_.add_row(packed(tokens), token, to);
+      if (scale != 1) scale_row(out, row, scale);
       if (positions != nullptr) weights_.add_row(packed(*positions), place.position, to);
     });
   }
@@ -220,6 +235,30 @@ class CpuBackend final : public Backend {
     });
   }
 
+  void add_normalized(Rows rows, const Norm& norm, const Matrix& branch, const float* scale,
+                      const Matrix& sum) override {
+    for_each_row(rows, 4, [&](int row) {
+      float* values = row_floats(branch, row);
+      kernels_.normalize_row(norm, values, branch, row);
+      kernels_.add_scaled(values, 1, sum.cols, row_floats(sum, row));
+      std::fill_n(values, branch.cols, 0.0F);
+      if (scale != nullptr) scale_row(sum, row, *scale);
+    });
+  }
+
+  void multiply(Rows rows, const Matrix& in, Factors kind, const Matrix& factors,
+                const Matrix& out) override {
+    for_each_row(rows, 4, [&](int row) {
+      kernels_.multiply_row(row_floats(in, row), kind, row_floats(factors, row), out, row);
+      if (out.codes.data != nullptr) kernels_.quantize_row(out, row);
+    });
+  }
+
+  void cap_logits(float cap, const Matrix& logits) override {
+    for_each_row(Rows::kOutputs, 1,
+                 [&](int row) { kernels_.cap(cap, row_floats(logits, row), logits.cols); });
+  }
+
   void linear(Rows rows, const Linear& linear, const Matrix& in, const Matrix& out) override {
     if (rows == Rows::kRouted) {
       products_.multiply(static_cast<const PackedExperts&>(linear), expert_rows(), in, out);
@@ -236,7 +275,7 @@ class CpuBackend final : public Backend {
   void attention(const Attention& layer, const Matrix& qkv, const Matrix* angles,
                  const Matrix& out) override {
     attention_.attend(layer, qkv, angles, out);
-    ++passed_layers_;
+    passed_layers_ += layer.frees;
     quantize(Rows::kTokens, out);
   }
 
@@ -244,6 +283,13 @@ class CpuBackend final : public Backend {
                         const Matrix& angles, const Matrix& out) override {
     attention_.attend(layer, queries, latents, angles, out);
     ++passed_layers_;
+    quantize(Rows::kTokens, out);
+  }
+
+  void delta_rule(const DeltaRule& layer, const Matrix& inputs, const Matrix& gates,
+                  const Matrix& out) override {
+    delta_rules_.run(*step_, layer, inputs, gates, out);
+    ++passed_recurrent_layers_;
     quantize(Rows::kTokens, out);
   }
 
@@ -293,6 +339,10 @@ class CpuBackend final : public Backend {
  private:
   static const PackedLinear& packed(const Linear& linear) {
     return static_cast<const PackedLinear&>(linear);
+  }
+
+  static void scale_row(const Matrix& matrix, int row, float scale) {
+    for (float& value : std::span(row_floats(matrix, row), matrix.cols)) value *= scale;
   }
 
   const Peers& peers() const { return options_.peers; }
@@ -357,10 +407,12 @@ class CpuBackend final : public Backend {
   Adapters adapters_;
   Router router_;
   PagedAttention attention_;
+  DeltaRules delta_rules_;
   std::optional<ExpertExchange> exchange_;  // Where other ranks hold other experts.
   Matrix partial_;                          // This rank's part of a sum over tensor ranks.
   std::function<void()> forward_;
   std::atomic<int64_t> passed_layers_ = 0;
+  std::atomic<int64_t> passed_recurrent_layers_ = 0;
   bool lacks_weights_ = false;
 
   // Valid inside `submit`.

@@ -90,6 +90,16 @@ struct QueryBlock {
   Range queries;
 };
 
+// One layer's delta rule in one step. A key head's state is [group][key_dim][value_dim], and then
+// [taps - 1][head_channels] from the oldest.
+struct DeltaCall {
+  const DeltaRule& layer;
+  const DeltaShape& shape;
+  const Matrix& inputs;
+  const Matrix& gates;
+  const Matrix& out;
+};
+
 inline constexpr int kMaxPanelWidth = 32;   // 2 * lanes, for the widest vectors.
 inline constexpr int kMaxLinearRows = 128;  // For one call of `linear`.
 inline constexpr int kMaxQueries = 48;      // For one call of `attend`.
@@ -117,6 +127,10 @@ struct Kernels {
   // Only copies if the norm has no weight.
   void (*normalize_row)(const Norm& norm, const float* in, const Matrix& out, int out_row);
   void (*add_scaled)(const float* in, float scale, int count, float* out);
+  // As Backend's. The first has one factor, or one for each value.
+  void (*multiply_row)(const float* in, Factors kind, const float* factors, const Matrix& out,
+                       int out_row);
+  void (*cap)(float cap, float* values, int count);
 
   // Normalizes and rotates one key, and stores it with its value.
   void (*store)(const AttentionCall& call, const StepSequence& sequence, int row, int kv_head);
@@ -128,6 +142,9 @@ struct Kernels {
   void (*store_latent)(const LatentCall& call, const StepSequence& sequence, int row);
   void (*attend_latent)(const LatentCall& call, const QueryBlock& block,
                         const QueryBlock& following, float* scratch);
+
+  // Takes a key head's state through one row. scratch: [head_channels + value_dim]
+  void (*delta_step)(const DeltaCall& call, int row, int key_head, float* state, float* scratch);
 
   // Turns NaN into minus infinity, and infinity into the largest float. Returns the largest logit.
   float (*clean_logits)(float* logits, int count);

@@ -8,13 +8,20 @@
 #include "cpu/weights.h"
 
 namespace warploom::cpu {
+namespace {
+
+int widest_head(const CacheSpec& cache) {
+  return std::ranges::max(cache.layers, {}, &KvShape::head_dim).head_dim;
+}
+
+}  // namespace
 
 PagedAttention::PagedAttention(const BackendOptions& options, const Kernels& kernels,
                                ThreadPool& pool, Matrices& matrices)
     : options_(options),
       kernels_(kernels),
       pool_(pool),
-      scratch_floats_(kAttentionScratchRows * round_up(options.cache.head_dim, kMaxPanelWidth)),
+      scratch_floats_(kAttentionScratchRows * round_up(widest_head(options.cache), kMaxPanelWidth)),
       scratch_(sizeof(float) * scratch_floats_ * pool.threads(), HostMemory::Pages::kSmall) {
   if (!options.cache.latent) return;
   const LatentShape& shape = *options.cache.latent;
@@ -28,28 +35,30 @@ void PagedAttention::allocate_cache(int pages) {
   constexpr size_t kOverreadBytes = kMaxPanelWidth * sizeof(float);  // See kernels/attention.h.
   cache_ = HostMemory(options_.cache.page_bytes(options_.cache_dtype()) * pages + kOverreadBytes,
                       HostMemory::Pages::kSmall);
+  const size_t page_bytes = options_.cache.page_bytes(options_.cache_dtype());
+  for (std::byte* next = cache_.data(); const KvShape layer : options_.cache.layers) {
+    const size_t bytes = options_.cache.layer_bytes(layer, options_.cache_dtype());
+    layers_.push_back({next, page_bytes, {"", 1, layer.kv_heads, bytes / layer.kv_heads}});
+    next += bytes;
+  }
 }
 
-CacheMemory PagedAttention::memory(std::string format_name) const {
-  const CacheSpec& spec = options_.cache;
-  const size_t page_bytes = spec.page_bytes(options_.cache_dtype());
-  const size_t layer_bytes = page_bytes / spec.layers;
-  return {cache_.data(),
-          layer_bytes,
-          page_bytes,
-          {std::move(format_name), 1, spec.kv_heads, layer_bytes / spec.kv_heads}};
+CacheMemory PagedAttention::memory(const std::string& format_name) const {
+  CacheMemory named = layers_;
+  for (LayerMemory& layer : named) layer.format.name = format_name;
+  return named;
 }
 
 void PagedAttention::begin_step(const Step& step, std::span<const Place> places) {
   step_ = &step;
   places_ = places;
-  if (!options_.cache.latent) plan({0, static_cast<int>(places.size())});
+  planned_heads_ = 0;
 }
 
 // Blocks as large as leaves every thread one. They go by row, as other operations' tasks do.
-void PagedAttention::plan(Range rows) {
+void PagedAttention::plan(Range rows, int kv_heads) {
   const int query_heads = options_.query_heads;
-  const int kv_heads = options_.cache.kv_heads;
+  planned_heads_ = kv_heads;
   const int group = query_heads / kv_heads;
   const int size =
       std::min(kMaxQueries, ceil_div((rows.end - rows.begin) * query_heads, pool_.threads()));
@@ -66,10 +75,7 @@ void PagedAttention::plan(Range rows) {
 }
 
 LayerPages PagedAttention::pages_of(int layer) const {
-  const size_t page_bytes = options_.cache.page_bytes(options_.cache_dtype());
-  return {.cache = cache_.data() + page_bytes / options_.cache.layers * layer,
-          .page_bytes = page_bytes,
-          .ids = step_->pages.data()};
+  return {layers_[layer].data, layers_[layer].page_stride, step_->pages.data()};
 }
 
 template <typename Kernel, typename Call>
@@ -87,10 +93,12 @@ void PagedAttention::attend(const Attention& layer, const Matrix& qkv, const Mat
                            .angles = angles,
                            .out = out,
                            .query_heads = options_.query_heads,
-                           .kv_heads = options_.cache.kv_heads,
-                           .head_dim = options_.cache.head_dim,
+                           .kv_heads = options_.cache.layers[layer.layer].kv_heads,
+                           .head_dim = options_.cache.layers[layer.layer].head_dim,
                            .pages = pages_of(layer.layer)};
-  for_each_row(pool_, static_cast<int>(places_.size()), 1, [&](int row) {
+  const auto rows = static_cast<int>(places_.size());
+  if (planned_heads_ != call.kv_heads) plan({0, rows}, call.kv_heads);
+  for_each_row(pool_, layer.stores ? rows : 0, 1, [&](int row) {
     for (int head = 0; head < call.kv_heads; ++head) {
       kernels_.store(call, *places_[row].sequence, row, head);
     }
@@ -134,7 +142,7 @@ void PagedAttention::attend(const LatentAttention& layer, const Matrix& queries,
       }
       project(*expansion.keys[head], plain, rows_from(absorbed_queries_, head * count));
     });
-    plan(call.rows);
+    plan(call.rows, 1);
     run_plan(kernels_.attend_latent, call);
     pool_.run(call.heads, [&](int head, int) {
       project(*expansion.values[head], rows_from(mixed_latents_, head * count),

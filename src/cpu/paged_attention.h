@@ -27,7 +27,7 @@ class PagedAttention {
   void allocate_cache(int pages);
   size_t cache_bytes() const { return cache_.size(); }
   void discard_cache() { cache_.discard(); }
-  CacheMemory memory(std::string format_name) const;
+  CacheMemory memory(const std::string& format_name) const;
 
   // Both must stay valid through the step's operations.
   void begin_step(const Step& step, std::span<const Place> places);
@@ -38,7 +38,7 @@ class PagedAttention {
               const Matrix& angles, const Matrix& out);
 
  private:
-  void plan(Range rows);
+  void plan(Range rows, int kv_heads);
   LayerPages pages_of(int layer) const;
 
   // Calls kernel(call, block, following, scratch) for each block of the plan.
@@ -51,6 +51,7 @@ class PagedAttention {
 
   // On small pages, so that only what steps touch becomes resident.
   HostMemory cache_;
+  CacheMemory layers_;
   int scratch_floats_;  // For each thread; whole cache lines.
   HostMemory scratch_;
 
@@ -62,6 +63,7 @@ class PagedAttention {
   const Step* step_ = nullptr;
   std::span<const Place> places_;
   std::vector<QueryBlock> plan_;
+  int planned_heads_ = 0;  // The KV heads of that plan, if it is of this step.
 };
 
 }  // namespace warploom::cpu

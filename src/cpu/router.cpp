@@ -93,6 +93,7 @@ void Router::choose(const Routing& routing, const float* logits, Choice* choices
   const float divisor = routing.renormalize ? total + kRenormalizeFloor : 1;
   for (int i = 0; i < shape_.top_k; ++i) {
     choices[i] = {.expert = best[i], .weight = scores[best[i]] / divisor * routing.scale};
+    if (routing.expert_scales != nullptr) choices[i].weight *= routing.expert_scales[best[i]];
   }
 }
 

@@ -53,7 +53,8 @@ set_source_files_properties("${embedded}" PROPERTIES OBJECT_DEPENDS "${images}")
 
 warploom_library(cuda
   SOURCES adapter_image.cpp adapters.cpp attention.cpp attention_plan.cpp cache_port.cpp
-          collectives.cpp cuda_backend.cpp driver.cpp experts.cpp gemm.cpp gemm_plan.cpp gpu.cpp
+          collectives.cpp cuda_backend.cpp delta_rules.cpp driver.cpp experts.cpp gemm.cpp
+          gemm_plan.cpp gpu.cpp
           item_dealer.cpp latent_attention.cpp matrices.cpp nccl_group.cpp outbox.cpp peer_group.cpp
           region.cpp replica_rows.cpp split_rows.cpp step_queue.cpp stream.cpp tensor_map.cpp
           transfers.cpp weights.cpp

@@ -1,5 +1,6 @@
 #include "cuda/attention.h"
 
+#include <algorithm>
 #include <limits>
 #include <numbers>
 
@@ -11,7 +12,10 @@
 namespace warploom::cuda {
 
 void PagedAttention::check(const BackendOptions& options) {
-  const CacheSpec& cache = options.cache;
+  const KvShape cache = options.cache.layers.front();
+  if (std::ranges::count(options.cache.layers, cache) != options.cache.layer_count()) {
+    throw InputError("the GPU takes heads of one shape; pass --device cpu");
+  }
   if (cache.head_dim != 64 && cache.head_dim != 128) {
     throw InputError("the GPU takes a head_dim of 64 or 128, not {}; pass --device cpu",
                      cache.head_dim);
@@ -24,7 +28,8 @@ void PagedAttention::check(const BackendOptions& options) {
 }
 
 size_t PagedAttention::scratch_bytes(const BackendOptions& options) {
-  return PagedLayer::parts_bytes(kMaxParts, options.query_heads, options.cache.head_dim) +
+  return PagedLayer::parts_bytes(kMaxParts, options.query_heads,
+                                 options.cache.layers.front().head_dim) +
          PagedLayer::arrivals_bytes(kMaxParts, options.query_heads);
 }
 
@@ -33,23 +38,29 @@ PagedAttention::PagedAttention(Stream& stream, const BackendOptions& options, in
     : options_(options),
       shape_(PagedLayer::shape_of(options.query_heads, options.cache, options.cache_dtype())),
       layer_bytes_(pages * shape_.page_bytes),
-      cache_(region.allocate(options.cache.layers * layer_bytes_)) {
+      cache_(region.allocate(options.cache.layer_count() * layer_bytes_)) {
   const int heads = options.query_heads;
-  parts_ = allocate_device(PagedLayer::parts_bytes(kMaxParts, heads, options.cache.head_dim));
+  parts_ = allocate_device(
+      PagedLayer::parts_bytes(kMaxParts, heads, options.cache.layers.front().head_dim));
   arrivals_ = allocate_device(PagedLayer::arrivals_bytes(kMaxParts, heads));
   stream.clear(arrivals_.get(), PagedLayer::arrivals_bytes(kMaxParts, heads));
 }
 
 CacheMemory PagedAttention::memory() const {
-  const int heads = options_.cache.kv_heads;
-  return {
-      cache_, layer_bytes_, shape_.page_bytes, {"Hopper", 2, heads, shape_.page_bytes / 2 / heads}};
+  const int heads = shape_.kv_heads;
+  CacheMemory layers;
+  for (int i = 0; i < options_.cache.layer_count(); ++i) {
+    layers.push_back({cache_ + i * layer_bytes_,
+                      shape_.page_bytes,
+                      {"Hopper", 2, heads, shape_.page_bytes / 2 / heads}});
+  }
+  return layers;
 }
 
 void PagedAttention::launch(Stream& stream, const DeviceStep* step, GraphShape graph,
                             const AttentionCall& call) const {
   const PagedLayer layer{shape_,
-                         options_.cache.head_dim,
+                         options_.cache.layers.front().head_dim,
                          options_.cache_dtype(),
                          cache_ + layer_bytes_ * call.layer.layer,
                          parts_.get(),
@@ -58,9 +69,9 @@ void PagedAttention::launch(Stream& stream, const DeviceStep* step, GraphShape g
 }
 
 AttentionShape PagedLayer::shape_of(int query_heads, const CacheSpec& cache, DType cache_dtype) {
-  return {query_heads / cache.kv_heads, cache.kv_heads,
-          kDecodeBlocks * Gpu::use().multiprocessors(),
-          cache.page_bytes(cache_dtype) / cache.layers};
+  const KvShape layer = cache.layers.front();
+  return {query_heads / layer.kv_heads, layer.kv_heads,
+          kDecodeBlocks * Gpu::use().multiprocessors(), cache.layer_bytes(layer, cache_dtype)};
 }
 
 size_t PagedLayer::parts_bytes(int parts, int query_heads, int head_dim) {
@@ -74,6 +85,10 @@ size_t PagedLayer::arrivals_bytes(int parts, int query_heads) {
 void PagedLayer::launch(Stream& stream, const DeviceStep* step, GraphShape graph,
                         const AttentionCall& call) const {
   const auto& [layer, qkv, angles, out] = call;
+  if (layer.gated || layer.score_cap != 0 || !layer.stores || layer.value_norm.weight != nullptr ||
+      (angles != nullptr && angles->cols != head_dim)) {
+    throw InputError("the GPU does not run this model's attention; pass --device cpu");
+  }
   const auto transform = [&](const Norm& norm) {
     return HeadTransform{
         norm.weight, norm.epsilon,

@@ -20,12 +20,13 @@ class DeviceCachePort final : public CachePort {
     }
   }
 
-  PageFormat format() const override { return memory_.format; }
+  std::vector<PageFormat> formats() const override { return formats_of(memory_); }
   int64_t passed_layers() override { return counter_.passed(); }
 
   void copy(const PageCopy& copy) override {
     gpu_.bind();
-    for (size_t i = 0; i < copy.pages.size(); ++i) stream_.copy(memory_.runs_of(copy, i));
+    for (size_t i = 0; i < copy.pages.size(); ++i)
+      stream_.copy(memory_[copy.layer].runs_of(copy, i));
     stream_.synchronize();
   }
 
@@ -43,20 +44,19 @@ class DeviceCachePort final : public CachePort {
 
 }  // namespace
 
-LayerCounter::LayerCounter(Stream& stream, const BackendOptions& options)
-    : layers_(options.cache.layers) {
-  if (!options.reports_layers) return;
+LayerCounter::LayerCounter(Stream& stream, int layers, bool reports) : layers_(layers) {
+  if (!reports) return;
   count_ = allocate_device(sizeof(int64_t));
   stream.clear(count_.get(), sizeof(int64_t));
   reported_ = allocate_pinned(sizeof(int64_t));
   std::fill_n(reported_.get(), sizeof(int64_t), std::byte{});
 }
 
-void LayerCounter::count_layer(Stream& stream) const {
-  if (!reported_) return;
+void LayerCounter::count_layers(Stream& stream, int layers) const {
+  if (!reported_ || layers == 0) return;
   stream.launch("count_layer", {1, 1},
                 CountLayerParams{reinterpret_cast<int64_t*>(count_.get()),
-                                 reinterpret_cast<int64_t*>(reported_.get())});
+                                 reinterpret_cast<int64_t*>(reported_.get()), layers});
 }
 
 int64_t LayerCounter::passed() const {

@@ -12,10 +12,10 @@ namespace warploom::cuda {
 // Counts for CachePort::passed_layers.
 class LayerCounter {
  public:
-  LayerCounter(Stream& stream, const BackendOptions& options);
+  LayerCounter(Stream& stream, int layers, bool reports);
 
-  // After each layer's attention. It launches nothing without BackendOptions::reports_layers.
-  void count_layer(Stream& stream) const;
+  // After each layer's attention. It launches nothing unless it reports.
+  void count_layers(Stream& stream, int layers) const;
   void count_step() { of_steps_ += layers_; }  // That was waited for.
 
   int64_t passed() const;  // From any thread.

@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <deque>
+#include <limits>
 #include <map>
 #include <optional>
 
@@ -14,6 +15,7 @@
 #include "cuda/attention.h"
 #include "cuda/cache_port.h"
 #include "cuda/collectives.h"
+#include "cuda/delta_rules.h"
 #include "cuda/experts.h"
 #include "cuda/gemm.h"
 #include "cuda/gpu.h"
@@ -49,12 +51,17 @@ int next_graph_rows(int rows) {
 // What `start` takes besides the cache.
 size_t reserve_bytes(const BackendOptions& options) {
   const bool latent = options.cache.latent.has_value();
+  const bool recurs = options.cache.recurrent_layers > 0;
   const int launches = kDenseLaunches + (options.experts.experts > 0 ? kExpertsLaunches : 0) +
                        (options.peers.sharing_layers().size() > 1 ? kExchangeLaunches : 0) +
                        (latent ? PagedLatents::layer_launches(options) : 0) +
-                       (options.reports_layers ? 1 : 0);
+                       (options.reports_layers ? 1 : 0) + (recurs ? DeltaRules::kLayerLaunches : 0);
   const int adapted = options.adapters.slots > 0 ? launches + kAdapterLaunches : 0;
-  return kReserveBytes + kLaunchReserveBytes * (launches + adapted) * options.cache.layers +
+  const int layers = options.cache.layer_count() + options.cache.recurrent_layers;
+  return kReserveBytes +
+         kLaunchReserveBytes *
+             ((launches + adapted) * layers + (adapted > 0 ? 2 : 1) * options.extra_operations) +
+         (recurs ? DeltaRules::scratch_bytes(options) : 0) +
          (latent ? PagedLatents::scratch_bytes(options) : PagedAttention::scratch_bytes(options));
 }
 
@@ -68,7 +75,8 @@ class CudaBackend final : public Backend {
         weights_(options.gpu, options.can_release),
         cache_(options.gpu, options.can_release),
         steps_(options.limits, options.vocabulary),
-        passed_(stream_, options) {
+        passed_(stream_, options.cache.layer_count(), options.reports_layers),
+        passed_recurrent_(stream_, options.cache.recurrent_layers, false) {
     if (options.adapters.slots > 0)
       options_.overlap_rows = 0;  // An adapter needs all of x at once.
     const size_t slots = options.limits.slots;
@@ -197,6 +205,15 @@ class CudaBackend final : public Backend {
     gather_from(options_.peers.sharing_layers(), 0);
   }
 
+  void allocate_states(int states) override {
+    gpu_.bind();
+    delta_rules_.emplace(stream_, options_, states, cache_);
+  }
+
+  std::unique_ptr<CachePort> open_states() override {
+    return make_cache_port(gpu_, delta_rules_.value().memory(), passed_recurrent_);
+  }
+
   std::unique_ptr<CachePort> open_cache() override {
     return make_cache_port(gpu_, latents_ ? latents_->memory() : attention_->memory(), passed_);
   }
@@ -204,6 +221,7 @@ class CudaBackend final : public Backend {
   int steps_in_flight() const override { return 2; }
 
   int prompt_context_tokens() const override {
+    if (options_.cache.recurrent_layers > 0) return std::numeric_limits<int>::max();
     return options_.cache.latent ? context_tokens(options_.limits) : 0;
   }
 
@@ -240,6 +258,7 @@ class CudaBackend final : public Backend {
     const std::span<const SampleResult> results = steps_.wait();
     if (experts_) experts_->read_step();
     passed_.count_step();
+    passed_recurrent_.count_step();
     return results;
   }
 
@@ -287,11 +306,12 @@ class CudaBackend final : public Backend {
     adapters_.drop(adapter);
   }
 
-  void embed(const Linear& tokens, const Linear* positions, const Matrix& out) override {
+  void embed(const Linear& tokens, float scale, const Linear* positions,
+             const Matrix& out) override {
     stream_.launch(typed("embed"), {graph_.rows, threads_for_row(out)},
                    EmbedParams{steps_.device_step(), slots_.tokens, packed(tokens).weight,
                                positions != nullptr ? packed(*positions).weight : nullptr, out.data,
-                               packed(tokens).stride, out.stride, out.cols});
+                               packed(tokens).stride, out.stride, out.cols, scale});
   }
 
   void rotary_angles(const Rotary& rotary, const Matrix& angles) override {
@@ -309,6 +329,21 @@ class CudaBackend final : public Backend {
   void normalize(Rows rows, const Norm& norm, const Matrix& in, const Matrix& out) override {
     if (collectives_->normalize(stream_, norm, in, out)) return;
     launch_normalize(stream_, count_of(rows), max_rows(rows), norm, in, out);
+  }
+
+  void add_normalized(Rows rows, const Norm& norm, const Matrix& branch, const float* scale,
+                      const Matrix& sum) override {
+    collectives_->make_whole(stream_);
+    launch_add_normalized(stream_, count_of(rows), max_rows(rows), norm, branch, scale, sum);
+  }
+
+  void multiply(Rows rows, const Matrix& in, Factors kind, const Matrix& factors,
+                const Matrix& out) override {
+    launch_multiply(stream_, count_of(rows), max_rows(rows), in, kind, factors, out);
+  }
+
+  void cap_logits(float cap, const Matrix& logits) override {
+    launch_cap(stream_, count_of(Rows::kOutputs), max_rows(Rows::kOutputs), cap, logits);
   }
 
   void linear(Rows rows, const Linear& weight, const Matrix& in, const Matrix& out) override {
@@ -347,13 +382,18 @@ class CudaBackend final : public Backend {
   void attention(const Attention& layer, const Matrix& qkv, const Matrix* angles,
                  const Matrix& out) override {
     attention_->launch(stream_, steps_.device_step(), graph_, {layer, qkv, angles, out});
-    passed_.count_layer(stream_);
+    passed_.count_layers(stream_, layer.frees);
   }
 
   void latent_attention(const LatentAttention& layer, const Matrix& queries, const Matrix& latents,
                         const Matrix& angles, const Matrix& out) override {
     latents_->launch(stream_, steps_.device_step(), graph_, {layer, queries, latents, angles, out});
-    passed_.count_layer(stream_);
+    passed_.count_layers(stream_, 1);
+  }
+
+  void delta_rule(const DeltaRule& layer, const Matrix& inputs, const Matrix& gates,
+                  const Matrix& out) override {
+    delta_rules_.value().launch(stream_, steps_.device_step(), graph_, {layer, inputs, gates, out});
   }
 
   void share_columns(Rows rows, const Matrix& matrix) override {
@@ -501,6 +541,7 @@ class CudaBackend final : public Backend {
   // One of these two, from `start`.
   std::unique_ptr<PagedAttention> attention_;
   std::unique_ptr<PagedLatents> latents_;
+  std::optional<DeltaRules> delta_rules_;
   std::unique_ptr<Experts> experts_;        // Null for a dense model.
   std::optional<Collectives> collectives_;  // From `start`.
   Matrix partial_;                          // This rank's part of a sum over tensor ranks.
@@ -510,6 +551,7 @@ class CudaBackend final : public Backend {
 
   StepQueue steps_;
   LayerCounter passed_;
+  LayerCounter passed_recurrent_;
   AttentionPlan plan_;
   Adapters adapters_{options_};
   std::array<std::map<GraphShape, Graph>, 2> graphs_;  // For steps without adapters, and with.
@@ -558,6 +600,7 @@ std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& options) {
   } else {
     cuda::PagedAttention::check(options);
   }
+  if (options.cache.recurrent_layers > 0) cuda::DeltaRules::check(options.cache.delta);
   return std::make_unique<cuda::CudaBackend>(options);
 }
 

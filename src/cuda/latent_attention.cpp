@@ -172,7 +172,7 @@ int PagedLatents::layer_launches(const BackendOptions& options) {
 PagedLatents::PagedLatents(Stream& stream, const BackendOptions& options, int pages, Region& region)
     : options_(options),
       pages_(pages),
-      cache_(region.allocate(size_t{kLatentPageBytes} * pages * options.cache.layers)),
+      cache_(region.allocate(size_t{kLatentPageBytes} * pages * options.cache.layer_count())),
       scratch_(allocate_device(scratch_bytes(options))) {
   const Scratch scratch(options);
   stream.clear(scratch_.get(), scratch.total());
@@ -213,8 +213,13 @@ void PagedLatents::launch(Stream& stream, const DeviceStep* step, GraphShape gra
 }
 
 CacheMemory PagedLatents::memory() const {
-  constexpr size_t kBytes = kLatentPageBytes;
-  return {cache_, kBytes * pages_, kBytes, {"Hopper", 1, 1, kBytes}};
+  CacheMemory layers;
+  for (size_t i = 0; i < options_.cache.layers.size(); ++i) {
+    layers.push_back({cache_ + i * pages_ * kLatentPageBytes,
+                      kLatentPageBytes,
+                      {"Hopper", 1, 1, kLatentPageBytes}});
+  }
+  return layers;
 }
 
 std::byte* PagedLatents::cache_of(const LatentAttention& layer) const {

@@ -68,6 +68,27 @@ void launch_normalize(Stream& stream, const int32_t* rows, int max_rows, const N
                 norm_params(rows, norm, in, out));
 }
 
+void launch_add_normalized(Stream& stream, const int32_t* rows, int max_rows, const Norm& norm,
+                           const Matrix& branch, const float* scale, const Matrix& sum) {
+  stream.launch(fmt::format("add_normalized_{}", name_of(sum.dtype)),
+                {max_rows, threads_for_row(sum)},
+                AddNormalizedParams{norm_params(rows, norm, branch, sum), scale});
+}
+
+void launch_multiply(Stream& stream, const int32_t* rows, int max_rows, const Matrix& in,
+                     Factors kind, const Matrix& factors, const Matrix& out) {
+  stream.launch(fmt::format("multiply_{}", name_of(in.dtype)), {max_rows, threads_for_row(out)},
+                MultiplyParams{rows, in.data, factors.data, out.data, in.stride, factors.stride,
+                               out.stride, out.cols, kind == Factors::kSigmoidOfFirst});
+  if (out.codes.data != nullptr) launch_quantize(stream, rows, max_rows, out);
+}
+
+void launch_cap(Stream& stream, const int32_t* rows, int max_rows, float cap,
+                const Matrix& logits) {
+  stream.launch("cap_values", {max_rows * ceil_div(logits.stride, 4 * kCapThreads), kCapThreads},
+                CapParams{rows, static_cast<float*>(logits.data), logits.stride, cap});
+}
+
 void launch_rotary_angles(Stream& stream, const DeviceStep* step, int max_rows,
                           const Rotary& rotary, const Matrix& angles) {
   stream.launch("rotary_angles", {max_rows, angles.cols / 2},

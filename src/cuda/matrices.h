@@ -31,6 +31,11 @@ void launch_quantize(Stream& stream, const int32_t* rows, int max_rows, const Ma
 NormParams norm_params(const int32_t* rows, const Norm& norm, const Matrix& in, const Matrix& out);
 void launch_normalize(Stream& stream, const int32_t* rows, int max_rows, const Norm& norm,
                       const Matrix& in, const Matrix& out);
+void launch_add_normalized(Stream& stream, const int32_t* rows, int max_rows, const Norm& norm,
+                           const Matrix& branch, const float* scale, const Matrix& sum);
+void launch_multiply(Stream& stream, const int32_t* rows, int max_rows, const Matrix& in,
+                     Factors kind, const Matrix& factors, const Matrix& out);
+void launch_cap(Stream& stream, const int32_t* rows, int max_rows, float cap, const Matrix& logits);
 void launch_rotary_angles(Stream& stream, const DeviceStep* step, int max_rows,
                           const Rotary& rotary, const Matrix& angles);
 

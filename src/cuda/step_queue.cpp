@@ -22,7 +22,9 @@ size_t capacity_for(const StepLimits& limits) {
          bytes_of<ContextPage>(context_tokens(limits) / kPageTokens) +
          bytes_of<StepOutput>(limits.outputs) + bytes_of<LogitBias>(slots * kMaxLogitBiases) +
          bytes_of<SlotReset>(slots) + bytes_of<TokenId>(limits.sequence_tokens) +
-         2 * bytes_of<AdapterGroup>(slots + limits.rows / kGroupRows);
+         2 * bytes_of<AdapterGroup>(slots + limits.rows / kGroupRows) +
+         bytes_of<StepSequence>(slots) + bytes_of<StateUse>(slots) + bytes_of<int32_t>(slots) +
+         bytes_of<PromptChunk>(slots + limits.rows / kPageTokens);
 }
 
 void list_rows(const Step& step, std::vector<DeviceRow>& rows) {
@@ -34,6 +36,20 @@ void list_rows(const Step& step, std::vector<DeviceRow>& rows) {
                       step.pages[sequence.first_page + position / kPageTokens],
                       i > 0 && i == sequence.rows - 1 ? 1 : 0});
     }
+  }
+}
+
+void list_chunks(std::span<const StepSequence> sequences, std::vector<PromptChunk>& chunks,
+                 std::vector<int32_t>& first_chunks) {
+  chunks.clear();
+  first_chunks.clear();
+  for (int32_t index = 0; const StepSequence& sequence : sequences) {
+    first_chunks.push_back(static_cast<int32_t>(chunks.size()));
+    for (int row = 0; row < sequence.prompt_rows; row += kPageTokens) {
+      chunks.push_back(
+          {index, sequence.first_row + row, std::min(kPageTokens, sequence.prompt_rows - row)});
+    }
+    ++index;
   }
 }
 
@@ -61,6 +77,8 @@ void StepQueue::begin(Stream& stream, const Step& step, const AttentionPlan& att
   Entry& entry = entries_[submitted_ % entries_.size()];
   entry.outputs = step.outputs.size();
   list_rows(step, rows_);
+  const auto with_states = std::span(step.sequences).first(step.states.size());
+  list_chunks(with_states, chunks_, first_chunks_);
 
   size_t used = bytes_of<DeviceStep>(1);
   // Stages an array, and gives the address that it will have on the device.
@@ -95,7 +113,10 @@ void StepQueue::begin(Stream& stream, const Step& step, const AttentionPlan& att
       .context_rows = static_cast<int32_t>(attention.context().size()) * kPageTokens,
       .generated_end = attention.generated_end(),
       .adapted_rows = stage_groups(adapters.rows),
-      .adapted_outputs = stage_groups(adapters.outputs)};
+      .adapted_outputs = stage_groups(adapters.outputs),
+      .recurrent = {stage(with_states), stage(step.states), stage(chunks_), stage(first_chunks_),
+                    static_cast<int32_t>(with_states.size()),
+                    static_cast<int32_t>(chunks_.size())}};
   // The copy also keeps every kernel of this step from starting before the last step has ended.
   stream.upload(device_.get(), entry.staging.get(), used);
 }

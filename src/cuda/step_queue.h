@@ -53,6 +53,8 @@ class StepQueue {
   size_t submitted_ = 0;
   size_t read_ = 0;
   std::vector<DeviceRow> rows_;
+  std::vector<PromptChunk> chunks_;
+  std::vector<int32_t> first_chunks_;
 };
 
 }  // namespace warploom::cuda

@@ -12,7 +12,7 @@ void follow_engine(EngineOptions options, const std::function<std::filesystem::p
   Mesh mesh(options.parallelism.ranks(), options.launch);
   try {
     options.folder = find();
-    const Model model(options.folder, options.random_weights);
+    const Model model(options.folder, options.random_weights, options.max_model_len);
     model.check(options.parallelism);
     const LocalRanks ranks(mesh, options, model);
   } catch (const std::exception& error) {

@@ -11,12 +11,15 @@ namespace {
 constexpr int kMostPadding = 512;
 
 Model open_whole(const EngineOptions& options, const Model& target) {
-  if (options.speculate == Speculation::kMtp) return target.mtp_head();
+  if (options.speculate == Speculation::kMtp) return target.mtp_head(options.random_weights);
   if (options.speculate == Speculation::kEagle3) {
     return target.eagle3_head(options.speculative_model, options.random_weights);
   }
-  Model model(options.speculative_model, options.random_weights);
+  Model model(options.speculative_model, options.random_weights, options.max_model_len);
   const ModelInfo& own = model.info();
+  if (own.cache.recurrent_layers > 0) {
+    throw InputError("the draft model has recurrent layers; choose one with attention alone");
+  }
   if (std::abs(own.vocabulary - target.info().vocabulary) > kMostPadding) {
     throw InputError(
         "the draft model has {} tokens and the model {}; choose one with the same tokenizer",
@@ -70,7 +73,10 @@ std::optional<Model> open_drafter(const EngineOptions& options, const Model& tar
 }
 
 BackendOptions plan_drafter(const ModelInfo& drafter, BackendOptions target) {
+  const int head_multiple = target.cache.head_multiple;
   target.cache = drafter.cache;
+  target.cache.head_multiple = head_multiple;
+  target.extra_operations = drafter.extra_operations;
   target.query_heads = drafter.query_heads;
   target.vocabulary = drafter.vocabulary;
   target.experts = drafter.experts;

@@ -118,7 +118,8 @@ LoadedModel load_model(const EngineOptions& options) {
   check_parallel_options(options);
   check_upkeep_options(options);
   check_speculation(options);
-  const auto model = std::make_shared<const Model>(options.folder, options.random_weights);
+  const auto model =
+      std::make_shared<const Model>(options.folder, options.random_weights, options.max_model_len);
   const Parallelism& parallelism = options.parallelism;
   model->check(parallelism);
   auto [plan, device, worker, ports, each_rank] =
@@ -127,7 +128,7 @@ LoadedModel load_model(const EngineOptions& options) {
   SchedulerOptions scheduling{.limits = plan.limits,
                               .pages = plan.cache.pages,
                               .idle_budget = plan.cache.idle_budget,
-                              .prefix_caching = options.enable_prefix_caching,
+                              .prefix_caching = options.enable_prefix_caching && !plan.recurs,
                               .prompt_context_tokens = plan.prompt_context_tokens,
                               .row_tile = plan.row_tile,
                               .stages = parallelism.pipeline,
@@ -136,6 +137,7 @@ LoadedModel load_model(const EngineOptions& options) {
                               .handover = options.handover,
                               .draft_rows = plan.draft_rows,
                               .adapter_slots = plan.adapters.slots};
+  scheduling.recurs = plan.recurs;
   scheduling.limits.sequence_tokens = plan.cache.context_tokens;
   if (options.speculate != Speculation::kNone) {
     scheduling.drafter = drafter_of(options);
@@ -158,8 +160,10 @@ LoadedModel load_model(const EngineOptions& options) {
              std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   std::optional<WholeCache> cache;
   if (!ports.empty()) {
+    std::vector<int> kv_heads;
+    for (const KvShape layer : info.model.cache.layers) kv_heads.push_back(layer.kv_heads);
     cache.emplace(
-        std::move(ports), parallelism, info.model.cache.layers, info.model.cache.kv_heads,
+        std::move(ports), parallelism, kv_heads,
         fmt::format("{} {:016x}, {}", info.model.family, model->digest(), precision_text(info)));
   }
   if (cache && options.host_cache_gb) {

@@ -11,12 +11,15 @@ enum class Ask : uint8_t { kPassedLayers, kCopy, kClose };
 class FarPort final : public CachePort {
  public:
   FarPort(Mesh& mesh, int rank) : mesh_(mesh), rank_(rank) {
-    MessageReader(answer()).read(format_.name, format_.parts, format_.kv_heads, format_.part_bytes);
+    formats_.resize(MessageReader(answer()).next<size_t>());
+    for (auto& [name, parts, kv_heads, part_bytes] : formats_) {
+      MessageReader(answer()).read(name, parts, kv_heads, part_bytes);
+    }
   }
 
   ~FarPort() override { ask(Ask::kClose); }
 
-  PageFormat format() const override { return format_; }
+  std::vector<PageFormat> formats() const override { return formats_; }
 
   int64_t passed_layers() override {
     ask(Ask::kPassedLayers);
@@ -24,8 +27,8 @@ class FarPort final : public CachePort {
   }
 
   void copy(const PageCopy& copy) override {
-    const size_t runs = copy.pages.size() * format_.parts;
-    const size_t run_bytes = format_.run_bytes();
+    const size_t runs = copy.pages.size() * formats_[copy.layer].parts;
+    const size_t run_bytes = formats_[copy.layer].run_bytes();
     Message dense;
     if (copy.way == PageCopy::Way::kToCache) {
       dense.resize(runs * run_bytes);
@@ -46,7 +49,7 @@ class FarPort final : public CachePort {
 
   Mesh& mesh_;
   int rank_;
-  PageFormat format_;
+  std::vector<PageFormat> formats_;
 };
 
 }  // namespace
@@ -57,9 +60,11 @@ std::unique_ptr<CachePort> reach_cache(Mesh& mesh, int rank) {
 
 void serve_cache(Mesh& mesh, int rank, CachePort& port) {
   const Address back{rank, 0, Channel::kPages};
-  const PageFormat format = port.format();
-  const size_t run_bytes = format.run_bytes();
-  mesh.send(back, pack_message(format.name, format.parts, format.kv_heads, format.part_bytes));
+  const std::vector<PageFormat> formats = port.formats();
+  mesh.send(back, pack_message(formats.size()));
+  for (const auto& [name, parts, kv_heads, part_bytes] : formats) {
+    mesh.send(back, pack_message(name, parts, kv_heads, part_bytes));
+  }
   while (true) {
     MessageReader message(mesh.receive({0, rank, Channel::kPages}));
     const auto ask = message.next<Ask>();
@@ -73,7 +78,8 @@ void serve_cache(Mesh& mesh, int rank, CachePort& port) {
     std::vector<PageId> pages;
     Message dense;
     message.read(way, layer, pages, dense);
-    dense.resize(pages.size() * format.parts * run_bytes);
+    const size_t run_bytes = formats[layer].run_bytes();
+    dense.resize(pages.size() * formats[layer].parts * run_bytes);
     port.copy({way, layer, pages, dense.data(), run_bytes});
     mesh.send(back, way == PageCopy::Way::kToHost ? std::move(dense) : Message());
   }

@@ -156,6 +156,8 @@ BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model
   // Each rank has room for the routed rows of all replicas that share its experts.
   const bool shares = device == Device::kCuda && options.parallelism.experts;
   const int rows = std::max(defaults.rows / (shares ? options.parallelism.data : 1), slots);
+  // Only plain layers work on a residual whose rows are split between ranks.
+  const bool overlaps = drafter_of(options) == Drafter::kNgram && model.extra_operations == 0;
   BackendOptions planned{
       .dtype = dtype,
       .float8_cache = options.float8_cache,
@@ -168,16 +170,18 @@ BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model
       .vocabulary = model.vocabulary,
       .experts = model.experts,
       .adapters = adapter_limits(options, device),
+      .extra_operations = model.extra_operations,
       .threads = options.threads.value_or(std::max(usable_cores() / host_ranks, 1)),
       .memory_fraction =
           device == Device::kCuda ? options.gpu_memory_utilization : 1.0 / host_ranks,
-      .overlap_rows = drafter_of(options) == Drafter::kNgram ? options.overlap_min_tokens : 0,
+      .overlap_rows = overlaps ? options.overlap_min_tokens : 0,
       .reports_layers = options.gives_early,
       .can_release = options.can_sleep()};
+  if (device == Device::kCuda) planned.cache.head_multiple = kGpuHeadMultiple;
   if (options.kv_cache_tokens) {
     int& longest = planned.limits.sequence_tokens;
     longest = context_within(requested_pages(*options.kv_cache_tokens),
-                             model.cache.page_bytes(planned.cache_dtype()), options, longest,
+                             planned.cache.page_bytes(planned.cache_dtype()), options, longest,
                              "raise --kv-cache-tokens");
   }
   return planned;

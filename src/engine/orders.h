@@ -30,9 +30,9 @@ enum class Order : uint8_t {
 using RankTask = std::function<void(int number, Rank& rank)>;
 
 auto visit_parts(auto& step, const auto& visit) {
-  auto& [sequences, tokens, pages, outputs, biases, resets, history, adapters, masks, peer_rows,
-         drafts] = step;
-  return visit(sequences, tokens, pages, outputs, biases, resets, history, adapters, masks,
+  auto& [sequences, tokens, pages, outputs, biases, resets, history, adapters, states, masks,
+         peer_rows, drafts] = step;
+  return visit(sequences, tokens, pages, outputs, biases, resets, history, adapters, states, masks,
                peer_rows, drafts);
 }
 

@@ -90,7 +90,8 @@ Rank::Rank(const EngineOptions& options, const Model& model, const Peers& peers,
            .steps_in_flight = backend_->steps_in_flight(),
            .prompt_context_tokens = backend_->prompt_context_tokens(),
            .row_tile = backend_->row_tile(),
-           .draft_rows = draft_rows(device)};
+           .draft_rows = draft_rows(device),
+           .recurs = planned.cache.recurrent_layers > 0};
 }
 
 void Rank::load_drafter(const EngineOptions& options, const Model& model, Device device,
@@ -113,6 +114,7 @@ void Rank::load_drafter(const EngineOptions& options, const Model& model, Device
 }
 
 void Rank::start(int pages) {
+  if (plan_.recurs) backend_->allocate_states(plan_.limits.slots);
   backend_->start(pages, [&decoder = *decoder_] { decoder.forward(); });
   if (!drafting_) return;
   drafting_->backend->start(pages, [&decoder = *drafting_->decoder] { decoder.forward(); });

@@ -17,6 +17,7 @@ struct RankPlan {
   int prompt_context_tokens = 0;
   int row_tile = 1;
   int draft_rows = 0;
+  bool recurs = false;
 };
 
 // A model, or one rank's shard of it, on a device.

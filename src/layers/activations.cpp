@@ -8,7 +8,10 @@ Activations::Activations(const ModelSpec& model, Backend& backend)
       attention_input(normed),
       backend_(backend) {
   if (!model.rope) return;
-  angles = backend.allocate(Rows::kTokens, model.shape.rotary_dim(), Role::kFloat32);
+  angles = backend.allocate(Rows::kTokens, model.rotary_width(false), Role::kFloat32);
+  sliding_angles = model.sliding_rope
+                       ? backend.allocate(Rows::kTokens, model.rotary_width(true), Role::kFloat32)
+                       : angles;
 }
 
 Matrix Activations::inner(const std::string& name, Rows rows, int cols, Role role) {

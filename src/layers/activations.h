@@ -18,11 +18,16 @@ class Activations {
 
   // A block's inner matrix. Those of one name and width are one, allocated on first use.
   Matrix inner(const std::string& name, Rows rows, int cols, Role role);
+  // What a block adds to if a norm follows it. It is zero between blocks.
+  Matrix branch(const std::string& name = "branch") {
+    return inner(name, Rows::kTokens, residual.cols, Role::kHidden);
+  }
 
   Matrix residual;
   Matrix normed;
-  Matrix attention_input;        // The same, except in some draft heads.
-  std::optional<Matrix> angles;  // With RoPE.
+  Matrix attention_input;                // The same, except in some draft heads.
+  std::optional<Matrix> angles;          // With RoPE.
+  std::optional<Matrix> sliding_angles;  // The same, unless the layers that slide have their own.
 
  private:
   Backend& backend_;

@@ -5,18 +5,25 @@
 
 namespace warploom {
 
-// Grouped-query attention, from the normed `input` to the residual.
+// As in Attention.
+struct CachePlace {
+  int layer = 0;
+  int frees = 1;
+};
+
+// Grouped-query attention, from the normed `input` to a sum.
 class AttentionBlock {
  public:
-  AttentionBlock(const AttentionSpec& spec, const ModelShape& shape, int layer,
+  AttentionBlock(const AttentionSpec& spec, const ModelShape& shape, CachePlace place,
                  const Packer& packer, Activations& activations);
   const Matrix& input() const { return normed_; }
-  void forward(Backend& backend, const Activations& activations) const;
+  void forward(Backend& backend, const Matrix& sum) const;
 
  private:
   const Linear& projection_;
   Attention attention_;
   const Linear& output_;
+  std::optional<Matrix> angles_;
   Matrix normed_;
   Matrix qkv_;
   Matrix attended_;

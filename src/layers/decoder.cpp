@@ -1,50 +1,93 @@
 #include "layers/decoder.h"
 
+#include <algorithm>
 #include <optional>
 #include <variant>
 #include <vector>
 
 #include "layers/attention.h"
+#include "layers/delta.h"
 #include "layers/draft_head.h"
 #include "layers/feed_forward.h"
 #include "layers/latent_attention.h"
+#include "layers/layer_inputs.h"
 #include "layers/model_spec.h"
 
 namespace warploom {
 namespace {
 
-using AnyAttention = std::variant<AttentionBlock, LatentAttentionBlock>;
+using AnyAttention = std::variant<AttentionBlock, LatentAttentionBlock, DeltaBlock>;
 
 struct Layer {
   Norm attention_norm;
   AnyAttention attention;
+  Norm after_attention;
+  Matrix sum;  // What attention adds to: the residual, unless a norm comes after.
   FeedForward feed_forward;
 };
 
-AnyAttention pack_attention(const LayerSpec& layer, const ModelShape& shape, int index,
-                            const Packer& packer, Activations& activations) {
-  if (const auto* latent = std::get_if<LatentAttentionSpec>(&layer.attention)) {
-    return LatentAttentionBlock(*latent, index, packer, activations);
+// For each layer: its place in the cache, or among the recurrent ones. The cache's layers are freed
+// in order, so those from the first shared one on wait for the last that reads any.
+std::vector<CachePlace> cache_places(const ModelSpec& model) {
+  std::vector<CachePlace> places;
+  int stored = 0;
+  int recurrent = 0;
+  size_t first_shared = model.layers.size();
+  for (const LayerSpec& layer : model.layers) {
+    const auto* attention = std::get_if<AttentionSpec>(&layer.attention);
+    if (attention != nullptr && attention->shares) {
+      places.push_back({places[*attention->shares].layer, 0});
+      first_shared = std::min<size_t>(first_shared, *attention->shares);
+    } else {
+      places.push_back(
+          {std::holds_alternative<DeltaSpec>(layer.attention) ? recurrent++ : stored++});
+    }
   }
-  return AttentionBlock(std::get<AttentionSpec>(layer.attention), shape, index, packer,
-                        activations);
+  for (size_t i = first_shared; i + 1 < places.size(); ++i) {
+    places.back().frees += std::exchange(places[i].frees, 0);
+  }
+  return places;
+}
+
+Layer pack_layer(const LayerSpec& layer, const ModelShape& shape, CachePlace place,
+                 const Packer& packer, Activations& activations) {
+  const Norm norm = packer.norm(layer.attention_norm);
+  const auto attention = [&]() -> AnyAttention {
+    if (const auto* latent = std::get_if<LatentAttentionSpec>(&layer.attention)) {
+      return LatentAttentionBlock(*latent, place.layer, packer, activations);
+    }
+    if (const auto* delta = std::get_if<DeltaSpec>(&layer.attention)) {
+      return DeltaBlock(*delta, place.layer, norm, packer, activations);
+    }
+    return AttentionBlock(std::get<AttentionSpec>(layer.attention), shape, place, packer,
+                          activations);
+  };
+  return {norm, attention(), packer.norm(layer.after_attention),
+          layer.after_attention ? activations.branch() : activations.residual,
+          FeedForward(layer, packer, activations)};
+}
+
+Rotary pack_rotary(const ModelSpec& model, bool slides, Backend& backend) {
+  return {backend.pack_floats(model.frequencies(slides)), model.rope_of(slides).amplitude};
 }
 
 // From token ids to the residual.
 struct Entry {
   Entry(const ModelSpec& spec, const Packer& packer)
       : first_col(spec.token_embedding.cut.value_or(TensorCut{}).first_col),
+        scale(spec.embedding_scale),
         tokens(spec.tied ? packer.head(spec.token_embedding, true)
                          : packer.embedding(spec.token_embedding)),
         positions(spec.position_embedding ? &packer.embedding(*spec.position_embedding) : nullptr) {
   }
 
   void forward(Backend& backend, const Matrix& residual) const {
-    backend.embed(tokens, positions, residual.columns(first_col, tokens.inputs));
+    backend.embed(tokens, scale, positions, residual.columns(first_col, tokens.inputs));
     backend.share_columns(Rows::kTokens, residual);
   }
 
   int first_col;  // Of those that this rank writes.
+  float scale;
   const Linear& tokens;
   const Linear* positions;
 };
@@ -53,6 +96,7 @@ struct Entry {
 struct Exit {
   Exit(const ModelSpec& spec, const Packer& packer, Backend& backend, const Linear& weight)
       : first_col(spec.head.cut.value_or(TensorCut{}).first_row),
+        cap(spec.logit_cap),
         norm(packer.norm(spec.final_norm)),
         head(weight),
         residual(backend.allocate(Rows::kOutputs, spec.shape.hidden, Role::kHidden)),
@@ -65,10 +109,12 @@ struct Exit {
     backend.normalize(Rows::kOutputs, norm, residual, normed);
     backend.linear(Rows::kOutputs, head, normed, logits.columns(first_col, head.outputs));
     backend.share_columns(Rows::kOutputs, logits);
+    if (cap != 0) backend.cap_logits(cap, logits);
     backend.sample(logits);
   }
 
   int first_col;  // Of the logits that this rank writes.
+  float cap;
   Norm norm;
   const Linear& head;
   Matrix residual;
@@ -88,15 +134,12 @@ struct Decoder::Packed {
       entry.emplace(spec, packer);
     }
     if (draft) reads.emplace(spec, packer, device, activations);
-    if (spec.rope) {
-      rotary = {device.pack_floats(rope_frequencies(*spec.rope, spec.shape.rotary_dim())),
-                spec.rope->amplitude};
-    }
-    for (const LayerSpec& layer : spec.layers) {
-      const auto index = static_cast<int>(layers.size());
-      layers.push_back({packer.norm(layer.attention_norm),
-                        pack_attention(layer, spec.shape, index, packer, activations),
-                        FeedForward(layer, packer, activations)});
+    if (spec.rope) rotary = pack_rotary(spec, false, device);
+    if (spec.sliding_rope) sliding_rotary = pack_rotary(spec, true, device);
+    if (spec.layer_inputs) inputs.emplace(spec, packer, activations);
+    for (const CachePlace place : cache_places(spec)) {
+      layers.push_back(
+          pack_layer(spec.layers[layers.size()], spec.shape, place, packer, activations));
     }
     if (!spec.samples) return;
     const auto head = [&]() -> const Linear& {
@@ -111,7 +154,9 @@ struct Decoder::Packed {
   Backend& backend;
   Activations activations;
   std::optional<Entry> entry;
-  Rotary rotary;
+  std::optional<Rotary> rotary;
+  std::optional<Rotary> sliding_rotary;
+  std::optional<LayerInputs> inputs;
   std::vector<Layer> layers;
   std::optional<Exit> exit;
   std::optional<DraftFeatures> reads;     // If it is a draft head.
@@ -134,23 +179,32 @@ void Decoder::forward() const {
 
   model.entry ? model.entry->forward(backend, x.residual) : backend.take_over(x.residual);
   if (model.reads) model.reads->enter(backend, x.residual);
-  if (x.angles) backend.rotary_angles(model.rotary, *x.angles);
+  if (model.rotary) backend.rotary_angles(*model.rotary, x.angles.value());
+  if (model.sliding_rotary) backend.rotary_angles(*model.sliding_rotary, x.sliding_angles.value());
+  if (model.inputs) model.inputs->enter(backend);
 
-  // After the last attention, no row matters to another, unless a draft head reads them all.
-  const bool ends_early = !(model.writes != nullptr && model.writes->follow_final_norm());
+  // After the last attention, no row matters to another, unless a draft head reads them all. A
+  // layer's own input would have to be gathered too.
+  const bool ends_early =
+      !model.inputs && !(model.writes != nullptr && model.writes->follow_final_norm());
   for (int index = 0; const Layer& layer : model.layers) {
     const auto attend = [&](const auto& block) {
       if (!model.reads || !model.reads->feed_attention()) {
         backend.normalize(Rows::kTokens, layer.attention_norm, x.residual, block.input());
       }
       if (model.writes != nullptr) model.writes->tap(backend, index, x.residual);
-      block.forward(backend, x);
+      block.forward(backend, layer.sum);
     };
     std::visit(attend, layer.attention);
+    if (layer.after_attention.weight != nullptr) {
+      backend.add_normalized(Rows::kTokens, layer.after_attention, layer.sum, nullptr, x.residual);
+    }
 
-    if (++index < std::ssize(model.layers) || !model.exit || !ends_early) {
+    if (index + 1 < std::ssize(model.layers) || !model.exit || !ends_early) {
       layer.feed_forward.forward(backend, Rows::kTokens, x.residual);
     }
+    if (model.inputs) model.inputs->add(backend, index);
+    ++index;
   }
   if (!model.exit) return backend.send_on(x.residual);
 

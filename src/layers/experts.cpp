@@ -17,13 +17,15 @@ ExpertsBlock::ExpertsBlock(const ExpertsSpec& spec, const Packer& packer, Activa
           Writer::kLinear)),
       results_(activations.inner("results", Rows::kRouted, down_.outputs, Role::kHidden)) {
   routing_.selection_bias = packer.floats(spec.selection_bias);
+  routing_.expert_scales = packer.floats(spec.scales);
 }
 
-void ExpertsBlock::dispatch(Backend& backend, Rows rows) const {
+void ExpertsBlock::route(Backend& backend, Rows rows) const {
   backend.linear(rows, router_, normed_, logits_);
   backend.route(rows, routing_, logits_);
-  backend.dispatch(normed_, dispatched_);
 }
+
+void ExpertsBlock::dispatch(Backend& backend) const { backend.dispatch(normed_, dispatched_); }
 
 void ExpertsBlock::finish(Backend& backend, const Matrix& residual) const {
   backend.linear(Rows::kRouted, up_, dispatched_, expanded_);

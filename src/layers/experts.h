@@ -10,8 +10,9 @@ class ExpertsBlock {
  public:
   ExpertsBlock(const ExpertsSpec& spec, const Packer& packer, Activations& activations);
   const Matrix& input() const { return normed_; }
-  // Routes the rows and hands them out. `input` is not read again.
-  void dispatch(Backend& backend, Rows rows) const;
+  void route(Backend& backend, Rows rows) const;
+  // Hands the rows out. `input` is not read again.
+  void dispatch(Backend& backend) const;
   // Runs the experts and adds their results.
   void finish(Backend& backend, const Matrix& residual) const;
 

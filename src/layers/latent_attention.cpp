@@ -33,7 +33,7 @@ LatentAttentionBlock::LatentAttentionBlock(const LatentAttentionSpec& spec, int 
   queries_ = activations.inner("queries", Rows::kTokens, second.outputs, Role::kHidden);
 }
 
-void LatentAttentionBlock::forward(Backend& backend, const Activations& activations) const {
+void LatentAttentionBlock::forward(Backend& backend, const Matrix& sum) const {
   backend.linear(Rows::kTokens, projection_, normed_, projected_);
   if (query_expansion_) {
     const auto& [norm, projection, input, normed] = *query_expansion_;
@@ -41,7 +41,7 @@ void LatentAttentionBlock::forward(Backend& backend, const Activations& activati
     backend.linear(Rows::kTokens, projection, normed, queries_);
   }
   backend.latent_attention(attention_, queries_, latents_, angles_, attended_);
-  backend.linear(Rows::kTokens, output_, attended_, activations.residual);
+  backend.linear(Rows::kTokens, output_, attended_, sum);
 }
 
 }  // namespace warploom

@@ -7,13 +7,13 @@
 
 namespace warploom {
 
-// Latent attention, from the normed `input` to the residual.
+// Latent attention, from the normed `input` to a sum.
 class LatentAttentionBlock {
  public:
   LatentAttentionBlock(const LatentAttentionSpec& spec, int layer, const Packer& packer,
                        Activations& activations);
   const Matrix& input() const { return normed_; }
-  void forward(Backend& backend, const Activations& activations) const;
+  void forward(Backend& backend, const Matrix& sum) const;
 
  private:
   struct QueryExpansion {

@@ -10,6 +10,10 @@ class TensorLists {
     if (model.embeds && !(draft && draft->borrows_embedding)) {
       add(model.token_embedding, model.position_embedding);
     }
+    if (const auto& inputs = model.layer_inputs) {
+      add(inputs->table, inputs->norm);
+      add_plain(inputs->projection);
+    }
     add(model.layers);
     if (model.samples) add(model.final_norm);
     const bool borrows_head = draft && draft->borrows_head;
@@ -19,6 +23,7 @@ class TensorLists {
 
   std::vector<TensorSpec> all;
   std::vector<TensorSpec> matrices;
+  std::vector<TensorSpec> plain;  // Projections that are never quantized, and yet adaptable.
 
  private:
   void add(const auto& first, const auto& second, const auto&... rest) {
@@ -40,6 +45,22 @@ class TensorLists {
     add(projection.weight, projection.bias);
     matrices.push_back(projection.weight);
   }
+  void add_plain(const ProjectionSpec& projection) {
+    add(projection.weight, projection.bias);
+    plain.push_back(projection.weight);
+  }
+  void add(const DeltaSpec& spec) {
+    add(spec.inputs, spec.taps[0], spec.taps[1], spec.taps[2], spec.log_rates, spec.biases,
+        spec.norm, spec.output);
+    for (const ProjectionSpec& gate : spec.gates) add_plain(gate);
+  }
+  void add(const ExpertNormsSpec& spec) {
+    add(spec.router, spec.experts, spec.after_mlp, spec.after_experts);
+  }
+  void add(const LayerInputSpec& spec) {
+    add_plain(spec.mlp.up);
+    add(spec.mlp.down, spec.norm);
+  }
   void add(const AttentionSpec& spec) {
     add(spec.qkv, spec.query_norm, spec.key_norm, spec.sinks, spec.output);
   }
@@ -48,14 +69,18 @@ class TensorLists {
     add(spec.query, spec.query_expansion, spec.latent, spec.latent_norm, spec.expansion,
         spec.output);
   }
-  void add(const MlpSpec& spec) { add(spec.gate, spec.up, spec.down); }
+  void add(const MlpSpec& spec) {
+    add(spec.gate, spec.up, spec.down);
+    if (spec.weight) add_plain(*spec.weight);
+  }
   void add(const ExpertsSpec& spec) {
-    add(spec.router.weight, spec.router.bias, spec.selection_bias, spec.mlps);
+    add(spec.router.weight, spec.router.bias, spec.selection_bias, spec.scales, spec.mlps);
   }
   void add(const LayerSpec& layer) {
     add(layer.attention_norm);
     std::visit([this](const auto& attention) { add(attention); }, layer.attention);
-    add(layer.mlp_norm, layer.mlp, layer.experts);
+    add(layer.mlp_norm, layer.mlp, layer.experts, layer.after_attention, layer.after_mlp,
+        layer.expert_norms, layer.input, layer.scale);
   }
 };
 
@@ -65,6 +90,43 @@ std::vector<TensorSpec> tensors_of(const ModelSpec& model) { return TensorLists(
 
 std::vector<TensorSpec> layer_matrices(const ModelSpec& model) {
   return TensorLists(model).matrices;
+}
+
+std::vector<TensorSpec> adaptable_matrices(ModelSpec model) {
+  for (LayerSpec& layer : model.layers) layer.experts.reset();
+  TensorLists lists(model);
+  lists.matrices.insert(lists.matrices.end(), lists.plain.begin(), lists.plain.end());
+  return lists.matrices;
+}
+
+CacheSpec cache_of(const ModelSpec& model) {
+  CacheSpec cache;
+  cache.latent = model.shape.latent;
+  cache.delta = model.shape.delta;
+  for (const LayerSpec& layer : model.layers) {
+    const auto* attention = std::get_if<AttentionSpec>(&layer.attention);
+    if (std::holds_alternative<DeltaSpec>(layer.attention)) {
+      ++cache.recurrent_layers;
+    } else if (attention == nullptr || !attention->shares) {
+      cache.layers.push_back(model.shape.heads(attention != nullptr && attention->slides));
+    }
+  }
+  return cache;
+}
+
+int extra_operations(const ModelSpec& model) {
+  int count = 0;
+  for (const LayerSpec& layer : model.layers) {
+    const auto* attention = std::get_if<AttentionSpec>(&layer.attention);
+    if (attention != nullptr && attention->shares) count += 8;  // The cache does not count it.
+    if (std::holds_alternative<DeltaSpec>(layer.attention)) count += 2;
+    if (layer.after_attention) count += 1;
+    if (layer.after_mlp) count += 1;
+    if (layer.mlp && layer.mlp->weight) count += 3;
+    if (layer.expert_norms) count += 4;
+    if (layer.input) count += 7;
+  }
+  return count;
 }
 
 TensorSpec WeightPath::floats(int width) const {

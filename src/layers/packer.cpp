@@ -18,6 +18,16 @@ const Linear& Packer::plain(const ProjectionSpec& projection) const {
   return pack({Stack{projection}}, {.keeps_codes = false});
 }
 
+const Linear& Packer::plain_stack(std::span<const ProjectionSpec> parts,
+                                  const MlpSpec* up_of) const {
+  return pack({Stack(parts.begin(), parts.end())},
+              {.keeps_codes = false, .up_of = up_of, .adaptable = true});
+}
+
+const float* Packer::constants(int count, float value) const {
+  return backend_.pack_floats(std::vector<float>(count, value));
+}
+
 const Expansion& Packer::expansion(const TensorSpec& tensor) const {
   const Expansion& packed = backend_.pack_expansion(checkpoint_.matrix(tensor));
   placements_.expansions.emplace_back(tensor, &packed);
@@ -78,7 +88,8 @@ const Linear& Packer::pack(std::vector<Stack> stacks, const Form& form) const {
       source.quantization = Quantization::kFloat8;
     }
     source.adds = form.adds;
-    if (form.adaptable) source.adaptable_parts = static_cast<int>(stacks.front().size());
+    if (form.adaptable)
+      source.adaptable_parts = adapted_parts(stacks.front(), form.up_of != nullptr);
     if (form.up_of == nullptr) continue;
     source.activation = form.up_of->activation;
     source.gated = form.up_of->gate.has_value();

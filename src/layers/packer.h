@@ -22,8 +22,12 @@ class Packer {
   // These are never quantized.
   const Linear& embedding(const TensorSpec& tensor) const;
   const Linear& plain(const ProjectionSpec& projection) const;
+  // An adapter may change this one. It has the activation of the MLP that it is the `up` of.
+  const Linear& plain_stack(std::span<const ProjectionSpec> parts,
+                            const MlpSpec* up_of = nullptr) const;
   const Expansion& expansion(const TensorSpec& tensor) const;
   const float* floats(const std::optional<TensorSpec>& tensor) const;  // Null for none.
+  const float* constants(int count, float value) const;
   Norm norm(const std::optional<NormSpec>& spec) const;
 
   // INT8 converts it and FP8 does not. If `tied`, it is also read as an embedding.

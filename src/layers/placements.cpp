@@ -44,15 +44,20 @@ std::vector<LinearSource> sources_for(const Placements::PlacedLinear& placed,
   return sources;
 }
 
+bool continues_part(const Stack& stack, size_t index, bool gated) {
+  return !gated && index > 0 && stack[index].weight.name == stack[index - 1].weight.name;
+}
+
 // The parts' `down` are stacked, and their `up` lie along the diagonal. A rank takes the same rows
 // and columns of them as of the weight.
-LowRank change_to(const Stack& stack, const AdapterWeights& adapter) {
+LowRank change_to(const Stack& stack, bool gated, const AdapterWeights& adapter) {
   int rows = 0;
   int rank = 0;
-  for (const ProjectionSpec& part : stack) {
-    rows += part.weight.rows;
-    const auto found = adapter.targets.find(part.weight.name);
-    if (found != adapter.targets.end()) rank += found->second.down.rows;
+  for (size_t index = 0; index < stack.size(); ++index) {
+    rows += stack[index].weight.rows;
+    const auto found = adapter.targets.find(stack[index].weight.name);
+    if (found == adapter.targets.end() || continues_part(stack, index, gated)) continue;
+    rank += found->second.down.rows;
   }
 
   const int cols = stack.front().weight.cols;
@@ -60,26 +65,28 @@ LowRank change_to(const Stack& stack, const AdapterWeights& adapter) {
   std::vector<float> up(static_cast<size_t>(rows) * rank);
   std::vector<LowRank::Part> parts;
   LowRank::Part block;
-  for (const ProjectionSpec& part : stack) {
-    const TensorSpec& weight = part.weight;
+  for (size_t index = 0; index < stack.size(); ++index) {
+    const TensorSpec& weight = stack[index].weight;
     block.rows = {block.rows.end(), weight.rows};
-    if (const auto found = adapter.targets.find(weight.name); found != adapter.targets.end()) {
-      const AdapterWeights::Target& target = found->second;
-      const TensorCut cut = weight.cut.value_or(TensorCut{});
-      const std::vector<float> whole_down = adapter.checkpoint.floats(target.down);
-      const std::vector<float> whole_up = adapter.checkpoint.floats(target.up);
-      const size_t own_rank = target.down.rows;
+    const auto found = adapter.targets.find(weight.name);
+    if (found == adapter.targets.end()) continue;
+    const AdapterWeights::Target& target = found->second;
+    const TensorCut cut = weight.cut.value_or(TensorCut{});
+    if (continues_part(stack, index, gated)) {
+      parts.back().rows.count += weight.rows;
+    } else {
       block.ranks = {block.ranks.end(), target.down.rows};
       parts.push_back(block);
-      const size_t corner = static_cast<size_t>(block.rows.first) * rank + block.ranks.first;
-      for (size_t i = 0; i < own_rank; ++i) {
-        const float* from = &whole_down[i * target.down.cols + cut.first_col];
-        down.insert(down.end(), from, from + cols);
-        for (size_t row = 0; row < static_cast<size_t>(weight.rows); ++row) {
-          up[corner + row * rank + i] =
-              target.scale * whole_up[(cut.first_row + row) * own_rank + i];
-        }
-      }
+      const std::vector<float> own =
+          adapter.checkpoint.floats(target.down.with_cols({cut.first_col, cols}));
+      down.insert(down.end(), own.begin(), own.end());
+    }
+    const std::vector<float> own =
+        adapter.checkpoint.floats(target.up.with_rows({cut.first_row, weight.rows}));
+    const size_t own_rank = target.down.rows;
+    const size_t corner = static_cast<size_t>(block.rows.first) * rank + block.ranks.first;
+    for (size_t i = 0; i < own.size(); ++i) {
+      up[corner + i / own_rank * rank + i % own_rank] = target.scale * own[i];
     }
   }
   return LowRank{source_of(std::move(down), rank, cols), source_of(std::move(up), rows, rank),
@@ -87,6 +94,12 @@ LowRank change_to(const Stack& stack, const AdapterWeights& adapter) {
 }
 
 }  // namespace
+
+int adapted_parts(const Stack& stack, bool gated) {
+  int parts = 0;
+  for (size_t i = 0; i < stack.size(); ++i) parts += continues_part(stack, i, gated) ? 0 : 1;
+  return parts;
+}
 
 void Placements::check(const Checkpoint& update) const {
   for (const PlacedLinear& placed : linears) sources_for(placed, update);
@@ -114,7 +127,7 @@ void Placements::adapt(AdapterId id, const AdapterWeights& adapter, Backend& bac
   for (const PlacedLinear& placed : linears) {
     const Stack& stack = placed.stacks.front();
     if (std::ranges::none_of(stack, is_target)) continue;
-    changes.push_back({placed.linear, [&] { return change_to(stack, adapter); }});
+    changes.push_back({placed.linear, [&] { return change_to(stack, placed.gated, adapter); }});
   }
   backend.adapt(id, changes);
 }

@@ -21,6 +21,10 @@ struct AdapterWeights {
   std::map<std::string, Target> targets;  // By the name of the weight.
 };
 
+// How many of LowRank's parts a stack may have. Neighbours from one tensor are one, unless they are
+// an MLP's halves.
+int adapted_parts(const Stack& stack, bool gated);
+
 // Where a checkpoint's tensors went in a back end, so that they can be changed there.
 struct Placements {
   struct PlacedLinear {

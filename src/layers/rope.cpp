@@ -12,9 +12,10 @@ constexpr double kTurn = 2 * std::numbers::pi;
 // One pair of a head's elements.
 struct Wave {
   int index;
-  int head_dim;
+  int width;
   double theta;
   float period;  // Positions per radian, before scaling.
+  int context_tokens;
 };
 
 // PyTorch computes `scalar / tensor` as a reciprocal and a product.
@@ -41,13 +42,13 @@ float frequency(const Wave& wave, const Llama3Scaling& scaling) {
 
 float frequency(const Wave& wave, const YarnScaling& scaling) {
   const auto index_turning = [&](double turns) {
-    return wave.head_dim * std::log(scaling.original_positions / (turns * kTurn)) /
+    return wave.width * std::log(scaling.original_positions / (turns * kTurn)) /
            (2 * std::log(wave.theta));
   };
   double low = index_turning(scaling.beta_fast);
   double high = index_turning(scaling.beta_slow);
   low = std::max(scaling.truncate ? std::floor(low) : low, 0.0);
-  high = std::min(scaling.truncate ? std::ceil(high) : high, wave.head_dim - 1.0);
+  high = std::min(scaling.truncate ? std::ceil(high) : high, wave.width - 1.0);
   if (low == high) high += 0.001;
 
   const float ramp =
@@ -57,14 +58,26 @@ float frequency(const Wave& wave, const YarnScaling& scaling) {
   return slowed * (1 - kept) + 1 / wave.period * kept;
 }
 
+float frequency(const Wave& wave, const LongScaling& scaling) {
+  const bool is_long = wave.context_tokens > scaling.original_positions;
+  const double factor = (is_long ? scaling.long_factors : scaling.short_factors)[wave.index];
+  return 1 / (static_cast<float>(factor) * wave.period);
+}
+
+float frequency(const Wave& wave, const ProportionalScaling& scaling) {
+  const bool turns = wave.index < static_cast<int>(scaling.share * wave.width) / 2;
+  return turns ? frequency(wave, LinearScaling{scaling.factor}) : 0;
+}
+
 }  // namespace
 
-std::vector<float> rope_frequencies(const RopeSpec& rope, int head_dim) {
-  std::vector<float> frequencies(head_dim / 2);
-  for (int i = 0; i < head_dim / 2; ++i) {
+std::vector<float> rope_frequencies(const RopeSpec& rope, int width, int context_tokens) {
+  std::vector<float> frequencies(width / 2);
+  for (int i = 0; i < width / 2; ++i) {
     const double base = static_cast<float>(rope.theta);
-    const double exponent = static_cast<float>(2 * i) / static_cast<float>(head_dim);
-    const Wave wave{i, head_dim, rope.theta, static_cast<float>(std::pow(base, exponent))};
+    const double exponent = static_cast<float>(2 * i) / static_cast<float>(width);
+    const Wave wave{i, width, rope.theta, static_cast<float>(std::pow(base, exponent)),
+                    context_tokens};
     frequencies[i] =
         std::visit([&](const auto& scaling) { return frequency(wave, scaling); }, rope.scaling);
   }

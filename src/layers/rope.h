@@ -37,16 +37,38 @@ struct YarnScaling {
   bool operator==(const YarnScaling&) const = default;
 };
 
+// A factor for each wave, from one list or the other. As in vLLM, the longest sequence that the
+// engine admits chooses: transformers asks the longest of each batch.
+struct LongScaling {
+  std::vector<double> short_factors;
+  std::vector<double> long_factors;
+  int original_positions;
+
+  bool operator==(const LongScaling&) const = default;
+};
+
+// Only the first `share` of the waves turn.
+struct ProportionalScaling {
+  double share;
+  double factor;
+
+  bool operator==(const ProportionalScaling&) const = default;
+};
+
 struct RopeSpec {
   double theta = 0;
-  std::variant<NoScaling, LinearScaling, Llama3Scaling, YarnScaling> scaling;
+  std::variant<NoScaling, LinearScaling, Llama3Scaling, YarnScaling, LongScaling,
+               ProportionalScaling>
+      scaling;
   float amplitude = 1;  // Multiplies cos and sin.
+  double share = 1;     // Of a head that is turned.
 
+  int width(int head_dim) const { return static_cast<int>(head_dim * share); }
   bool operator==(const RopeSpec&) const = default;
 };
 
-// head_dim / 2 of them. Each step is rounded to FP32 where transformers rounds it, since a position
+// width / 2 of them. Each step is rounded to FP32 where transformers rounds it, since a position
 // of 100,000 turns the last bit of a frequency into a visible angle.
-std::vector<float> rope_frequencies(const RopeSpec& rope, int head_dim);
+std::vector<float> rope_frequencies(const RopeSpec& rope, int width, int context_tokens);
 
 }  // namespace warploom

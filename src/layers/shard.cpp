@@ -1,7 +1,7 @@
 #include "layers/shard.h"
 
 #include <algorithm>
-#include <array>
+#include <span>
 #include <string_view>
 #include <utility>
 
@@ -13,25 +13,30 @@ std::vector<T> slice(const std::vector<T>& all, Share share) {
   return {all.begin() + share.first, all.begin() + share.end()};
 }
 
-TensorSpec cut(TensorSpec tensor, Share rows, Share cols) {
-  tensor.cut = {rows.first, cols.first, tensor.rows, tensor.cols};
-  tensor.rows = rows.count;
-  tensor.cols = cols.count;
-  return tensor;
-}
-
-TensorSpec with_rows(const TensorSpec& tensor, Share rows) {
-  return cut(tensor, rows, {0, tensor.cols});
-}
-
-TensorSpec with_cols(const TensorSpec& tensor, Share cols) {
-  return cut(tensor, {0, tensor.rows}, cols);
-}
-
 ProjectionSpec with_outputs(const ProjectionSpec& projection, Share outputs) {
-  ProjectionSpec part{with_rows(projection.weight, outputs)};
-  if (projection.bias) part.bias = with_cols(*projection.bias, outputs);
+  ProjectionSpec part{projection.weight.with_rows(outputs)};
+  if (projection.bias) part.bias = projection.bias->with_cols(outputs);
   return part;
+}
+
+// Each range of the stack's outputs lies in one of its parts.
+std::vector<ProjectionSpec> with_outputs(const std::vector<ProjectionSpec>& stack,
+                                         const std::vector<Share>& ranges) {
+  std::vector<ProjectionSpec> parts;
+  for (Share rows : ranges) {
+    auto part = stack.begin();
+    for (; rows.first >= part->weight.rows; ++part) rows.first -= part->weight.rows;
+    parts.push_back(with_outputs(*part, rows));
+  }
+  return parts;
+}
+
+Share query_heads_of(int query_heads, int kv_heads, int ranks, int index) {
+  const Share own = kv_heads_of(kv_heads, ranks, index);
+  const int group = query_heads / kv_heads;
+  if (ranks <= kv_heads) return own.times(group);
+  const Share within = share_of(group, ranks / kv_heads, index % (ranks / kv_heads));
+  return {own.first * group + within.first, within.count};
 }
 
 class TensorCutter {
@@ -41,61 +46,83 @@ class TensorCutter {
         group_(peers.tensor),
         cuts_experts_(peers.experts.size() == 1),
         mlp_unit_(mlp_unit),
-        kv_heads_(kv_heads_of(shape.kv_heads, group_.size(), group_.index())) {
-    const int group_heads = shape.query_heads / shape.kv_heads;
-    if (const int copies = group_.size() / shape.kv_heads; copies > 1) {
-      query_heads_ = share_of(group_heads, copies, group_.index() % copies);
-      query_heads_.first += kv_heads_.first * group_heads;
-    } else {
-      query_heads_ = kv_heads_.times(group_heads);
-    }
-  }
+        query_heads_(
+            query_heads_of(shape.query_heads, shape.kv_heads, group_.size(), group_.index())) {}
 
   void cut(ModelSpec& model) const {
-    model.shape.query_heads = query_heads_.count;
-    model.shape.kv_heads = kv_heads_.count;
+    ModelShape& shape = model.shape;
+    shape.query_heads = query_heads_.count;
+    shape.kv_heads = own_of(shape_.kv_heads).count;
+    if (shape.sliding) shape.sliding->kv_heads = own_of(shape.sliding->kv_heads).count;
+    if (shape.delta.key_heads > 0) {
+      shape.delta.key_heads = own_of(shape_.delta.key_heads).count;
+      shape.delta.value_heads = shape.delta.key_heads * shape_.delta.group();
+    }
     const Share hidden = columns_of(shape_.hidden, group_.size(), group_.index());
-    model.token_embedding = with_cols(model.token_embedding, hidden);
-    if (auto& positions = model.position_embedding) positions = with_cols(*positions, hidden);
-    model.head =
-        with_rows(model.head, columns_of(shape_.vocabulary, group_.size(), group_.index()));
+    model.token_embedding = model.token_embedding.with_cols(hidden);
+    if (auto& positions = model.position_embedding) positions = positions->with_cols(hidden);
+    model.head = model.head.with_rows(columns_of(shape_.vocabulary, group_.size(), group_.index()));
     for (LayerSpec& layer : model.layers) {
       std::visit([this](auto& attention) { this->cut(attention); }, layer.attention);
       if (layer.mlp) cut(*layer.mlp);
+      if (layer.input) cut(layer.input->mlp);
       if (!layer.experts || !cuts_experts_) continue;
       for (MlpSpec& mlp : layer.experts->mlps) cut(mlp);
     }
   }
 
  private:
+  Share own_of(int heads) const { return kv_heads_of(heads, group_.size(), group_.index()); }
+
   // The ranks' results are summed, so only the first adds the bias.
   ProjectionSpec with_inputs(const ProjectionSpec& projection, Share inputs) const {
-    return {with_cols(projection.weight, inputs),
+    return {projection.weight.with_cols(inputs),
             group_.index() == 0 ? projection.bias : std::nullopt};
   }
 
   void cut(AttentionSpec& spec) const {
-    const int keys = shape_.query_heads + kv_heads_.first;
-    const std::array heads = {query_heads_, Share{keys, kv_heads_.count},
-                              Share{keys + shape_.kv_heads, kv_heads_.count}};
-    std::vector<ProjectionSpec> parts;
-    for (const Share own : heads) {
-      Share rows = own.times(shape_.head_dim);  // Of the stack, in which they lie in one part.
-      auto part = spec.qkv.begin();
-      for (; rows.first >= part->weight.rows; ++part) rows.first -= part->weight.rows;
-      parts.push_back(with_outputs(*part, rows));
+    const auto [kv_heads, dim] = shape_.heads(spec.slides);
+    const int query_dim = spec.gated ? 2 * dim : dim;
+    std::vector<Share> ranges = {query_heads_.times(query_dim)};
+    const Share own = own_of(kv_heads).times(dim);
+    for (int part = 0; part < (spec.shares ? 0 : 2); ++part) {
+      ranges.push_back(
+          {shape_.query_heads * query_dim + part * kv_heads * dim + own.first, own.count});
     }
-    spec.qkv = std::move(parts);
-    spec.output = with_inputs(spec.output, query_heads_.times(shape_.head_dim));
-    if (spec.sinks) spec.sinks = with_cols(*spec.sinks, query_heads_);
+    spec.qkv = with_outputs(spec.qkv, ranges);
+    spec.output = with_inputs(spec.output, query_heads_.times(dim));
+    if (spec.sinks) spec.sinks = spec.sinks->with_cols(query_heads_);
   }
 
   void cut(LatentAttentionSpec& spec) const {
     const auto [rank, rotary, plain, value] = shape_.latent.value();
     ProjectionSpec& query = spec.query_expansion ? spec.query_expansion->projection : spec.query;
     query = with_outputs(query, query_heads_.times(plain + rotary));
-    spec.expansion = with_rows(spec.expansion, query_heads_.times(plain + value));
+    spec.expansion = spec.expansion.with_rows(query_heads_.times(plain + value));
     spec.output = with_inputs(spec.output, query_heads_.times(value));
+  }
+
+  void cut(DeltaSpec& spec) const {
+    const DeltaShape& delta = shape_.delta;
+    const Share heads = own_of(delta.key_heads);
+    const Share members = heads.times(delta.group());
+    const Share keys = heads.times(delta.key_dim);
+    const Share values = members.times(delta.value_dim);
+    if (delta.by_key_heads) {
+      spec.inputs =
+          with_outputs(spec.inputs, std::vector{heads.times(delta.inputs() / delta.key_heads)});
+      spec.gates = with_outputs(spec.gates, std::vector{members.times(2)});
+    } else {
+      const auto [q, k, v, z, b, a] = delta.columns_of(heads.first);
+      spec.inputs = with_outputs(
+          spec.inputs, {{q, keys.count}, {k, keys.count}, {v, values.count}, {z, values.count}});
+      spec.gates = with_outputs(spec.gates, {Share{b, members.count}, Share{a, members.count}});
+    }
+    spec.taps = {spec.taps[0].with_cols(keys), spec.taps[1].with_cols(keys),
+                 spec.taps[2].with_cols(values)};
+    spec.log_rates = spec.log_rates.with_cols(members);
+    spec.biases = spec.biases.with_cols(members);
+    spec.output = with_inputs(spec.output, values);
   }
 
   void cut(MlpSpec& mlp) const {
@@ -110,17 +137,59 @@ class TensorCutter {
   bool cuts_experts_;
   int mlp_unit_;
   Share query_heads_;
-  Share kv_heads_;
 };
 
 int narrowest_cut(const ModelSpec& model, const Parallelism& parallelism) {
   int width = std::min(model.shape.hidden, model.shape.vocabulary);
   for (const LayerSpec& layer : model.layers) {
     if (layer.mlp) width = std::min(width, layer.mlp->up.weight.rows);
+    if (layer.input) width = std::min(width, layer.input->mlp.up.weight.rows);
     if (!layer.experts || parallelism.experts) continue;
     width = std::min(width, layer.experts->mlps.front().up.weight.rows);
   }
   return width;
+}
+
+void check_heads(const ModelShape& shape, int ranks) {
+  for (const bool slides : {false, true}) {
+    const int kv_heads = shape.heads(slides).kv_heads;
+    if (ranks > kv_heads && ranks % kv_heads != 0) {
+      throw InputError(
+          "--tensor-parallel-size is {}, and the model has {} KV heads; give at most that, or a "
+          "multiple",
+          ranks, kv_heads);
+    }
+    const bool is_even = shape.query_heads % ranks == 0 && std::max(ranks, kv_heads) % ranks == 0;
+    if (is_even || shape.heads(true).kv_heads == shape.kv_heads) continue;
+    throw InputError(
+        "--tensor-parallel-size is {}, and the model's layers have {} or {} KV heads for {} query "
+        "heads; give a size that splits them all evenly",
+        ranks, shape.kv_heads, shape.heads(true).kv_heads, shape.query_heads);
+  }
+}
+
+void check_stages(const ModelSpec& model, int stages) {
+  const auto shares = [](const LayerSpec& layer) {
+    const auto* attention = std::get_if<AttentionSpec>(&layer.attention);
+    return attention != nullptr && attention->shares;
+  };
+  if (stages > 1 && (model.layer_inputs || std::ranges::any_of(model.layers, shares))) {
+    throw InputError(
+        "--pipeline-parallel-size is {}, but the model's late layers read what its early ones "
+        "wrote; use --tensor-parallel-size",
+        stages);
+  }
+  for (int stage = 0; stage < stages; ++stage) {
+    const Share own = share_of(model.shape.layers, stages, stage);
+    const auto recurs = [](const LayerSpec& layer) {
+      return std::holds_alternative<DeltaSpec>(layer.attention);
+    };
+    if (!std::ranges::all_of(std::span(model.layers).subspan(own.first, own.count), recurs))
+      continue;
+    throw InputError(
+        "--pipeline-parallel-size is {}, which leaves a stage only recurrent layers; lower it",
+        stages);
+  }
 }
 
 }  // namespace
@@ -135,10 +204,11 @@ void check_parallelism(const ModelSpec& model, const Parallelism& parallelism) {
   at_most("--pipeline-parallel-size", parallelism.pipeline, shape.layers, "layers");
   at_most(kTensor, parallelism.tensor, shape.query_heads, "heads");
   at_most(kTensor, parallelism.tensor, narrowest_cut(model, parallelism), "columns in a weight");
-  if (parallelism.tensor > shape.kv_heads && parallelism.tensor % shape.kv_heads != 0) {
-    throw InputError("{} is {}, and the model has {} KV heads; give at most that, or a multiple",
-                     kTensor, parallelism.tensor, shape.kv_heads);
+  if (shape.delta.key_heads > 0) {
+    at_most(kTensor, parallelism.tensor, shape.delta.key_heads, "recurrent key heads");
   }
+  check_heads(shape, parallelism.tensor);
+  check_stages(model, parallelism.pipeline);
   if (!parallelism.experts) return;
   if (shape.experts.experts == 0) {
     throw InputError("--enable-expert-parallel needs a model with experts; leave it out");

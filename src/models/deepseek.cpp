@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "models/experts_layout.h"
 #include "models/families.h"
+#include "models/rope_settings.h"
 #include "models/settings.h"
 
 namespace warploom {

@@ -15,8 +15,14 @@ namespace warploom {
 ExpertsShape read_experts_shape(const HfConfig& config, std::string_view key,
                                 std::string_view other_key, int experts, std::optional<int> top_k);
 
+// Those with experts, by `decoder_sparse_step` and `mlp_only_layers`.
+std::vector<int> qwen_sparse_layers(const HfConfig& config, int layers);
+
 // The router `path.gate`, and the gated MLPs `path.experts.0` and so on. None has a bias.
 ExpertsSpec separate_experts(const WeightPath& path, const ModelShape& shape, GatedMlp mlp,
                              const Routing& routing);
+
+// Turns those into two stacks in each layer where the files have them so.
+void take_stacked_experts(const Checkpoint& checkpoint, ModelSpec& model);
 
 }  // namespace warploom

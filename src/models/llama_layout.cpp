@@ -35,26 +35,49 @@ void read_heads(const HfConfig& config, const LlamaLayout& layout, ModelShape& s
   }
 }
 
-AttentionSpec attention(const WeightPath& path, const ModelShape& shape, const LlamaLayout& layout,
-                        float epsilon) {
-  const int query_width = shape.query_heads * shape.head_dim;
-  const int kv_width = shape.kv_heads * shape.head_dim;
+}  // namespace
+
+WeightPath layer_path(int layer) { return WeightPath("model.layers") / layer; }
+
+AttentionSpec llama_attention(int layer, const ModelSpec& model, KvShape heads,
+                              const LlamaLayout& layout) {
+  const WeightPath path = layer_path(layer) / "self_attn";
+  const int hidden = model.shape.hidden;
+  const int query_width = model.shape.query_heads * heads.head_dim;
+  const int kv_width = heads.kv_heads * heads.head_dim;
   AttentionSpec spec{
-      .qkv = {(path / "q_proj").projection(query_width, shape.hidden, layout.qkv_bias),
-              (path / "k_proj").projection(kv_width, shape.hidden, layout.qkv_bias),
-              (path / "v_proj").projection(kv_width, shape.hidden, layout.qkv_bias)},
-      .output = (path / "o_proj").projection(shape.hidden, query_width, layout.output_bias),
+      .qkv = {(path / "q_proj").projection(query_width, hidden, layout.qkv_bias),
+              (path / "k_proj").projection(kv_width, hidden, layout.qkv_bias),
+              (path / "v_proj").projection(kv_width, hidden, layout.qkv_bias)},
+      .output = (path / "o_proj").projection(hidden, query_width, layout.output_bias),
   };
   if (layout.head_norms) {
-    spec.query_norm = (path / "q_norm").rms_norm(shape.head_dim, epsilon);
-    spec.key_norm = (path / "k_norm").rms_norm(shape.head_dim, epsilon);
+    spec.query_norm = (path / "q_norm").rms_norm(heads.head_dim, model.final_norm.epsilon);
+    spec.key_norm = (path / "k_norm").rms_norm(heads.head_dim, model.final_norm.epsilon);
   }
   return spec;
 }
 
-}  // namespace
-
-WeightPath layer_path(int layer) { return WeightPath("model.layers") / layer; }
+void add_one_to_norms(ModelSpec& model) {
+  const auto add_one = [](NormSpec& norm) {
+    norm.weight.kind = TensorSpec::Kind::kBias;
+    norm.weight.offset = 1;
+  };
+  const auto add_to_any = [&](std::optional<NormSpec>& norm) {
+    if (norm) add_one(*norm);
+  };
+  add_one(model.final_norm);
+  for (LayerSpec& layer : model.layers) {
+    add_one(layer.attention_norm);
+    add_one(layer.mlp_norm);
+    add_to_any(layer.after_attention);
+    add_to_any(layer.after_mlp);
+    if (auto* attention = std::get_if<AttentionSpec>(&layer.attention)) {
+      add_to_any(attention->query_norm);
+      add_to_any(attention->key_norm);
+    }
+  }
+}
 
 LayerSpec layer_norms(int layer, int hidden, float epsilon) {
   const WeightPath path = layer_path(layer);
@@ -71,7 +94,7 @@ MlpSpec gated_mlp(const WeightPath& path, int hidden, const GatedMlp& mlp) {
 
 ModelSpec llama_frame(const HfConfig& config, const LlamaLayout& layout) {
   ModelShape shape = read_shape(config, layout);
-  const RopeSpec rope = read_rope(config, layout.rope, shape);
+  const RopeSpec rope = read_rope(config, layout.rope, layout.rope_keys, shape);
   const float epsilon = read_epsilon(config, "rms_norm_eps", layout.epsilon);
 
   ModelSpec model{
@@ -80,7 +103,7 @@ ModelSpec llama_frame(const HfConfig& config, const LlamaLayout& layout) {
       .rope = rope,
       .final_norm = WeightPath("model.norm").rms_norm(shape.hidden, epsilon),
       .head = WeightPath("lm_head").matrix(shape.vocabulary, shape.hidden),
-      .tied = config.get_bool("tie_word_embeddings", false),
+      .tied = config.get_bool("tie_word_embeddings", layout.tied),
       .naming = {.optional_prefix = "model.", .ignored_suffixes = {"rotary_emb.inv_freq"}},
   };
   for (int i = 0; i < shape.layers; ++i)
@@ -92,12 +115,12 @@ ModelSpec llama_layout(const HfConfig& config, const LlamaLayout& layout) {
   ModelSpec model = llama_frame(config, layout);
   ModelShape& shape = model.shape;
   read_heads(config, layout, shape);
-  const GatedMlp mlp{shape.mlp_width, read_activation(config, "hidden_act", "silu"),
+  const GatedMlp mlp{shape.mlp_width,
+                     read_activation(config, layout.activation_key, layout.activation),
                      layout.mlp_bias};
   for (int i = 0; i < shape.layers; ++i) {
     LayerSpec& layer = model.layers[i];
-    layer.attention =
-        attention(layer_path(i) / "self_attn", shape, layout, layer.attention_norm.epsilon);
+    layer.attention = llama_attention(i, model, shape.heads(false), layout);
     layer.mlp = gated_mlp(layer_path(i) / "mlp", shape.hidden, mlp);
   }
   return model;

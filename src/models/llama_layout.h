@@ -6,6 +6,7 @@
 
 #include "checkpoint/hf_config.h"
 #include "layers/model_spec.h"
+#include "models/rope_settings.h"
 
 namespace warploom {
 
@@ -21,6 +22,10 @@ struct LlamaLayout {
   std::optional<int> head_dim;  // None: the hidden size over the query heads.
   double epsilon = 1e-6;
   RopeSpec rope{.theta = 10'000};
+  RopeKeys rope_keys;
+  bool tied = false;
+  const char* activation_key = "hidden_act";
+  const char* activation = "silu";
 
   bool qkv_bias = false;
   bool output_bias = false;
@@ -32,7 +37,12 @@ ModelSpec llama_layout(const HfConfig& config, const LlamaLayout& layout);
 // The same without attention and MLPs, and without the shape's `kv_heads` and `head_dim`.
 ModelSpec llama_frame(const HfConfig& config, const LlamaLayout& layout);
 
+// For families that store each norm's weights less one.
+void add_one_to_norms(ModelSpec& model);
+
 WeightPath layer_path(int layer);
+AttentionSpec llama_attention(int layer, const ModelSpec& model, KvShape heads,
+                              const LlamaLayout& layout);
 LayerSpec layer_norms(int layer, int hidden, float epsilon);
 
 struct GatedMlp {

@@ -1,7 +1,6 @@
 #include "models/model.h"
 
 #include <algorithm>
-#include <array>
 #include <limits>
 #include <utility>
 
@@ -12,6 +11,7 @@
 #include "checkpoint/model_file.h"
 #include "layers/shard.h"
 #include "models/eagle3.h"
+#include "models/experts_layout.h"
 #include "models/families.h"
 #include "models/quantization_config.h"
 #include "models/random_weights.h"
@@ -21,24 +21,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-struct Family {
-  std::string_view model_type;
-  ModelSpec (*describe)(const HfConfig&);
-};
-
-constexpr std::array kFamilies = {
-    Family{"deepseek_v2", deepseek_v2},
-    Family{"deepseek_v3", deepseek_v3},
-    Family{"gpt2", gpt2},
-    Family{"gpt_oss", gpt_oss},
-    Family{"llama", llama},
-    Family{"mistral", mistral},
-    Family{"mixtral", mixtral},
-    Family{"qwen2", qwen2},
-    Family{"qwen3", qwen3},
-    Family{"qwen3_moe", qwen3_moe},
-};
-
 HfConfig open_config(const fs::path& folder) {
   if (is_listed(folder / "config.json")) return HfConfig(folder / "config.json");
   if (is_listed(folder / "adapter_config.json")) {
@@ -47,22 +29,6 @@ HfConfig open_config(const fs::path& folder) {
   }
   throw InputError("{} is missing; give the folder that holds a model's config.json and weights",
                    (folder / "config.json").string());
-}
-
-ModelSpec describe(const HfConfig& config) {
-  const std::string type = config.get_string("model_type", "");
-  const auto* family = std::ranges::find(kFamilies, type, &Family::model_type);
-  if (family == kFamilies.end()) {
-    std::array<std::string_view, kFamilies.size()> types;
-    std::ranges::transform(kFamilies, types.begin(), &Family::model_type);
-    config.refuse("model_type",
-                  fmt::format("choose a model of a supported type: {}", fmt::join(types, ", ")));
-  }
-  if (config.section("per_layer_config")) {
-    config.refuse("per_layer_config", "layers must share their sizes, so choose another model");
-  }
-  config.require("is_causal", true);
-  return family->describe(config);
 }
 
 // As in transformers: tied weights may be stored under either name or both, and if both are stored
@@ -116,7 +82,8 @@ SamplingParams read_sampling(const HfConfig& config) {
 
 void measure(const ModelSpec& spec, const Checkpoint& checkpoint, ModelInfo& info) {
   const ModelShape& shape = spec.shape;
-  info.cache = {shape.layers, shape.kv_heads, shape.head_dim, shape.latent};
+  info.cache = cache_of(spec);
+  info.extra_operations = extra_operations(spec);
   info.query_heads = shape.query_heads;
   info.vocabulary = shape.vocabulary;
   info.max_positions = shape.max_positions;
@@ -141,12 +108,15 @@ struct Model::Opened {
   std::string twin;  // As in ModelSchema.
 };
 
-Model::Model(const fs::path& folder, bool random_weights) {
+Model::Model(const fs::path& folder, bool random_weights, std::optional<int> context_tokens) {
   const HfConfig config = open_config(folder);
+  const HfConfig text = text_config(config);
   ModelSpec spec = describe(config);
+  spec.context_tokens = context_tokens.value_or(0);
   const PromisedQuantization promised = read_quantization(config, folder);
   Checkpoint checkpoint =
       random_weights ? random_weights_for(spec, promised) : Checkpoint(folder, spec.naming);
+  take_stacked_experts(checkpoint, spec);
   const std::string embedding = spec.token_embedding.name;
   checkpoint.account_for(settle_tied_weights(spec, checkpoint));
   std::string twin = spec.token_embedding.name == embedding ? spec.head.name : embedding;
@@ -156,10 +126,12 @@ Model::Model(const fs::path& folder, bool random_weights) {
   const DType usual_dtype = promised.mxfp4 ? DType::kBFloat16 : DType::kFloat32;
   ModelInfo info{
       .family = config.get_string("model_type"),
-      .stored_dtype = stored_dtype ? *stored_dtype : read_dtype(config, usual_dtype),
+      .stored_dtype =
+          stored_dtype ? *stored_dtype : read_dtype(config, read_dtype(text, usual_dtype)),
   };
   measure(spec, checkpoint, info);
   add_end_tokens(config, info);
+  add_end_tokens(text, info);
   if (const fs::path path = folder / "generation_config.json"; is_listed(path)) {
     const HfConfig generation(path);
     add_end_tokens(generation, info);
@@ -184,7 +156,10 @@ const Checkpoint& Model::checkpoint() const { return *opened_->checkpoint; }
 
 uint64_t Model::digest() const {
   const MappedFile config(opened_->folder / "config.json");
-  return digest_of(config.bytes()) ^ opened_->checkpoint->digest();
+  const uint64_t digest = digest_of(config.bytes()) ^ opened_->checkpoint->digest();
+  const ModelSpec& spec = opened_->spec;
+  if (!spec.rope) return digest;
+  return digest_of(std::as_bytes(std::span<const float>(spec.frequencies(false))), digest);
 }
 
 void Model::check(const Parallelism& parallelism) const {
@@ -194,27 +169,24 @@ void Model::check(const Parallelism& parallelism) const {
 Model Model::shard(const Peers& peers) const {
   const auto& [spec, checkpoint, info, folder, twin] = *opened_;
   const int mlp_unit = info.float8_parameters > 0 ? kFloat8Block : kMxBlock;
-  auto own = std::make_unique<Opened>(
-      Opened{shard_of(spec, peers, mlp_unit), checkpoint, info, folder, twin});
-  measure(own->spec, *checkpoint, own->info);
-  return Model(std::move(own));
+  return measured({shard_of(spec, peers, mlp_unit), checkpoint, info, folder, twin});
 }
 
-Model Model::head_of(Opened head) {
-  measure(head.spec, *head.checkpoint, head.info);
-  return Model(std::make_unique<Opened>(std::move(head)));
+Model Model::measured(Opened part) {
+  measure(part.spec, *part.checkpoint, part.info);
+  return Model(std::make_unique<Opened>(std::move(part)));
 }
 
 Model Model::eagle3_head(const fs::path& folder, bool random_weights) const {
   auto [spec, checkpoint, tokens] =
       open_eagle3(open_config(folder), folder, random_weights, opened_->spec.shape);
-  return head_of({std::move(spec),
-                  std::make_shared<const Checkpoint>(std::move(checkpoint)),
-                  {.family = "eagle3", .target_tokens = std::move(tokens)},
-                  folder});
+  return measured({std::move(spec),
+                   std::make_shared<const Checkpoint>(std::move(checkpoint)),
+                   {.family = "eagle3", .target_tokens = std::move(tokens)},
+                   folder});
 }
 
-Model Model::mtp_head() const {
+Model Model::mtp_head(bool random_weights) const {
   const fs::path& folder = opened_->folder;
   if (info().family != "deepseek_v3") {
     throw InputError("--speculate mtp needs a model of the type deepseek_v3, and this is a {}",
@@ -222,17 +194,16 @@ Model Model::mtp_head() const {
   }
   const HfConfig config = open_config(folder);
   ModelSpec spec = deepseek_mtp(config);
-  const bool is_noise = !checkpoint().holds(opened_->spec.final_norm.weight);
-  Checkpoint own = is_noise ? random_weights_for(spec, read_quantization(config, folder))
-                            : Checkpoint(folder, spec.naming);
-  if (!is_noise && !own.holds(spec.final_norm.weight)) {
+  Checkpoint own = random_weights ? random_weights_for(spec, read_quantization(config, folder))
+                                  : Checkpoint(folder, spec.naming);
+  if (!random_weights && !own.holds(spec.final_norm.weight)) {
     throw InputError("{} lacks {}, so it has no layer for --speculate mtp", folder.string(),
                      spec.final_norm.weight.name);
   }
-  return head_of({std::move(spec),
-                  std::make_shared<const Checkpoint>(std::move(own)),
-                  {.family = "mtp"},
-                  folder});
+  return measured({std::move(spec),
+                   std::make_shared<const Checkpoint>(std::move(own)),
+                   {.family = "mtp"},
+                   folder});
 }
 
 std::unique_ptr<Decoder> Model::load(Backend& backend, Quantization quantization,

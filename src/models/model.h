@@ -19,6 +19,7 @@ struct ModelInfo {
   CacheSpec cache;
   int query_heads = 0;
   ExpertsShape experts;
+  int extra_operations = 0;               // As in BackendOptions.
   DType stored_dtype = DType::kBFloat16;  // Of most weights; the config's, with random weights.
   size_t parameters = 0;                  // Tied weights count once.
   size_t layer_parameters = 0;            // Of those, in the layers' matrices.
@@ -34,8 +35,9 @@ struct ModelInfo {
 class Model {
  public:
   // Throws InputError for anything missing, cut, left over or unsupported. With `random_weights`
-  // only config.json is needed.
-  Model(const std::filesystem::path& folder, bool random_weights);
+  // only config.json is needed. `context_tokens` is as in ModelSpec.
+  Model(const std::filesystem::path& folder, bool random_weights,
+        std::optional<int> context_tokens = {});
   ~Model();
   Model(Model&&) noexcept;
   Model(const Model&) = delete;
@@ -54,7 +56,7 @@ class Model {
   // Draft heads for this model, which is no pipeline's stage. They are whole, even if it is a
   // shard.
   Model eagle3_head(const std::filesystem::path& folder, bool random_weights) const;
-  Model mtp_head() const;
+  Model mtp_head(bool random_weights) const;
 
   // The decoder does not need the Model afterwards. `target` is as in Decoder.
   std::unique_ptr<Decoder> load(Backend& backend, Quantization quantization,
@@ -63,7 +65,7 @@ class Model {
  private:
   struct Opened;
   explicit Model(std::unique_ptr<Opened> opened);
-  static Model head_of(Opened head);
+  static Model measured(Opened part);
 
   std::unique_ptr<Opened> opened_;
 };

@@ -44,10 +44,19 @@ void check_features(const HfConfig& config) {
   }
 }
 
-// The projections that every token passes through.
-std::vector<TensorSpec> adaptable_weights(ModelSpec model) {
-  for (LayerSpec& layer : model.layers) layer.experts.reset();
-  return layer_matrices(model);
+constexpr std::string_view kPeftPrefix = "base_model.model.";
+
+// Under the names that the model gives its modules, and without those that it does not run.
+StoredTensors under_own_names(StoredTensors stored, const NamingRules& naming) {
+  StoredTensors tensors;
+  for (auto& [name, tensor] : stored) {
+    if (!name.starts_with(kPeftPrefix)) {
+      tensors[name] = std::move(tensor);
+    } else if (const auto own = naming.own_name(name.substr(kPeftPrefix.size()))) {
+      tensors[std::string(kPeftPrefix) + *own] = std::move(tensor);
+    }
+  }
+  return tensors;
 }
 
 // std::regex backtracks, so others could take any amount of time or stack.
@@ -117,12 +126,13 @@ AdapterWeights open_adapter(const fs::path& folder, const ModelSpec& model, int 
   const Alphas alphas(config);
   const bool by_root = config.get_bool("use_rslora", false);
 
-  StoredTensors unclaimed = open_safetensors_file(path);
+  StoredTensors unclaimed = under_own_names(open_safetensors_file(path), model.naming);
   AdapterWeights adapter{Checkpoint(path, unclaimed, {}), {}};
   std::vector<TensorSpec> tensors;
-  for (const TensorSpec& weight : adaptable_weights(model)) {
+  for (const TensorSpec& part : adaptable_matrices(model)) {
+    const TensorSpec weight = part.whole();
     const std::string module = weight.name.substr(0, weight.name.rfind('.'));
-    const WeightPath stored = WeightPath("base_model.model") / module;
+    const WeightPath stored = WeightPath(std::string(kPeftPrefix) + module);
     const auto down = unclaimed.find((stored / "lora_A" / "weight").name());
     if (down == unclaimed.end()) continue;
     const uint64_t rank = down->second.shape.empty() ? 0 : down->second.shape.front();

@@ -1,7 +1,4 @@
 // Qwen3-MoE: Qwen3's attention, and routed experts in all or some of the layers.
-#include <algorithm>
-#include <vector>
-
 #include "models/experts_layout.h"
 #include "models/families.h"
 #include "models/settings.h"
@@ -27,10 +24,7 @@ ModelSpec qwen3_moe(const HfConfig& config) {
   const GatedMlp mlp{.width = config.get_int("moe_intermediate_size", kMlpWidthRange, 768),
                      .activation = read_activation(config, "hidden_act", "silu")};
   const Routing routing{.renormalize = config.get_bool("norm_topk_prob", false)};
-  const int period = config.get_int("decoder_sparse_step", kLayersRange, 1);
-  const std::vector<int> dense = config.get_ints("mlp_only_layers");
-  for (int i = period - 1; i < model.shape.layers; i += period) {
-    if (std::ranges::count(dense, i) > 0) continue;
+  for (const int i : qwen_sparse_layers(config, model.shape.layers)) {
     model.shape.experts = experts;
     model.layers[i].mlp.reset();
     model.layers[i].experts = separate_experts(layer_path(i) / "mlp", model.shape, mlp, routing);

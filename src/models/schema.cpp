@@ -26,7 +26,8 @@ Checkpoint ModelSchema::open_update(const std::filesystem::path& folder) const {
   // Where it matters, a tensor or the RoPE shows it.
   shape.max_positions = spec_.shape.max_positions;
   if (shape != spec_.shape || other.spec_.layers != spec_.layers ||
-      other.spec_.rope != spec_.rope || other.spec_.final_norm != spec_.final_norm) {
+      other.spec_.rope != spec_.rope || other.spec_.sliding_rope != spec_.sliding_rope ||
+      other.spec_.logit_cap != spec_.logit_cap || other.spec_.final_norm != spec_.final_norm) {
     throw InputError(
         "{} describes other layers or sizes than those that are loaded; an update changes weights "
         "only, so start a new engine for this model",

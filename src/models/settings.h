@@ -20,19 +20,12 @@ inline constexpr Range<int> kHeadDimRange{1, 1 << 10};
 float read_epsilon(const HfConfig& config, std::string_view key, double fallback);
 Activation read_activation(const HfConfig& config, std::string_view key, const char* fallback);
 
-// `fallback` is what absent keys mean. Also raises `shape.max_positions` to the context that YaRN
-// reaches.
-RopeSpec read_rope(const HfConfig& config, const RopeSpec& fallback, ModelShape& shape);
-// How much YaRN enlarges queries and keys, at one of its `mscale` rates.
-double yarn_growth(double factor, double rate);
-// What `mscale_all_dim` multiplies the scores by, in the families that take it so.
-double read_score_gain(const HfConfig& config);
-
 // What a family's absent keys mean: every `period`-th layer from `first_layer` on slides.
 struct WindowDefaults {
   int first_layer = 0;
   int period = 1;
   int size = 4096;
+  bool inverted = false;  // Then those are the layers that do not.
 };
 
 // Applies `sliding_window` to the layers that `layer_types` marks.

@@ -29,6 +29,7 @@ void clear(Step& step) {
   step.resets.clear();
   step.history.clear();
   step.adapters.clear();
+  step.states.clear();
   step.masks = 0;
   step.drafts = false;
 }
@@ -314,6 +315,10 @@ void Scheduler::plan_rows(Sequence& sequence, int rows) {
                             .prompt_rows = prompt_rows};
   const int end = placed.first_position + rows;
   step_.sequences.push_back(placed);
+  if (options_.recurs) {
+    step_.states.push_back(
+        {placed.first_position > 0 ? placed.slot : kNoState, {placed.slot, rows}});
+  }
   if (sequence.adapter != kNoAdapter || !step_.adapters.empty()) {
     step_.adapters.resize(step_.sequences.size(), kNoAdapter);
     step_.adapters.back() = sequence.adapter;

@@ -72,6 +72,7 @@ struct SchedulerOptions {
   int draft_tokens = 0;               // The most for one sequence in a step.
   int draft_rows = 0;                 // Drafts fill a step up to so many rows.
   int adapter_slots = 0;              // The most adapters among the sequences that have started.
+  bool recurs = false;
 };
 
 struct RequestEvent {

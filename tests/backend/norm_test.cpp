@@ -144,7 +144,7 @@ TEST_P(NormTest, EmbedsTokensAndPositions) {
   const Linear& tokens = backend->pack({source_of(words, 101, kWidth)});
   const Linear& positions = backend->pack({source_of(places, 40, kWidth)});
   const Matrix out = backend->allocate(Rows::kTokens, kWidth, Role::kHidden);
-  backend->start(2, [&] { backend->embed(tokens, &positions, out); });
+  backend->start(2, [&] { backend->embed(tokens, 1, &positions, out); });
   poison(*backend, out);
 
   const Step step{.sequences = {{0, 0, 1, 39, 0}, {1, 1, 3, 5, 1}},

@@ -62,7 +62,7 @@ class SampleTest : public BackendTest {
     embedding_ = &backend_->pack({source_of(table_, 16, 8)});
     embedded_ = backend_->allocate(Rows::kTokens, 8, Role::kHidden);
     backend_->start(1, [this] {
-      backend_->embed(*embedding_, nullptr, embedded_);
+      backend_->embed(*embedding_, 1, nullptr, embedded_);
       backend_->sample(logits_);
     });
   }

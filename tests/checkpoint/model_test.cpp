@@ -32,12 +32,12 @@ TEST_F(OpenModel, CountsThePublishedParametersFromTheConfigAlone) {
 
 TEST_F(OpenModel, TakesEachFamilysOwnDefaults) {
   const std::string sizes = R"("hidden_size": 1024, "num_attention_heads": 32)";
-  EXPECT_EQ(info("qwen2", sizes).cache.head_dim, 32);
-  EXPECT_EQ(info("qwen3", sizes).cache.head_dim, 128);
-  EXPECT_EQ(info("mistral", sizes).cache.kv_heads, 8);
+  EXPECT_EQ(info("qwen2", sizes).cache.layers[0].head_dim, 32);
+  EXPECT_EQ(info("qwen3", sizes).cache.layers[0].head_dim, 128);
+  EXPECT_EQ(info("mistral", sizes).cache.layers[0].kv_heads, 8);
   const ModelSpec spec = mistral(HfConfig(folder() / "config.json"));
   EXPECT_EQ(std::get<AttentionSpec>(spec.layers[0].attention).window, 4096);
-  EXPECT_EQ(info("mistral", R"("num_key_value_heads": null)").cache.kv_heads, 32);
+  EXPECT_EQ(info("mistral", R"("num_key_value_heads": null)").cache.layers[0].kv_heads, 32);
   EXPECT_EQ(info("llama", R"("dtype": "float16", "torch_dtype": "bfloat16")").stored_dtype,
             DType::kFloat16);
 }

@@ -16,7 +16,7 @@ constexpr int kPagesInAGiB = 128;
 ModelInfo llama() {
   return {.vocabulary = 128256,
           .max_positions = 131072,
-          .cache = {.layers = 32, .kv_heads = 8, .head_dim = 128},
+          .cache = {32, 8, 128},
           .parameters = 8'030'261'248,
           .layer_parameters = 6'979'321'856};
 }

@@ -45,13 +45,15 @@ class Server {
       rank.heads = kv_heads_of(kHeads, parallelism.tensor, index % parallelism.tensor);
       const size_t page_bytes = kParts * kPartBytes * rank.heads.count;
       rank.bytes.resize(page_bytes * kPages * rank.layers.count);
-      const CacheMemory memory{rank.bytes.data(),
-                               page_bytes * kPages,
-                               page_bytes,
-                               {"a test", kParts, rank.heads.count, kPartBytes}};
+      CacheMemory memory;
+      for (int layer = 0; layer < rank.layers.count; ++layer) {
+        memory.push_back({&rank.bytes[page_bytes * kPages * layer],
+                          page_bytes,
+                          {"a test", kParts, rank.heads.count, kPartBytes}});
+      }
       ports.push_back(std::make_unique<cpu::HostCachePort>(memory, rank.passed));
     }
-    cache_.emplace(std::move(ports), parallelism, kLayers, kHeads, contents);
+    cache_.emplace(std::move(ports), parallelism, std::vector<int>(kLayers, kHeads), contents);
     const auto end_loan = [this](const LoanEnd& end) {
       const std::scoped_lock lock(mutex_);
       ended_[end.id] = end.written_pages;

@@ -47,12 +47,16 @@ inline float* head_of(const AttentionCall& call, int row, int head) {
   return row_of<float>(call.qkv, row) + static_cast<ptrdiff_t>(head) * call.head_dim;
 }
 
+inline float* query_of(const AttentionCall& call, int row, int head) {
+  return head_of(call, row, call.layer.gated ? 2 * head : head);
+}
+
 // In place.
 inline void normalize_and_rotate(const AttentionCall& call, const Norm& norm, int row,
                                  float* head) {
   if (norm.weight != nullptr) normalize(norm, head, call.head_dim, head);
   if (call.angles == nullptr) return;
-  const int half = call.head_dim / 2;
+  const int half = call.angles->cols / 2;
   const float* angles = row_of<float>(*call.angles, row);
   for (int i = 0; i < half; i += kLanes) {
     const int left = half - i;
@@ -73,9 +77,12 @@ void store_token(const AttentionCall& call, const StepSequence& sequence, int ro
   const ptrdiff_t token = position % kPageTokens;
   const CacheBlock<Cached> block(call, sequence, position / kPageTokens, kv_head);
 
-  float* key = head_of(call, row, call.query_heads + kv_head);
+  float* key = query_of(call, row, call.query_heads) + kv_head * dim;
   normalize_and_rotate(call, call.layer.key_norm, row, key);
-  float* value = head_of(call, row, call.query_heads + call.kv_heads + kv_head);
+  float* value = key + call.kv_heads * dim;
+  if (const Norm& norm = call.layer.value_norm; norm.weight != nullptr) {
+    normalize(norm, value, dim, value);
+  }
   if constexpr (kHasScales<Cached>) {
     block.scales.keys[token] = divide_by_cache_scale(key, dim);
     block.scales.values[token] = divide_by_cache_scale(value, dim);
@@ -136,7 +143,7 @@ void attend(const AttentionCall& call, const QueryBlock& own, const QueryBlock& 
   alignas(Vec) Left<T> weights[kMaxQueries][kPageTokens];
   for (int i = 0; i < count; ++i) {
     const int row = row_of_query(i);
-    float* query = head_of(call, row, head_of_query(i));
+    float* query = query_of(call, row, head_of_query(i));
     normalize_and_rotate(call, layer.query_norm, row, query);
     copy_scaled(query, layer.scale, dim, scaled(i));
     visible[i] = visible_to(call, own, i);
@@ -171,6 +178,8 @@ void attend(const AttentionCall& call, const QueryBlock& own, const QueryBlock& 
                                    .upcoming = block.values + key * dim});
     }
     for (int i = 0; i < count; ++i) {
+      if constexpr (kHasScales<Cached>) scale_scores(block.scales.keys, scores[i]);
+      if (layer.score_cap != 0) cap_values(layer.score_cap, scores[i], kPageTokens);
       softmax[i].add_page<kHasScales<Cached>>(block.scales, scores[i],
                                               {visible[i].begin - first, visible[i].end - first},
                                               weights[i], sums(i), width);
@@ -190,6 +199,10 @@ void attend(const AttentionCall& call, const QueryBlock& own, const QueryBlock& 
   }
 
   for (int i = 0; i < count; ++i) {
+    const float* gates = query_of(call, row_of_query(i), head_of_query(i)) + dim;
+    for (int col = 0; layer.gated && col < dim; col += kLanes) {
+      store(sums(i) + col, load(sums(i) + col) * sigmoid(load(gates + col, dim - col)));
+    }
     write_row(call.out, row_of_query(i), [&](auto* to) {
       copy_scaled(sums(i), 1 / sum_lanes(softmax[i].total), dim, to + head_of_query(i) * dim);
     });

@@ -32,6 +32,12 @@ struct PageScales {
   Float16* values = nullptr;
 };
 
+inline void scale_scores(const Float16* scales, float* scores) {
+  for (int i = 0; i < kPageTokens; i += kLanes) {
+    store(scores + i, load(scores + i) * load(scales + i));
+  }
+}
+
 // One query's softmax over the pages so far.
 struct RunningSoftmax {
   Vec total;      // Of the weights, by lane.
@@ -57,9 +63,7 @@ struct RunningSoftmax {
     Vec page_largest = splat(largest);
 #pragma GCC unroll 4
     for (uint32_t i = 0; i < kPageTokens; i += kLanes) {
-      Vec score = load(scores + i);
-      if constexpr (kScaled) score *= load(scales.keys + i);
-      score = is_visible(i) ? score : splat(-kInfinity);
+      const Vec score = is_visible(i) ? load(scores + i) : splat(-kInfinity);
       page_largest = max(score, page_largest);
       masked[i / kLanes] = score;
     }

@@ -62,6 +62,28 @@ inline void normalize_row(const Norm& norm, const float* in, const Matrix& out, 
   });
 }
 
+inline Vec sigmoid(Vec x) { return 1.0F / (1.0F + exp(-x)); }
+
+inline void multiply_row(const float* in, Factors kind, const float* factors, const Matrix& out,
+                         int out_row) {
+  write_row(out, out_row, [&](auto* to) {
+    if (kind == Factors::kSigmoidOfFirst) {
+      return copy_scaled(in, sigmoid(splat(*factors))[0], out.cols, to);
+    }
+    for (int i = 0; i < out.cols; i += kLanes) {
+      const int left = out.cols - i;
+      store(to + i, load(in + i, left) * load(factors + i, left), left);
+    }
+  });
+}
+
+inline void cap_values(float cap, float* values, int count) {
+  for (int i = 0; i < count; i += kLanes) {
+    const Vec half_tanh = sigmoid(load(values + i, count - i) * (2 / cap)) - 0.5F;
+    store(values + i, half_tanh * (2 * cap), count - i);
+  }
+}
+
 inline float clean_logits(float* logits, int count) {
   Vec largest = splat(-kInfinity);
   for (int i = 0; i < count; i += kLanes) {

@@ -3,6 +3,7 @@
 
 #include "cpu/kernels.h"
 #include "cpu/kernels/attention.h"
+#include "cpu/kernels/delta_rule.h"
 #include "cpu/kernels/latent.h"
 #include "cpu/kernels/linear.h"
 #include "cpu/kernels/quantize.h"
@@ -32,10 +33,13 @@ Kernels kernels_for(bool float8_cache) {
           .quantize_weights = quantize_weights,
           .normalize_row = normalize_row,
           .add_scaled = add_scaled,
+          .multiply_row = multiply_row,
+          .cap = cap_values,
           .store = float8_cache ? store_token<Wide, Float8> : store_token<T, T>,
           .attend = float8_cache ? attend<Wide, Float8> : attend<T, T>,
           .store_latent = store_latent<T>,
           .attend_latent = attend_latent<T>,
+          .delta_step = delta_step,
           .clean_logits = clean_logits,
           .weigh_logits = weigh_logits};
 }

@@ -47,6 +47,23 @@ struct ContextPage {
   int32_t tokens;  // In use.
 };
 
+// The rows of a prompt that lie in one page.
+struct PromptChunk {
+  int32_t sequence;
+  int32_t first_row;
+  int32_t rows;
+};
+
+// For recurrent layers.
+struct RecurrentStep {
+  const StepSequence* sequences;
+  const StateUse* states;
+  const PromptChunk* chunks;    // In the order of their rows.
+  const int32_t* first_chunks;  // For each sequence.
+  int32_t sequence_count;
+  int32_t chunk_count;
+};
+
 struct DeviceStep {
   int32_t row_count;
   int32_t output_count;
@@ -70,6 +87,8 @@ struct DeviceStep {
   // Every row, if any has an adapter.
   AdapterGroups adapted_rows;
   AdapterGroups adapted_outputs;
+
+  RecurrentStep recurrent;
 };
 
 }  // namespace warploom::cuda

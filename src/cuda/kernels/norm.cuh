@@ -25,8 +25,8 @@ class RowNorm {
     for_each_vector(p_.width, [&](int i, int col) { weights_[i] = Vector::load(p_.weight + col); });
   }
 
-  // `values` are zeros past the width. The whole block must call it.
-  __device__ void write(int row, Vector (&values)[kNormVectors]) const {
+  // `values` are zeros past the width. The whole block must call these two.
+  __device__ void apply(Vector (&values)[kNormVectors]) const {
     const auto for_each = [&](auto visit) { for_each_vector(p_.width, visit); };
     if (p_.subtract_mean) {
       float sum = 0;
@@ -47,6 +47,11 @@ class RowNorm {
       for (int j = 0; j < 8; ++j) values[i].at[j] *= inverse * weights_[i].at[j];
       if (p_.bias != nullptr) values[i] += Vector::load(p_.bias + col);
     });
+  }
+
+  __device__ void write(int row, Vector (&values)[kNormVectors]) const {
+    const auto for_each = [&](auto visit) { for_each_vector(p_.width, visit); };
+    apply(values);
     if (p_.codes.data == nullptr) {
       T* out = static_cast<T*>(p_.out) + int64_t{row} * p_.out_stride;
       for_each([&](int i, int col) { values[i].store(out + col); });

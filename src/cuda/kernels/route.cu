@@ -38,6 +38,7 @@ class Router {
     if (p_.routing.groups.groups > 1) bar_groups(orders);
 
     Choice own{};  // Lane j has choice j.
+    int chosen = 0;
     float total = 0;
     for (int i = 0; i < p_.shape.top_k; ++i) {
       const auto [expert, score] = take_best(orders);
@@ -46,10 +47,12 @@ class Router {
       if (lane_ != i) continue;
       own = {.expert = static_cast<int16_t>(is_held ? expert - p_.held.first : -1),
              .weight = score};
+      chosen = expert;
     }
     if (lane_ >= p_.shape.top_k) return;
     if (p_.routing.renormalize) own.weight /= total + kRenormalizeFloor;
     own.weight *= p_.routing.scale;
+    if (p_.routing.expert_scales != nullptr) own.weight *= p_.routing.expert_scales[chosen];
     if (own.expert >= 0) own.rank = atomicAdd(p_.counts + own.expert, 1);
     *choice = own;
   }

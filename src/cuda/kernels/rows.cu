@@ -11,9 +11,12 @@ __device__ void embed(const EmbedParams& p) {
   const DeviceRow row = p.step->rows[blockIdx.x];
   wait_for_previous_kernel();
 
+  const float scale = unpack<T>(pack<T>(p.scale, 0)).x;
   const int64_t token = row.token == kTokenFromSlot ? p.slot_tokens[row.slot] : row.token;
   for (int col = 8 * threadIdx.x; col < p.width; col += 8 * blockDim.x) {
     Vector value = Vector::load(static_cast<const T*>(p.tokens) + token * p.table_stride + col);
+#pragma unroll
+    for (float& one : value.at) one *= scale;
     if (p.positions != nullptr) {
       value += Vector::load(static_cast<const T*>(p.positions) +
                             int64_t{row.position} * p.table_stride + col);
@@ -35,6 +38,49 @@ __device__ void normalize(const NormParams& p) {
   Vector values[kNormVectors] = {};
   for_each_vector(p.width, [&](int i, int col) { values[i] = Vector::load(in + col); });
   norm.write(blockIdx.x, values);
+}
+
+template <typename T>
+__device__ void add_normalized(const AddNormalizedParams& p) {
+  let_next_kernel_start();
+  if (blockIdx.x >= *p.rows) return end_without_work();
+  const RowNorm<T> norm(p);
+  const float scale = p.scale != nullptr ? *p.scale : 1;
+  wait_for_previous_kernel();
+
+  T* branch = static_cast<T*>(const_cast<void*>(p.in)) + int64_t{blockIdx.x} * p.in_stride;
+  T* sum = static_cast<T*>(p.out) + int64_t{blockIdx.x} * p.out_stride;
+  Vector values[kNormVectors] = {};
+  uint4 before[kNormVectors];
+  for_each_vector(p.width, [&](int i, int col) {
+    values[i] = Vector::load(branch + col);
+    before[i] = *reinterpret_cast<const uint4*>(sum + col);
+  });
+  norm.apply(values);
+  for_each_vector(p.width, [&](int i, int col) {
+    values[i] += Vector::unpacked<T>(before[i]);
+#pragma unroll
+    for (float& value : values[i].at) value *= scale;
+    values[i].store(sum + col);
+    Vector{}.store(branch + col);
+  });
+}
+
+template <typename T>
+__device__ void multiply(const MultiplyParams& p) {
+  let_next_kernel_start();
+  if (blockIdx.x >= *p.rows) return end_without_work();
+  wait_for_previous_kernel();
+  const int64_t row = blockIdx.x;
+  const T* factors = static_cast<const T*>(p.factors) + row * p.factors_stride;
+  for (int col = 8 * threadIdx.x; col < p.width; col += 8 * blockDim.x) {
+    Vector values = Vector::load(static_cast<const T*>(p.in) + row * p.in_stride + col);
+    const Vector by = Vector::load(factors + (p.by_sigmoid ? 0 : col));
+    const float sigmoid = 1 / (1 + __expf(-by.at[0]));
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values.at[i] *= p.by_sigmoid ? sigmoid : by.at[i];
+    values.store(static_cast<T*>(p.out) + row * p.out_stride + col);
+  }
 }
 
 template <typename T>
@@ -83,10 +129,21 @@ extern "C" __global__ void copy_rows(const CopyRowsParams p) {
   }
 }
 
+extern "C" __global__ void cap_values(const CapParams p) {
+  let_next_kernel_start();
+  const int blocks = ceil_div(p.stride, 4 * kCapThreads);
+  const int row = blockIdx.x / blocks, col = 4 * (blockIdx.x % blocks * kCapThreads + threadIdx.x);
+  if (row >= *p.rows || col >= p.stride) return end_without_work();
+  wait_for_previous_kernel();
+  float4& four = *reinterpret_cast<float4*>(p.values + int64_t{row} * p.stride + col);
+  const auto capped = [&](float value) { return p.cap * tanhf(value / p.cap); };
+  four = {capped(four.x), capped(four.y), capped(four.z), capped(four.w)};
+}
+
 extern "C" __global__ void count_layer(const CountLayerParams p) {
   let_next_kernel_start();
   wait_for_previous_kernel();
-  *p.reported = ++*p.count;
+  *p.reported = *p.count += p.layers;
 }
 
 #define WL_ROW_KERNELS(T)                                                                  \
@@ -96,6 +153,13 @@ extern "C" __global__ void count_layer(const CountLayerParams p) {
   extern "C" __global__ __launch_bounds__(1024) void normalize_##T(                        \
       const __grid_constant__ NormParams params) {                                         \
     normalize<T>(params);                                                                  \
+  }                                                                                        \
+  extern "C" __global__ __launch_bounds__(1024) void add_normalized_##T(                   \
+      const __grid_constant__ AddNormalizedParams params) {                                \
+    add_normalized<T>(params);                                                             \
+  }                                                                                        \
+  extern "C" __global__ void multiply_##T(const __grid_constant__ MultiplyParams params) { \
+    multiply<T>(params);                                                                   \
   }                                                                                        \
   extern "C" __global__ void quantize_##T(const __grid_constant__ QuantizeParams params) { \
     quantize<T>(params);                                                                   \

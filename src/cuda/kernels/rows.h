@@ -1,5 +1,5 @@
-// The kernels that give each row a block: embedding, rotary angles, gathering, norms and
-// quantization.
+// The kernels that give each row a block: embedding, rotary angles, gathering, norms,
+// factors and quantization.
 //
 // Order:  a row's sums use a tree that depends on its width alone.
 // Graphs: row counts come from device memory, and blocks past them do nothing.
@@ -27,6 +27,7 @@ struct EmbedParams {
   int32_t table_stride;
   int32_t out_stride;
   int32_t width;
+  float scale;
 };
 
 struct RotaryAnglesParams {  // A thread for each frequency.
@@ -61,10 +62,38 @@ struct NormParams {
   bool subtract_mean;
 };
 
+// Of Backend::add_normalized: `in` is the branch, and `out` the sum.
+struct AddNormalizedParams : NormParams {
+  const float* scale;  // Or null.
+};
+
+// Of Backend::multiply, for values without codes.
+struct MultiplyParams {
+  const int32_t* rows;
+  const void* in;
+  const void* factors;
+  void* out;
+  int32_t in_stride;
+  int32_t factors_stride;
+  int32_t out_stride;
+  int32_t width;
+  bool by_sigmoid;
+};
+
+inline constexpr int kCapThreads = 256;  // Each takes 4 values, so many blocks take a row.
+
+struct CapParams {
+  const int32_t* rows;
+  float* values;
+  int32_t stride;
+  float cap;
+};
+
 // One thread tells the host that the kernels ahead have ended.
 struct CountLayerParams {
   int64_t* count;
   int64_t* reported;  // Pinned. It is only written, as a read would cross the bus.
+  int32_t layers;
 };
 
 inline constexpr int kQuantizeThreads = 256;

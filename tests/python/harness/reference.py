@@ -18,6 +18,8 @@ class Reference:
             dtype=dtype,
             experts_implementation="eager",  # The others need aligned widths.
         )
+        if getattr(model.config, "attn_logit_softcapping", None):
+            model.set_attn_implementation("eager")  # The others leave the cap out.
         self._model = model.to(device).eval()
 
     @torch.inference_mode()
