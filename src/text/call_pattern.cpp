@@ -1,5 +1,7 @@
 #include "text/call_pattern.h"
 
+#include <algorithm>
+
 namespace warploom {
 namespace {
 
@@ -28,9 +30,9 @@ PatternMatch match_unlimited(std::string_view pattern, std::string_view text) {
     }
     const char field = pattern[++i];
     const std::string_view rest = text.substr(at);
-    if (field == 'j' || field == 'a') {
+    if (field == 'j' || field == 'g' || field == 'a') {
       if (rest.front() != '{') return {kNo};
-      if (field == 'j') break;
+      if (field != 'a') break;
       JsonEndFinder finder;
       match.arguments = rest.substr(0, finder.scan(rest));
       if (!finder.ended()) return {kPartial};
@@ -73,6 +75,19 @@ std::string fill_pattern(std::string_view pattern, std::string_view name,
     }
   }
   return text;
+}
+
+size_t bytes_before(std::string_view marker, std::string_view text, bool may_grow) {
+  if (const size_t at = text.find(marker); at != std::string_view::npos) return at;
+  for (size_t part = std::min(text.size(), marker.size()); may_grow && part > 0; --part) {
+    if (text.ends_with(marker.substr(0, part))) return text.size() - part;
+  }
+  return text.size();
+}
+
+std::string_view trimmed(std::string_view text) {
+  text.remove_prefix(std::min(text.find_first_not_of(kWhiteSpace), text.size()));
+  return text.substr(0, text.find_last_not_of(kWhiteSpace) + 1);
 }
 
 size_t JsonEndFinder::scan(std::string_view part) {

@@ -5,6 +5,7 @@
 //   $n  the tool's name                 $k  a parameter's name
 //   $i  an id, which is skipped         $a  the arguments, as a whole JSON object
 //   $j  last: JSON arguments start here $x  last: <parameter=...> elements start here
+//   $g  last: arguments in Gemma's notation start here
 #pragma once
 
 #include <cstddef>
@@ -31,9 +32,14 @@ struct PatternMatch {
 
 PatternMatch match_start(std::string_view pattern, std::string_view text);
 
-// The text of a pattern, with `name` for $n or $k, and `arguments` for $j or $x.
+// The text of a pattern, with `name` for $n or $k, and `arguments` for $j, $g or $x.
 std::string fill_pattern(std::string_view pattern, std::string_view name,
                          std::string_view arguments);
+
+// How much of `text` comes before `marker`, or before an end that may grow into it.
+size_t bytes_before(std::string_view marker, std::string_view text, bool may_grow);
+
+std::string_view trimmed(std::string_view text);
 
 // Finds where a JSON object ends, given in parts from its first brace. It checks no syntax.
 class JsonEndFinder {

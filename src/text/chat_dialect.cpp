@@ -21,7 +21,11 @@ class Prober {
   TemplateNeeds needs() const {
     TemplateNeeds found = call_needs();
     const ChatMessage system{.role = ChatRole::kSystem, .content = "probe_system"};
-    found.has_system_role = shows({.messages = {system, question_}}, found, system.content);
+    // A template that renders nothing at all has another fault than its roles.
+    found.has_system_role = shows({.messages = {system, question_}}, found, system.content) ||
+                            render({.messages = {question_}}, found).empty();
+    found.one_system_message =
+        found.has_system_role && render({.messages = {system, system, question_}}, found).empty();
     found.has_developer_role =
         template_.mentions("'developer'") || template_.mentions("\"developer\"");
     found.reasoning_in_content =
@@ -29,6 +33,7 @@ class Prober {
     if (found.writes_calls) {
       found.lists_tools = shows({.messages = {question_}, .tools = {tool_}}, found, tool_.name);
       found.one_call_a_message = render(chat_with_calls(2), found).empty();
+      found.text_apart_from_calls = puts_text_behind_results(found);
     }
     found.one_call_a_message |= harmony_;  // Its template drops the others in silence.
     return found;
@@ -53,12 +58,23 @@ class Prober {
         }
       }
     }
+    const TemplateNeeds phi{.calls = &phi_calls(), .tools_on_system_message = true};
+    if (shows({.messages = {question_}, .tools = {tool_}}, phi, "<|tool|>[{")) return phi;
     return {.calls = &formats.front(), .harmony = harmony_};
   }
 
+  bool puts_text_behind_results(const TemplateNeeds& trial) const {
+    Chat chat = chat_with_calls(1);
+    chat.messages[1].content = "probe_text";
+    chat.messages[2].content = "probe_result";
+    const std::string text = render(chat, trial);
+    return text.find("probe_text", text.find("probe_result")) != kNowhere;
+  }
+
   bool has_call(std::string_view text, const ToolFormat& format) const {
-    const std::string_view key =
-        format.has_xml_arguments() ? " <parameter=probe_key>" : R"({"probe_key")";
+    std::string_view key = R"({"probe_key")";
+    if (format.has_xml_arguments()) key = " <parameter=probe_key>";
+    if (format.has_gemma_arguments()) key = "{probe_key";
     for (const std::string& head : format.first_heads) {
       if (is_bare(head) && &head != &format.first_heads.front()) continue;
       for (size_t at = text.find(head.front()); at != kNowhere;
@@ -159,6 +175,9 @@ struct ChatDialect::State {
         harmony(find_harmony(chat_template, tokenizer)),
         needs(Prober(chat_template, harmony.has_value()).needs()) {
     if (harmony) return;
+    if (tokenizer != nullptr && !needs.calls->end_token.empty()) {
+      end_of_calls = tokenizer->find_piece(needs.calls->end_token);
+    }
     for (const ReasoningFormat& format : reasoning_formats()) {
       if (chat_template.mentions(format.open) || chat_template.mentions(format.close)) {
         reasoning = &format;
@@ -170,6 +189,7 @@ struct ChatDialect::State {
   std::optional<HarmonyTokens> harmony;
   TemplateNeeds needs;
   const ReasoningFormat* reasoning = nullptr;
+  std::optional<TokenId> end_of_calls;
 };
 
 ChatDialect::ChatDialect(const std::filesystem::path& folder, const Tokenizer* tokenizer)
@@ -181,6 +201,7 @@ bool ChatDialect::has_template() const { return state_->chat_template.exists(); 
 
 void ChatDialect::correct_end_tokens(std::vector<TokenId>& end_tokens) const {
   if (const auto& harmony = state_->harmony) harmony->correct_end_tokens(end_tokens);
+  if (const auto& token = state_->end_of_calls) end_tokens.push_back(*token);
 }
 
 std::string ChatDialect::render(const Chat& chat) const {

@@ -6,38 +6,37 @@
 
 #include "base/error.h"
 #include "text/call_pattern.h"
+#include "text/gemma_grammar.h"
+#include "text/lark_rules.h"
 #include "text/reply_formats.h"
 #include "text/tool_schema.h"
 
 namespace warploom {
 namespace {
 
-constexpr std::string_view kAnyText = "/(?s:.*)/";
-
 bool may_call(const Chat& chat, const Tool& tool) {
   return chat.tool_choice != ToolChoice::kNamed || tool.name == chat.chosen_tool;
 }
 
-// Writes a grammar in Lark. llguidance's lexer takes the longest lexeme and never goes back, so
-// alternatives are whole literals, none of which is the start of another.
-class LarkWriter {
+// Writes the grammar of a reply.
+class LarkWriter : public LarkRules {
  public:
-  explicit LarkWriter(const Tokenizer& tokenizer) : tokenizer_(tokenizer) {}
+  using LarkRules::LarkRules;
 
   // `answer`, after the reasoning that may or must come first.
   Grammar finish(const ReplySyntax& syntax, const std::string& answer) {
     std::string thought;
     if (const ReasoningFormat* format = syntax.reasoning) {
       const auto close = special_token(format->close);
-      thought = close
-                    ? text_without(format->close, kAnyText) + " " + lark_token(*close)
-                    : define("[lazy]", fmt::format("{} {}", kAnyText, lark_literal(format->close)));
+      thought = close ? text_without(format->close) + " " + lark_token(*close)
+                      : lazy_rule(fmt::format("{} {}", kAnyText, lark_literal(format->close)));
       thought += R"( /\n{1,2}/?)";
       if (!syntax.starts_in_reasoning) {
-        thought = fmt::format("({} {})?", spell(format->open, {format->open}), thought);
+        thought = fmt::format("({} {})?", spell(format->open, {format->open_marker()}), thought);
       }
     }
-    return {Grammar::Kind::kLark, fmt::format("start: {} ({})\n{}", thought, answer, rules_)};
+    return {Grammar::Kind::kLark,
+            fmt::format("start: {} ({})\n{}", thought, answer, definitions())};
   }
 
   std::string calls(const Chat& chat, const ReplySyntax& syntax) {
@@ -53,15 +52,14 @@ class LarkWriter {
     std::vector<std::string> next;
     for (const Tool& tool : chat.tools) {
       if (!may_call(chat, tool)) continue;
-      const std::string arguments = rule(
-          format.has_xml_arguments() ? xml_arguments(tool) : lark_json(arguments_schema(tool)));
+      const std::string arguments = arguments_rule(format, tool);
       first.push_back(head(first_head, tool) + " " + arguments);
       next.push_back(head(format.next_heads.front(), tool) + " " + arguments);
     }
     const std::string tail = spell(format.tails.front(), format.markers);
     std::string all = fmt::format("({}) {} ", fmt::join(first, " | "), tail);
     if (syntax.parallel_calls) all += fmt::format("(({}) {})* ", fmt::join(next, " | "), tail);
-    return rule(all + spell(format.close, format.markers));
+    return rule(all + spell(format.closes.front(), format.markers));
   }
 
   // One message of reasoning at most, so that a model which wants another answer than it may give
@@ -105,42 +103,14 @@ class LarkWriter {
       start = fmt::format("{} ({} {} {})? {}", place == HarmonyPlace::kAfterRole ? "" : role,
                           channel(kAnalysisChannel), mark(kMessage), thought, answer);
     }
-    return {Grammar::Kind::kLark, fmt::format("start: {}\n{}", start, rules_)};
+    return {Grammar::Kind::kLark, fmt::format("start: {}\n{}", start, definitions())};
   }
-
-  std::string rule(std::string_view body) { return define("", body); }
 
  private:
-  std::string define(std::string_view attributes, std::string_view body, char initial = 'r') {
-    if (rules_.size() > kMaxGrammarBytes) {
-      throw InputError("the grammar has more than {} bytes; use smaller schemas", kMaxGrammarBytes);
-    }
-    const std::string name = fmt::format("{}{}", initial, count_++);
-    rules_ += fmt::format("{}{}: {}\n", name, attributes, body);
-    return name;
-  }
-
-  std::string terminal(std::string_view body) { return define("", body, 'T'); }
-
-  std::string text_without(std::string_view marker, std::string_view regex) {
-    return terminal(fmt::format("{0} & ~({1} {2} {1})", regex, kAnyText, lark_literal(marker)));
-  }
-
-  std::optional<TokenId> special_token(std::string_view marker) const {
-    const std::optional<TokenId> token = tokenizer_.find_piece(marker);
-    return token && !tokenizer_.is_text(*token) ? token : std::nullopt;
-  }
-
-  std::string spell(std::string_view text, const std::vector<std::string_view>& markers) const {
-    for (const std::string_view marker : markers) {
-      const size_t at = text.find(marker);
-      if (at == std::string_view::npos) continue;
-      if (const auto token = special_token(marker)) {
-        return fmt::format("{} {} {}", spell(text.substr(0, at), markers), lark_token(*token),
-                           spell(text.substr(at + marker.size()), markers));
-      }
-    }
-    return text.empty() ? "" : lark_literal(text);
+  std::string arguments_rule(const ToolFormat& format, const Tool& tool) {
+    if (format.has_gemma_arguments()) return gemma_arguments_rule(tool, *this);
+    return rule(format.has_xml_arguments() ? xml_arguments(tool)
+                                           : lark_json(arguments_schema(tool)));
   }
 
   std::string xml_arguments(const Tool& tool) {
@@ -162,22 +132,19 @@ class LarkWriter {
       if (parameter.schema.find("\"$ref\"") == std::string::npos) definitions = "";
       const std::string schema =
           fmt::format(R"({{{}"allOf":[{}]}})", definitions, parameter.schema);
-      return rule(lark_json(schema)) + " " + close;
+      // Templates print a boolean as Python does, so models may want to.
+      const bool any_boolean = parameter.types.contains("boolean") && parameter.choices.empty();
+      return fmt::format("({}{}) {}", rule(lark_json(schema)),
+                         any_boolean ? R"( | "True" | "False")" : "", close);
     }
     std::vector<std::string> values;
     values.reserve(parameter.choices.size());
     for (const std::string& choice : parameter.choices) values.push_back(lark_literal(choice));
     if (values.empty()) {
-      const std::string most = parameter.max_length ? std::to_string(*parameter.max_length) : "";
-      values.push_back(text_without(kParameterClose,
-                                    fmt::format("/(?s:.{{{},{}}})/", parameter.min_length, most)));
+      values.push_back(text_without(kParameterClose, parameter.min_length, parameter.max_length));
     }
     return terminal(fmt::format("({}) {}", fmt::join(values, " | "), close));
   }
-
-  const Tokenizer& tokenizer_;
-  std::string rules_;
-  int count_ = 0;
 };
 
 }  // namespace

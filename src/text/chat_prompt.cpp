@@ -1,5 +1,6 @@
 #include "text/chat_prompt.h"
 
+#include <algorithm>
 #include <functional>
 #include <map>
 #include <nlohmann/json.hpp>
@@ -9,6 +10,7 @@
 #include "text/call_pattern.h"
 #include "text/harmony_prompt.h"
 #include "text/json_text.h"
+#include "text/template_functions.h"
 
 namespace warploom {
 namespace {
@@ -27,6 +29,10 @@ std::string_view arguments_of(const ToolCall& call) {
 void append_after(std::string& text, std::string_view separator, std::string_view more) {
   if (!text.empty() && !more.empty()) text += separator;
   text += more;
+}
+
+bool is_instruction(const ChatMessage& message) {
+  return message.role == ChatRole::kSystem || message.role == ChatRole::kDeveloper;
 }
 
 // The same for the same id, so that calls still match their results and prefixes stay cached.
@@ -56,23 +62,37 @@ std::string write_calls(const std::vector<ToolCall>& calls, const ToolFormat& fo
     const std::string& head = (text.empty() ? format.first_heads : format.next_heads).front();
     text += fill_pattern(head, call.name, arguments_of(call)) + format.tails.front();
   }
-  return text + std::string(format.close);
+  return text + format.closes.front();
 }
 
-void describe_tools(const std::vector<Tool>& tools, const TemplateNeeds& needs,
-                    Messages& messages) {
+std::string describe_calls(const ToolFormat& format) {
+  std::string arguments = R"({"PARAMETER": VALUE})";
+  if (format.has_xml_arguments()) arguments = "<parameter=PARAMETER>\nVALUE\n</parameter>\n";
+  if (format.has_gemma_arguments()) arguments = "{PARAMETER:VALUE}";
+  return "Write a call in this form:\n" +
+         write_calls({{.name = "TOOL_NAME", .arguments = arguments}}, format);
+}
+
+std::string describe_tools(const std::vector<Tool>& tools, const ToolFormat& format) {
   std::string text = "You can call these tools:\n<tools>\n";
   for (const Tool& tool : tools) {
     text += tool_json(tool).dump(-1, ' ', false, Json::error_handler_t::replace) + '\n';
   }
-  const ToolCall example{.name = "TOOL_NAME",
-                         .arguments = needs.calls->has_xml_arguments()
-                                          ? "<parameter=PARAMETER>\nVALUE\n</parameter>\n"
-                                          : R"({"PARAMETER": VALUE})"};
-  text += "</tools>\n\nWrite a call in this form:\n" + write_calls({example}, *needs.calls);
+  return text + "</tools>\n\n" + describe_calls(format);
+}
 
+std::string functions_as_text(const std::vector<Tool>& tools) {
+  Json functions = Json::array();
+  for (const Tool& tool : tools) {
+    const Json whole = tool_json(tool);
+    functions.push_back(whole.value("function", whole));
+  }
+  return python_json(functions);
+}
+
+void add_instruction(const std::string& text, const TemplateNeeds& needs, Messages& messages) {
   ChatMessage& first = messages.front();
-  if (first.role == ChatRole::kSystem || first.role == ChatRole::kDeveloper) {
+  if (is_instruction(first)) {
     append_after(first.content, "\n\n", text);
   } else if (needs.has_system_role) {
     messages.insert(messages.begin(), {.role = ChatRole::kSystem, .content = text});
@@ -82,15 +102,15 @@ void describe_tools(const std::vector<Tool>& tools, const TemplateNeeds& needs,
 }
 
 // Results become a user's turn. It takes in its neighbours, as templates want turns to alternate.
-Messages with_calls_as_text(Messages messages, const ToolFormat& format) {
+Messages with_calls_as_text(Messages messages, const TemplateNeeds& needs) {
   Messages result;
   bool after_result = false;
   for (ChatMessage& message : messages) {
     if (!message.tool_calls.empty()) {
-      append_after(message.content, "\n", write_calls(message.tool_calls, format));
+      append_after(message.content, "\n", write_calls(message.tool_calls, *needs.calls));
       message.tool_calls.clear();
     }
-    const bool is_result = message.role == ChatRole::kTool;
+    const bool is_result = message.role == ChatRole::kTool && !needs.tools_on_system_message;
     if (is_result) {
       message = {.content = "<tool_response>\n" + message.content + "\n</tool_response>"};
     }
@@ -128,6 +148,29 @@ Messages with_single_calls(Messages messages) {
     for (auto& [id, answer] : answers) result.push_back(std::move(answer));
   }
   return result;
+}
+
+// What a message says before its calls becomes a message before them.
+Messages with_text_apart(Messages messages) {
+  Messages result;
+  for (ChatMessage& message : messages) {
+    if (!message.tool_calls.empty() && !message.content.empty()) {
+      result.push_back({.role = message.role,
+                        .content = std::exchange(message.content, {}),
+                        .reasoning = std::exchange(message.reasoning, {})});
+    }
+    result.push_back(std::move(message));
+  }
+  return result;
+}
+
+void join_instructions(Messages& messages) {
+  const auto others = std::ranges::stable_partition(messages, is_instruction).begin();
+  if (others == messages.begin()) return;
+  for (auto next = messages.begin() + 1; next != others; ++next) {
+    append_after(messages.front().content, "\n\n", next->content);
+  }
+  messages.erase(messages.begin() + 1, others);
 }
 
 const char* role_name(ChatRole role, const TemplateNeeds& needs) {
@@ -177,16 +220,24 @@ Json variables_json(const Chat& chat, const TemplateNeeds& needs) {
 
   Messages messages = chat.messages;
   if (chat.end == PromptEnd::kOpenMessage) messages.back().content += kCutHere;
-  if (!needs.writes_calls) messages = with_calls_as_text(std::move(messages), *needs.calls);
+  if (needs.one_system_message) join_instructions(messages);
+  if (!needs.writes_calls) messages = with_calls_as_text(std::move(messages), needs);
+  if (needs.text_apart_from_calls) messages = with_text_apart(std::move(messages));
   if (needs.one_call_a_message) messages = with_single_calls(std::move(messages));
+  const bool may_call = !chat.tools.empty() && chat.tool_choice != ToolChoice::kNone;
+  const bool on_system_message = may_call && needs.tools_on_system_message;
   if (!chat.tools.empty() && needs.lists_tools) {
     Json& tools = variables["tools"] = Json::array();
     for (const Tool& tool : chat.tools) tools.push_back(tool_json(tool));
-  } else if (!chat.tools.empty() && chat.tool_choice != ToolChoice::kNone) {
-    describe_tools(chat.tools, needs, messages);
+  } else if (on_system_message) {
+    add_instruction(describe_calls(*needs.calls) + "\n\nYou can call these tools:", needs,
+                    messages);
+  } else if (may_call) {
+    add_instruction(describe_tools(chat.tools, *needs.calls), needs, messages);
   }
   Json& list = variables["messages"] = Json::array();
   for (const ChatMessage& message : messages) list.push_back(message_json(message, needs));
+  if (on_system_message) list.front()["tools"] = functions_as_text(chat.tools);
   return variables;
 }
 
@@ -211,7 +262,12 @@ std::string render_prompt(const Chat& chat, const ChatTemplate& chat_template,
     if (chat.end == PromptEnd::kOpenMessage) cut_at_open_message(prompt);
     return prompt;
   } catch (const InputError& error) {
-    throw FieldError("messages", "{}", error.what());
+    const bool for_role =
+        !needs.has_system_role && std::ranges::any_of(chat.messages, is_instruction);
+    throw FieldError(
+        "messages", "{}{}", error.what(),
+        for_role ? ". The model has no system role; put that text into the first user message"
+                 : "");
   }
 }
 

@@ -3,6 +3,8 @@
 #include <nlohmann/json.hpp>
 #include <vector>
 
+#include "text/call_pattern.h"
+
 namespace warploom {
 namespace {
 
@@ -27,6 +29,24 @@ bool is_within_limits(std::string_view text) {
   return true;
 }
 
+std::string type_of(std::string_view json) {
+  switch (json.front()) {
+    case '"':
+      return "string";
+    case '{':
+      return "object";
+    case '[':
+      return "array";
+    case 'n':
+      return "null";
+    case 't':
+    case 'f':
+      return "boolean";
+    default:
+      return "number";
+  }
+}
+
 }  // namespace
 
 Json parse_object(std::string_view text) {
@@ -41,6 +61,21 @@ bool is_json(std::string_view text) { return Json::accept(text); }
 std::string json_escaped(std::string_view text) {
   const std::string quoted = Json(text).dump(-1, ' ', false, Json::error_handler_t::replace);
   return quoted.substr(1, quoted.size() - 2);
+}
+
+// Templates print values as Python does, so models have seen its spellings.
+std::string value_as_json(std::string_view value, const std::set<std::string>& types) {
+  std::string_view json = trimmed(value);
+  if (json == "True") json = "true";
+  if (json == "False") json = "false";
+  if (json == "None") json = "null";
+  if (is_json(json)) {
+    const std::string type = type_of(json);
+    if (!types.contains("string") || (type != "string" && types.contains(type))) {
+      return std::string(json);
+    }
+  }
+  return '"' + json_escaped(value) + '"';
 }
 
 }  // namespace warploom

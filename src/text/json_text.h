@@ -2,6 +2,7 @@
 #pragma once
 
 #include <nlohmann/json_fwd.hpp>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -15,5 +16,9 @@ bool is_json(std::string_view text);
 
 // What stands between the quotes of a JSON string.
 std::string json_escaped(std::string_view text);
+
+// A value that a model wrote without quotes, where the JSON `types` are allowed; none stands for
+// any.
+std::string value_as_json(std::string_view value, const std::set<std::string>& types);
 
 }  // namespace warploom

@@ -1,5 +1,6 @@
 #include "text/reply_formats.h"
 
+#include <algorithm>
 #include <array>
 
 namespace warploom {
@@ -45,7 +46,7 @@ ToolFormat mistral_list() {
           .first_heads = each_before_each({"[TOOL_CALLS]["}, heads),
           .next_heads = each_before_each({", "}, heads),
           .tails = {"}", R"(, "id": "$i"})"},
-          .close = "]",
+          .closes = {"]"},
           .markers = {"[TOOL_CALLS]"},
           .short_ids = true};
 }
@@ -67,9 +68,30 @@ ToolFormat deepseek(std::string_view name, const std::string& head, const std::s
           .first_heads = {"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>" + head},
           .next_heads = {separator + "<｜tool▁call▁begin｜>" + head},
           .tails = {tail + "<｜tool▁call▁end｜>"},
-          .close = "<｜tool▁calls▁end｜>",
+          .closes = {"<｜tool▁calls▁end｜>"},
           .markers = {"<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>",
                       "<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>"}};
+}
+
+ToolFormat gemma() {
+  const Patterns heads = {"<|tool_call>call:$n$g"};
+  return {.name = "gemma",
+          .first_heads = heads,
+          .next_heads = heads,
+          .tails = {"<tool_call|>"},
+          .markers = {"<|tool_call>", "<tool_call|>", kGemmaQuote},
+          .end_token = "<|tool_response>"};
+}
+
+ToolFormat phi() {
+  const Patterns heads = json_heads("arguments", "parameters");
+  return {.name = "phi",
+          .first_heads =
+              each_before_each({"<|tool_call|>[", "<|tool_call|>", "functools[", "["}, heads),
+          .next_heads = each_before_each({", "}, heads),
+          .tails = {"}"},
+          .closes = {"]<|/tool_call|>", "]\n<|/tool_call|>", "]", "<|/tool_call|>"},
+          .markers = {"<|tool_call|>", "<|/tool_call|>"}};
 }
 
 ToolFormat llama() {
@@ -84,8 +106,8 @@ ToolFormat llama() {
 }  // namespace
 
 std::span<const ReasoningFormat> reasoning_formats() {
-  static constexpr std::array<ReasoningFormat, 2> kFormats{
-      {{"<think>", "</think>"}, {"[THINK]", "[/THINK]"}}};
+  static constexpr std::array<ReasoningFormat, 3> kFormats{
+      {{"<think>", "</think>"}, {"[THINK]", "[/THINK]"}, {"<|channel>thought", "<channel|>"}}};
   return kFormats;
 }
 
@@ -97,8 +119,14 @@ std::span<const ToolFormat> tool_formats() {
       mistral(),
       deepseek("deepseek_v3", "function<｜tool▁sep｜>$n\n```json\n$j", "\n```", "\n"),
       deepseek("deepseek_v31", "$n<｜tool▁sep｜>$j", "", ""),
+      gemma(),
+      phi(),
       llama()};  // Last, since it has no marker to be known by.
   return kFormats;
+}
+
+const ToolFormat& phi_calls() {
+  return *std::ranges::find(tool_formats(), "phi", &ToolFormat::name);
 }
 
 }  // namespace warploom

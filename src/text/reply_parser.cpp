@@ -12,57 +12,8 @@ namespace {
 using enum PatternMatch::Outcome;
 using Kind = ReplyPart::Kind;
 
-constexpr size_t kNowhere = std::string_view::npos;
-
-// How much of `text` comes before `marker`, or before an end that may grow into it.
-size_t bytes_before(std::string_view marker, std::string_view text, bool may_grow) {
-  if (const size_t at = text.find(marker); at != kNowhere) return at;
-  for (size_t part = std::min(text.size(), marker.size()); may_grow && part > 0; --part) {
-    if (text.ends_with(marker.substr(0, part))) return text.size() - part;
-  }
-  return text.size();
-}
-
-std::string_view trimmed(std::string_view text) {
-  text.remove_prefix(std::min(text.find_first_not_of(kWhiteSpace), text.size()));
-  return text.substr(0, text.find_last_not_of(kWhiteSpace) + 1);
-}
-
-std::string type_of(std::string_view json) {
-  switch (json.front()) {
-    case '"':
-      return "string";
-    case '{':
-      return "object";
-    case '[':
-      return "array";
-    case 'n':
-      return "null";
-    case 't':
-    case 'f':
-      return "boolean";
-    default:
-      return "number";
-  }
-}
-
 bool is_only_string(const std::set<std::string>& types) {
   return types.size() == 1 && types.contains("string");
-}
-
-// Templates print values as Python does, so models have seen its spellings.
-std::string value_as_json(std::string_view value, const std::set<std::string>& types) {
-  std::string_view json = trimmed(value);
-  if (json == "True") json = "true";
-  if (json == "False") json = "false";
-  if (json == "None") json = "null";
-  if (is_json(json)) {
-    const std::string type = type_of(json);
-    if (!types.contains("string") || (type != "string" && types.contains(type))) {
-      return std::string(json);
-    }
-  }
-  return '"' + json_escaped(value) + '"';
 }
 
 }  // namespace
@@ -93,6 +44,7 @@ std::vector<ReplyPart> ReplyParser::finish() {
   finishing_ = true;
   parts_ = add({});
   write(Kind::kArguments, std::exchange(value_, {}));
+  write(Kind::kArguments, gemma_.take_unfinished());
   const Kind kind = in_reasoning() ? Kind::kReasoning : Kind::kText;
   write_prose(kind, std::exchange(held_, {}));
   if (!after_marker_) write(kind, std::exchange(space_, {}));
@@ -100,7 +52,7 @@ std::vector<ReplyPart> ReplyParser::finish() {
 }
 
 bool ReplyParser::called_tools() const {
-  return calls_ > 0 && phase_ != Phase::kJson && phase_ != Phase::kXml &&
+  return calls_ > 0 && phase_ != Phase::kJson && phase_ != Phase::kGemma && phase_ != Phase::kXml &&
          phase_ != Phase::kXmlValue;
 }
 
@@ -114,6 +66,8 @@ bool ReplyParser::step() {
       return read_text();
     case Phase::kJson:
       return read_json();
+    case Phase::kGemma:
+      return read_gemma();
     case Phase::kXml:
       return read_xml();
     case Phase::kXmlValue:
@@ -160,10 +114,10 @@ bool ReplyParser::read_text() {
 
   if (after_call_) {
     if (const auto next = read_head(format->next_heads, true); next != kNo) return next == kYes;
-    const PatternMatch close = format->close.empty() ? PatternMatch{kNo} : match(format->close);
+    const PatternMatch close = match_first(format->closes);
     if (close.outcome == kPartial) return false;
     after_call_ = false;
-    if (close.outcome == kYes) {
+    if (close.length > 0) {
       take(close.length);
       drop_space();
       return true;
@@ -205,6 +159,9 @@ void ReplyParser::begin_call(std::string_view head, const PatternMatch& found) {
   if (head.ends_with("$j")) {
     json_ = {};
     phase_ = Phase::kJson;
+  } else if (head.ends_with("$g")) {
+    gemma_ = {};
+    phase_ = Phase::kGemma;
   } else if (head.ends_with("$x")) {
     const auto tool = syntax_.tools->find(found.name);
     parameters_ = tool == syntax_.tools->end() ? nullptr : &tool->second;
@@ -221,6 +178,12 @@ bool ReplyParser::read_json() {
   write(Kind::kArguments, take(json_.scan(rest_)));
   if (json_.ended()) phase_ = Phase::kTail;
   return true;
+}
+
+bool ReplyParser::read_gemma() {
+  write(Kind::kArguments, gemma_.read(rest_, !finishing_));
+  if (gemma_.ended()) phase_ = Phase::kTail;
+  return gemma_.ended();
 }
 
 // A call that is cut here stays open, so that nobody takes it for a whole one.
@@ -268,13 +231,9 @@ bool ReplyParser::read_xml_value() {
 }
 
 bool ReplyParser::read_tail() {
-  for (const std::string& tail : syntax_.calls->tails) {
-    const PatternMatch found = match(tail);
-    if (found.outcome == kPartial) return false;
-    if (found.outcome == kNo) continue;
-    take(found.length);
-    break;
-  }
+  const PatternMatch tail = match_first(syntax_.calls->tails);
+  if (tail.outcome == kPartial) return false;
+  take(tail.length);
   after_call_ = true;
   phase_ = Phase::kText;
   return true;
@@ -283,6 +242,13 @@ bool ReplyParser::read_tail() {
 PatternMatch ReplyParser::match(std::string_view pattern) const {
   const PatternMatch found = match_start(pattern, rest_);
   return finishing_ && found.outcome == kPartial ? PatternMatch{kNo} : found;
+}
+
+PatternMatch ReplyParser::match_first(const std::vector<std::string>& patterns) const {
+  for (const std::string& pattern : patterns) {
+    if (const PatternMatch found = match(pattern); found.outcome != kNo) return found;
+  }
+  return {kNo};
 }
 
 std::string_view ReplyParser::take(size_t bytes) {

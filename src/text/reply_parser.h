@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "text/call_pattern.h"
+#include "text/gemma_arguments.h"
 #include "text/reply_syntax.h"
 
 namespace warploom {
@@ -40,7 +41,7 @@ class ReplyParser {
   bool called_tools() const;  // There are calls, and the arguments of the last have ended.
 
  private:
-  enum class Phase { kStart, kReasoning, kText, kJson, kXml, kXmlValue, kTail, kEnded };
+  enum class Phase { kStart, kReasoning, kText, kJson, kGemma, kXml, kXmlValue, kTail, kEnded };
 
   // Each reads from `rest_`, and returns false when it has to wait for more.
   bool step();
@@ -48,11 +49,13 @@ class ReplyParser {
   bool read_reasoning();
   bool read_text();
   bool read_json();
+  bool read_gemma();
   bool read_xml();
   bool read_xml_value();
   bool read_tail();
 
   PatternMatch match(std::string_view pattern) const;
+  PatternMatch match_first(const std::vector<std::string>& patterns) const;
   PatternMatch::Outcome read_head(const std::vector<std::string>& heads, bool may_be_bare);
   void begin_call(std::string_view head, const PatternMatch& found);
   std::string_view take(size_t bytes);
@@ -75,6 +78,7 @@ class ReplyParser {
   int calls_ = 0;
 
   JsonEndFinder json_;
+  GemmaArguments gemma_;
   const ParameterTypes* parameters_ = nullptr;  // Null for a tool that was not offered.
   int parameters_read_ = 0;
   std::set<std::string> value_types_;

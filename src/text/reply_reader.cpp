@@ -10,7 +10,7 @@ namespace {
 ReplyTextOptions with_markers(ReplyTextOptions options, const ReplySyntax& syntax) {
   if (const ToolFormat* format = syntax.calls) options.markers = format->markers;
   if (const ReasoningFormat* format = syntax.reasoning) {
-    options.markers.insert(options.markers.end(), {format->open, format->close});
+    options.markers.insert(options.markers.end(), {format->open_marker(), format->close});
   }
   return options;
 }

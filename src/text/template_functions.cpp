@@ -56,7 +56,7 @@ class PythonJson {
       const std::string digits = fmt::format("{}", value.get<double>());
       out += digits.find_first_of(".e") == std::string::npos ? digits + ".0" : digits;
     } else {
-      out += value.dump(-1, ' ', ensure_ascii_);
+      out += value.dump(-1, ' ', ensure_ascii_, Json::error_handler_t::replace);
     }
   }
 
@@ -99,6 +99,12 @@ std::string strftime_now(const std::string& format) {
 }
 
 }  // namespace
+
+std::string python_json(const Json& value) {
+  std::string out;
+  PythonJson(Arguments("[[], {}]")).write(value, 0, out);
+  return out;
+}
 
 std::string call_template_function(std::string_view name, std::string_view arguments) {
   const Arguments given(arguments);

@@ -153,6 +153,8 @@ TEST(Library, ChatsWithToolsAndFormats) {
   EXPECT_STREQ(call->tool_calls[0].name, "ping");
   EXPECT_EQ(fault_of([&] { executor.submit({ChatJson{messages + R"(, "seed": 1})"}}); }),
             invalid("chat_json"));
+  const ChatJson image{R"({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]})"};
+  EXPECT_EQ(fault_of([&] { executor.submit({image}); }), invalid("messages[0].content[0].type"));
 }
 
 TEST(Library, ReadsTheChannelsOfHarmony) {

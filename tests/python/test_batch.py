@@ -17,6 +17,7 @@ BODIES = {
     "/v1/completions": {"prompt": "Once", "max_tokens": 4, "n": 2},
     "/v1/responses": {"input": "Hi", "max_output_tokens": 4},
 }
+IMAGE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
 
 
 def request(name, url="/v1/completions", **fields):
@@ -75,9 +76,10 @@ def test_bad_lines_are_numbered_and_only_they_run_again(batch):
         6: (request("url", "/v1/embeddings"), "/v1/chat/completions"),
         7: (request("hot", temperature=-1), "temperature"),
         8: (request("long", max_tokens=10**6), "max_tokens"),
+        9: (request("image", "/v1/chat/completions", messages=[IMAGE]), "only text is served"),
     }
     batch.write([request("good"), "", *(line for line, _ in bad.values()), request(9)])
-    assert "6 of the 8 requests failed" in batch.run(status=1)
+    assert "7 of the 9 requests failed" in batch.run(status=1)
     errors = {r["error"]["line"]: r["error"]["message"] for r in batch.results() if r["error"]}
     assert errors.keys() == bad.keys()
     for number, (_, cause) in bad.items():

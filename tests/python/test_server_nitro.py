@@ -68,6 +68,10 @@ def test_chat_streams_unasked_but_openais_sdk_still_works(server, tiny_chat):
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
         whole = client.chat.completions.create(**chat)
     assert whole.choices[0].message.content == text != ""  # Greedy by default.
+
+    image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
+    refusal = server.post("/v1/chat/completions", chat | {"messages": [image]})
+    assert (refusal.status_code, "only text is served" in refusal.text) == (400, True)
     assert whole.usage.total_tokens == 64
     unstreamed = server.post("/v1/chat/completions", chat | {"stream": False})
     assert unstreamed.json()["object"] == "chat.completion"

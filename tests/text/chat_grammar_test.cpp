@@ -14,7 +14,7 @@ namespace {
 using Kind = ReplyPart::Kind;
 
 constexpr const char* kWeather = R"({
-  "properties": {"city": {"type": "string", "maxLength": 3}, "unit": {"enum": ["C", "F"]},
+  "properties": {"city": {"type": "string", "maxLength": 3}, "code": {"enum": ["C", "F"]},
                  "days": {"$ref": "#/$defs/days"}},
   "required": ["city", "days"],
   "$defs": {"days": {"type": "integer", "minimum": 1, "maximum": 9}}})";
@@ -98,7 +98,7 @@ TEST_P(Forced, ANameGivesOneCallThatFitsTheSchema) {
     std::string summary = random_reply().summary();
     std::erase_if(summary, [](char c) { return kWhiteSpace.find(c) != std::string_view::npos; });
     EXPECT_THAT(summary, testing::MatchesRegex(R"re((reasoning\(Hm,\{a\}<b\.\))?call\(weather\))re"
-                                               R"re(with\(\{"city":".{0,36}",("unit":"[CF]",)?)re"
+                                               R"re(with\(\{"city":".{0,36}",("code":"[CF]",)?)re"
                                                R"re("days":[1-9]\}\))re"));
   }
 }
@@ -115,7 +115,7 @@ TEST_P(Forced, AFormatComesAfterReasoningAndLeavesCallsOpen) {
     const ToolFormat& calls = *syntax.calls;
     const std::string call = fill_pattern(*std::ranges::find_if_not(calls.first_heads, is_bare),
                                           "now", calls.has_xml_arguments() ? "" : "{}") +
-                             calls.tails[0] + std::string(calls.close);
+                             calls.tails[0] + calls.closes[0];
     EXPECT_TRUE(accepts(thought() + call));
     EXPECT_TRUE(ParsedReply(syntax, {thought() + call}).called_tools);
     EXPECT_FALSE(ParsedReply(syntax, {thought() + answer}).called_tools);
@@ -136,6 +136,84 @@ TEST_P(Forced, ASchemaIsCompiledOnlyIfItIsEnforced) {
   EXPECT_EQ(constraint, nullptr);
   chat.tool_choice = ToolChoice::kRequired;
   EXPECT_THAT([&] { prepare(); }, is_refused_with("colour"));
+}
+
+class GemmaSchema : public Forced {
+ protected:
+  void enforce(const std::string& schema) {
+    chat.tools = {{"f", "", R"({"properties": {"v": )" + schema + "}}"}};
+    chat.tool_choice = ToolChoice::kRequired;
+    prepare();
+  }
+
+  // An apostrophe stands for Gemma's quote.
+  bool allows_value(const std::string& value) const {
+    std::string text;
+    for (const char c : value) text += c == '\'' ? std::string(kGemmaQuote) : std::string(1, c);
+    return accepts("<|tool_call>call:f{v:" + text + "}<tool_call|>");
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(All, GemmaSchema,
+                         testing::Combine(testing::Values("gemma"),
+                                          testing::Values("markers", "byte_level")),
+                         [](const auto& param) { return std::get<1>(param.param); });
+
+TEST_P(GemmaSchema, AllowsWhatFits) {
+  struct Case {
+    std::string schema;
+    std::vector<std::string> good;
+    std::vector<std::string> bad;
+  };
+  for (const auto& [schema, good, bad] : std::vector<Case>{
+           {"{}", {"{a b:[1,'x',{}],c:null}", "-1.5", "''", "'\"\n<'"}, {"\"x\"", "x", "{a}"}},
+           {R"({"type": ["string", "null"], "minLength": 2})", {"'ab'", "null"}, {"'a'", "1"}},
+           {R"({"enum": [1, 12, "a", "ab", {"k": ["x"]}]})",
+            {"1", "12", "'a'", "'ab'", "{k:['x']}"},
+            {"2", "'b'"}},
+           {R"({"type": "integer", "anyOf": [{"maximum": 1}, {"minimum": 9}]})",
+            {"0", "10"},
+            {"5", "0.5"}},
+           {R"({"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 3})",
+            {"[true,false]", "[true,true,true]"},
+            {"[]", "[true]", "[true,1]", "[true,true,true,true]"}},
+           {R"({"type": "array", "prefixItems": [{"const": 1}, {"const": 2}], "items": false})",
+            {"[1,2]"},
+            {"[2,1]", "[1,2,3]"}},
+           {R"({"type": "object", "required": ["b"], "additionalProperties": false,
+                "properties": {"C": {"const": 3}, "b": {"const": 2}, "a:": {"const": 1}}})",
+            {"{b:2}", "{'a:':1,b:2,C:3}"},
+            {"{}", "{C:3}", "{C:3,b:2}", "{,b:2}", "{b:2,}", "{b:2,d:1}"}},
+           {R"({"type": "object", "properties": {"a": {"const": 1}},
+                "additionalProperties": {"type": "null"}})",
+            {"{}", "{ab:null}", "{a:1,b:null}"},
+            {"{a:null}", "{b:1}"}},
+           {R"({"type": "array", "items": {"allOf": [{"$ref": "#/properties/v"}], "title": "V"}})",
+            {"[[],[[]]]"},
+            {"[[1]]"}},
+           {R"({"allOf": [{"type": "object", "required": ["a"]},
+                          {"properties": {"a": {"const": 1}}, "required": ["b"]}]})",
+            {"{a:1,b:2}"},
+            {"{a:2,b:2}", "{a:1}"}}}) {
+    enforce(schema);
+    for (const std::string& value : good) EXPECT_TRUE(allows_value(value)) << schema << value;
+    for (const std::string& value : bad) EXPECT_FALSE(allows_value(value)) << schema << value;
+  }
+}
+
+TEST_P(GemmaSchema, RefusesWhatItCannotEnforce) {
+  for (const auto& [schema, cause] : std::vector<std::pair<std::string, std::string>>{
+           {R"({"not": {}})", "held to not"},
+           {R"({"$ref": "#/nowhere"})", "points to nothing"},
+           {R"({"$ref": "#/properties/v"})", "in a circle"},
+           {R"({"allOf": [{"maximum": 1}, {"maximum": 2}]})", "differ in maximum"},
+           {R"({"minItems": 2, "maxItems": 1})", "minItems"},
+           {R"({"maxLength": -1})", "maxLength"},
+           {R"({"enum": []})", "is empty"},
+           {R"({"required": [1]})", "wrong form"}}) {
+    const auto attempt = [this, &given = schema] { enforce(given); };
+    EXPECT_THAT(attempt, is_refused_with(cause));
+  }
 }
 
 }  // namespace

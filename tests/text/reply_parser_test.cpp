@@ -30,6 +30,10 @@ Zü "}<b>
 <function=now>
 </function>
 </tool_call>)"},
+    {"gemma", R"(<|tool_call>call:weather{city:<|"|>Zü "}<b><|"|>,days:2}<tool_call|>)"
+              R"(<|tool_call>call:now{}<tool_call|>)"},
+    {"phi", R"(<|tool_call|>[{"name": "weather", "arguments": {"city": "Zü \"}<b>", "days": 2}}, )"
+            R"({"name": "now", "arguments": {}}]<|/tool_call|>)"},
     {"llama",
      R"(<|python_tag|>{"name": "weather", "parameters": {"city": "Zü \"}<b>", "days": 2}}; )"
      R"({"name": "now", "parameters": {}})"},
@@ -148,6 +152,9 @@ TEST_P(Calls, ParseTheSameWhereverChunksEnd) {
                  "</think>",
                  "[THINK]",
                  "[/THINK]",
+                 "<|channel>thought",
+                 "<channel|>",
+                 "functools[",
                  "</parameter>",
                  "<parameter=note>",
                  R"({"name": "now"})",
@@ -156,7 +163,7 @@ TEST_P(Calls, ParseTheSameWhereverChunksEnd) {
   scraps.insert(scraps.end(), syntax.calls->markers.begin(), syntax.calls->markers.end());
   std::mt19937 random(4);
   for (int round = 0; round < 400; ++round) {
-    syntax.reasoning = round % 3 == 2 ? nullptr : &reasoning_formats()[round % 3];
+    syntax.reasoning = round % 4 == 3 ? nullptr : &reasoning_formats()[round % 4];
     syntax.starts_in_reasoning = syntax.reasoning != nullptr && random() % 4 == 0;
     syntax.parallel_calls = random() % 4 != 0;
     syntax.calls_after_text = random() % 4 != 0;
@@ -199,6 +206,12 @@ TEST(Reasoning, OpensOnlyAtTheStartOrInThePrompt) {
   EXPECT_EQ(parse(syntax, "a </thi"), "reasoning(a </thi)");
 }
 
+TEST(Reasoning, IsAChannelInGemma) {
+  const ReplySyntax syntax{.reasoning = &reasoning_formats().back()};
+  EXPECT_EQ(parse(syntax, "<|channel>thought\nHm.\n<channel|>Hi"), "reasoning(Hm.) text(Hi)");
+  EXPECT_EQ(parse(syntax, "<|channel>thought\n<channel|>thought"), "text(thought)");
+}
+
 TEST(PlainReply, IsNeverHeldBack) {
   EXPECT_THAT(ReplyParser({}).add(" <think> "),
               testing::ElementsAre(ReplyPart{ReplyPart::Kind::kText, " <think> "}));
@@ -237,6 +250,34 @@ TEST(LlamaCall, NeedsNoMarkerIfItComesFirstAndNamesATool) {
        {R"({"name": "Ada", "parameters": {}})", R"(Try {"name": "now", "parameters": {}})",
         "<|python_tag|>search.call(query=1)"}) {
     EXPECT_EQ(parse(syntax, text), "text(" + text + ")");
+  }
+}
+
+TEST(PhiCall, NeedsNoMarkerIfItComesFirstAndNamesATool) {
+  const ReplySyntax syntax = syntax_of("phi");
+  const std::string call = R"({"name": "now", "arguments": {}})";
+  for (const std::string& text :
+       {"functools[" + call + "]", "[\n" + call + "\n]", "<|tool_call|>" + call + "<|/tool_call|>",
+        "<|tool_call|>[" + call + "]\n<|/tool_call|>"}) {
+    EXPECT_EQ(parse(syntax, text), "call(now) with({})");
+  }
+  for (const std::string& text : Strings{R"([{"name": "Ada"}])", "Try functools[" + call + "]"}) {
+    EXPECT_EQ(parse(syntax, text), "text(" + text + ")");
+  }
+}
+
+TEST(GemmaCall, BecomesJson) {
+  for (const auto& [given, json] : std::map<std::string, std::string>{
+           {"{a:[1,-2.5e3,{b:[]}],c:true,d:null,e:None}",
+            R"({"a": [1, -2.5e3, {"b": []}], "c": true, "d": null, "e": null})"},
+           {"{a:<|\"|>\\n\n<tool_call|><|<|\"|>,b:<|\"|><|\"|>}",
+            R"({"a": "\\n\n<tool_call|><|", "b": ""})"},
+           {R"({ first name : 1, f[a,b]:2,<|"|>a:b<|"|>:3 })",
+            R"({"first name": 1, "f[a,b]": 2, "a:b": 3})"},
+           {R"({"a": "<b\">}", c:at 12:30})", R"({"a": "<b\">}", "c": "at 12:30"})"},
+           {"{a:[1", R"({"a": [1)"}}) {
+    EXPECT_EQ(parse(syntax_of("gemma"), "<|tool_call>call:a.b:c" + given + "<tool_call|>"),
+              "call(a.b:c) with(" + json + ")");
   }
 }
 

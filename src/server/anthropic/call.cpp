@@ -30,7 +30,7 @@ std::string read_text_block(const Field& block) {
     const Field source = block["source"];
     const std::string& kind = source["type"].string();
     if (kind != "text" && kind != "content") {
-      source["type"].refuse("text or content, as only text is supported");
+      source["type"].refuse("text or content, as only text is served");
     }
     add_line(text, read_text(block["title"]));
     add_line(text, read_text(block["context"]));
@@ -40,7 +40,7 @@ std::string read_text_block(const Field& block) {
   } else {
     block["type"].refuse(
         "text, document or search_result; or thinking or tool_use in the assistant's turn, or "
-        "tool_result in the user's");
+        "tool_result in the user's, as only text is served");
   }
   return text;
 }

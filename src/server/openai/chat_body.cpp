@@ -13,10 +13,10 @@ std::string string_or_empty(const Field& field) { return field ? field.string() 
 
 std::string read_part(const Field& part) {
   if (part.is_string()) return part.string();
-  const std::string& type = part["type"].string();
+  const std::string type = string_or_empty(part["type"]);
   if (type == "refusal") return part["refusal"].string();
   if (type != "text" && !type.ends_with("_text")) {
-    part["type"].refuse("\"text\", as only text is supported");
+    part["type"].refuse("\"text\", as only text is served");
   }
   return part["text"].string();
 }
@@ -33,6 +33,12 @@ Field function_of(const Field& tool) {
 ChatMessage read_message(const Field& message, size_t number, std::string& function_call_id) {
   if (!message) message.refuse("an object");
   ChatMessage read{.role = read_role(message["role"]), .name = string_or_empty(message["name"])};
+  for (const char* key : {"audio", "images"}) {  // OpenAI's, and Ollama's.
+    const Field media = message[key];
+    if (media && (!media.is_list() || media.size() > 0)) {
+      media.refuse("left out, as only text is served");
+    }
+  }
   const Field content = message["content"];
   if (content || (read.role != ChatRole::kAssistant && read.role != ChatRole::kTool)) {
     read.content = read_content(content);
@@ -144,7 +150,8 @@ ChatRole read_role(const Field& role) {
 
 std::string read_content(const Field& content) {
   if (content.is_string()) return content.string();
-  if (!content.is_list()) content.refuse("a string or a list of text parts");
+  if (!content.is_list())
+    content.refuse("a string or a list of text parts, as only text is served");
   std::string text;
   for (size_t i = 0; i < content.size(); ++i) {
     if (i > 0) text += '\n';

@@ -49,7 +49,8 @@ void read_item(const Field& item, std::vector<ChatMessage>& messages) {
                         .content = read_content(item["output"]),
                         .tool_call_id = item["call_id"].string()});
   } else {
-    item["type"].refuse("message, reasoning, function_call or function_call_output");
+    item["type"].refuse(
+        "message, reasoning, function_call or function_call_output, as only text is served");
   }
 }
 

@@ -19,12 +19,15 @@ constexpr size_t kMaxTokensInAll = size_t{1} << 24;
 // Fields that change the answer at OpenAI or vLLM and that we lack, each with the JSON that asks
 // for nothing. To ignore one would answer another question than the client's.
 constexpr std::pair<const char*, std::string_view> kUnsupported[] = {
-    {"modalities", R"(["text"])"}, {"audio", ""},       {"web_search_options", ""},
-    {"prompt_embeds", ""},         {"suffix", R"("")"}, {"use_beam_search", "false"},
-    {"logits_processors", "[]"},
+    {"web_search_options", ""},   {"prompt_embeds", ""},       {"suffix", R"("")"},
+    {"use_beam_search", "false"}, {"logits_processors", "[]"},
 };
 
 void refuse_unsupported(const Field& body) {
+  if (const Field kinds = body["modalities"]; kinds && to_text(kinds.json()) != R"(["text"])") {
+    kinds.refuse(R"(["text"], as only text is served)");
+  }
+  if (const Field audio = body["audio"]) audio.refuse("left out, as only text is served");
   for (const auto& [name, harmless] : kUnsupported) {
     if (const Field field = body[name]; field && to_text(field.json()) != harmless) {
       throw FieldError(name, "{} is not supported; leave it out", name);

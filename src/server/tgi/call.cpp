@@ -78,10 +78,16 @@ void read_reporting(const Field& parameters, Call& call) {
   if (call.stream || call.details || call.best_of > 1) call.request.sampling.top_logprobs = top;
 }
 
+const std::string& inputs_of(const Field& body) {
+  const Field inputs = body["inputs"];
+  if (inputs && !inputs.is_string()) inputs.refuse("a string, as only text is served");
+  return inputs.string();
+}
+
 }  // namespace
 
 std::vector<TokenSpan> read_inputs(const Field& body, const TextEngine& model) {
-  const std::string_view text = body["inputs"].string();
+  const std::string_view text = inputs_of(body);
   const Field truncate = body["parameters"]["truncate"];
   const size_t kept = truncate ? truncate.integer(1) : std::numeric_limits<size_t>::max();
   if (model.tokenizer() == nullptr) {
@@ -112,7 +118,7 @@ std::vector<TokenSpan> read_inputs(const Field& body, const TextEngine& model) {
 Call read_call(const Field& body, Endpoint endpoint, const TextEngine& model) {
   const Field parameters = body["parameters"];
   const bool root = endpoint == Endpoint::kRoot;
-  Call call{.inputs = body["inputs"].string(),
+  Call call{.inputs = inputs_of(body),
             .stream = root ? body["stream"].boolean(false) : endpoint == Endpoint::kGenerateStream,
             .in_list = root,
             .return_full_text = parameters["return_full_text"].boolean(root)};

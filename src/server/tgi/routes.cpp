@@ -47,7 +47,8 @@ Json spans_json(const std::vector<TokenSpan>& spans, std::string_view text) {
 }
 
 Json tokenize(const Field& body, const TextEngine& model) {
-  return spans_json(read_inputs(body, model), body["inputs"].string());
+  const std::vector<TokenSpan> spans = read_inputs(body, model);  // First, for its refusals.
+  return spans_json(spans, body["inputs"].string());
 }
 
 Json chat_tokenize(const Field& body, const TextEngine& model) {

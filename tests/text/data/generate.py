@@ -20,6 +20,8 @@ MARKERS = [
         f"<｜tool▁{name}｜>"
         for name in ["calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end"]
     ),
+    *["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'],
+    *["<|tool_call|>", "<|/tool_call|>"],
 ]
 
 
@@ -86,6 +88,9 @@ def conversation(name):
     if name == "llama":
         first, second = (turn | {"tool_calls": [call]} for call in calls)
         middle = [first, results[0], second, results[1]]
+    if name == "phi":
+        listed = json.dumps([call["function"] for call in calls], ensure_ascii=False)
+        turn["content"] = f"<|tool_call|>{listed}<|/tool_call|>"
     if name == "plain":
         middle = []
     return [
