@@ -167,13 +167,18 @@ class SchemaWriter {
     visit(given);
     Json schema = essence(given);
     const Json reference = take(schema, "$ref");
-    for (const Json& part : take(schema, "allOf")) merge(flattened(part, depth + 1), schema);
+    const auto add = [&](const Json& part) {
+      const Json flat = flattened(part, depth + 1);
+      visit(flat);
+      merge(flat, schema);
+    };
+    for (const Json& part : take(schema, "allOf")) add(part);
     if (reference.is_null()) return schema;
     const std::string path = reference.get<std::string>();
     if (!path.starts_with('#') || !root_.contains(Json::json_pointer(path.substr(1)))) {
       throw InputError("the $ref {:.100} points to nothing in it", path);
     }
-    merge(flattened(root_.at(Json::json_pointer(path.substr(1))), depth + 1), schema);
+    add(root_.at(Json::json_pointer(path.substr(1))));
     return schema;
   }
 
@@ -258,7 +263,8 @@ class SchemaWriter {
       const bool optional = !required.contains(*key);
       if (optional && properties.at(*key) == false) continue;
       const std::string member = spell(key_text(*key)) + " " + rule_for(properties.at(*key));
-      first = lark_.rule(fmt::format("{} {}{}", member, later, optional ? " | " + first : ""));
+      first = lark_.rule(optional ? fmt::format("{} {} | {}", member, later, first)
+                                  : fmt::format("{} {}", member, later));
       later = lark_.rule(fmt::format(R"(("," {}){} {})", member, optional ? "?" : "", later));
     }
     return fmt::format(R"("{{" {} "}}")", first);
