@@ -78,10 +78,7 @@ Json parse_object(std::string_view text, const std::string& origin, size_t max_k
 
 template <typename Json>
 Json read_object(const std::filesystem::path& path, size_t max_keys) {
-  const auto file = map_model_file(path);
-  const std::string_view text(reinterpret_cast<const char*>(file->bytes().data()),
-                              file->bytes().size());
-  return parse_object<Json>(text, path.string(), max_keys);
+  return parse_object<Json>(ModelText(path).view(), path.string(), max_keys);
 }
 
 }  // namespace

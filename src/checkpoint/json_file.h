@@ -1,5 +1,5 @@
 // JSON as Python writes it. A bare NaN, Infinity or -Infinity is read in transformers' newer
-// spelling, {"__float__": "NaN"}, and a UTF-8 byte-order mark is skipped.
+// spelling, {"__float__": "NaN"}, and files are decoded as by ModelText.
 //
 // Each function returns an object, or throws an InputError that names the file. Size and depth are
 // limited, so the result is safe to copy and to print.

@@ -1,10 +1,51 @@
 #include "checkpoint/model_file.h"
 
+#include <iconv.h>
+
+#include <set>
+
 #include "base/error.h"
 
 namespace warploom {
+namespace {
 
 namespace fs = std::filesystem;
+
+std::string_view text_of(const MappedFile& file) {
+  return {reinterpret_cast<const char*>(file.bytes().data()), file.bytes().size()};
+}
+
+std::string from_utf16(std::string input, const fs::path& path) {
+  std::string output(input.size() / 2 * 3, '\0');
+  char* from = input.data();
+  char* to = output.data();
+  size_t unread = input.size();
+  size_t room = output.size();
+  iconv_t converter = iconv_open("UTF-8", "UTF-16");
+  if (reinterpret_cast<intptr_t>(converter) != -1) {
+    iconv(converter, &from, &unread, &to, &room);
+    iconv_close(converter);
+  }
+  if (unread > 0) throw InputError("{} cannot be read as UTF-16; save it as UTF-8", path.string());
+  output.resize(output.size() - room);
+  return output;
+}
+
+[[noreturn]] void refuse_gguf(const fs::path& path) {
+  throw InputError(
+      "{} is a GGUF file, which is not read; give the Hub id or the folder of the model that it "
+      "was made from, in safetensors",
+      path.string());
+}
+
+[[noreturn]] void refuse_pickle(const fs::path& path) {
+  throw InputError(
+      "{} is not read, as a pickle can run code; download the model as safetensors, or load it in "
+      "transformers and call save_pretrained",
+      path.string());
+}
+
+}  // namespace
 
 std::unique_ptr<MappedFile> map_model_file(const fs::path& path) {
   std::error_code error;
@@ -18,13 +59,47 @@ std::unique_ptr<MappedFile> map_model_file(const fs::path& path) {
     throw InputError("{} is empty; download or copy it again", path.string());
   }
   auto file = std::make_unique<MappedFile>(path);
-  const std::string_view text(reinterpret_cast<const char*>(file->bytes().data()),
-                              file->bytes().size());
-  if (text.starts_with("version https://git-lfs")) {
+  if (text_of(*file).starts_with("version https://git-lfs")) {
     throw InputError("{} is a Git LFS pointer, not the file itself; run `git lfs pull` there",
                      path.string());
   }
   return file;
+}
+
+ModelText::ModelText(const fs::path& path) : file_(map_model_file(path)) {
+  const std::string_view text = text_of(*file_);
+  if (!text.starts_with("\xFF\xFE") && !text.starts_with("\xFE\xFF")) return;
+  converted_ = from_utf16(std::string(text), path);
+  file_.reset();
+}
+
+std::string_view ModelText::view() const {
+  constexpr std::string_view kMark = "\xEF\xBB\xBF";
+  const std::string_view text = file_ ? text_of(*file_) : converted_;
+  return text.substr(text.starts_with(kMark) ? kMark.size() : 0);
+}
+
+void refuse_other_format_by_name(const fs::path& path) {
+  const fs::path type = path.extension();
+  if (type == ".gguf") refuse_gguf(path);
+  // Trainers leave other .bin files beside the weights.
+  if (type == ".pt" || type == ".pth" || type == ".ckpt" ||
+      (type == ".bin" && path.filename().string().starts_with("pytorch_model"))) {
+    refuse_pickle(path);
+  }
+}
+
+void refuse_other_format_by_content(const fs::path& path, const MappedFile& file) {
+  const std::string_view text = text_of(file);
+  if (text.starts_with("GGUF")) refuse_gguf(path);
+  // torch.save writes a zip archive, and once wrote the bare pickle.
+  if (text.starts_with("PK\x03\x04") || text.starts_with("\x80\x02\x8A")) refuse_pickle(path);
+}
+
+void refuse_other_formats_in(const fs::path& folder) {
+  std::error_code unreadable;
+  const std::set<fs::path> files(fs::directory_iterator(folder, unreadable), {});
+  for (const fs::path& file : files) refuse_other_format_by_name(file);
 }
 
 bool is_listed(const fs::path& path) {

@@ -1,6 +1,7 @@
 #include "checkpoint/safetensors.h"
 
 #include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -20,6 +21,11 @@ constexpr size_t kMaxDimensions = 8;
 constexpr size_t kMaxTensorBytes = size_t{1} << 40;
 constexpr const char* kSingleFile = "model.safetensors";
 constexpr const char* kIndexFile = "model.safetensors.index.json";
+
+// The modules of a multimodal model that text never passes, with or without "model." before them.
+constexpr std::array kTowers = {
+    "audio_tower.",  "embed_audio.",  "embed_vision.", "multi_modal_projector.",
+    "vision_model.", "vision_tower.", "visual."};
 
 [[noreturn]] void damaged(const fs::path& path, std::string_view problem) {
   throw InputError("{} {}; download or copy it again", path.string(), problem);
@@ -97,26 +103,45 @@ void check_coverage(const fs::path& path, const StoredTensors& tensors,
   }
 }
 
-StoredTensors open_shards(const fs::path& folder) {
-  const fs::path index_path = folder / kIndexFile;
-  const Json index = read_sorted_json_file(index_path);
-  const auto weight_map = index.find("weight_map");
-  if (weight_map == index.end() || !weight_map->is_object() ||
-      !std::ranges::all_of(*weight_map, &Json::is_string)) {
+bool is_in_tower(std::string_view name) {
+  constexpr std::string_view kWrapper = "model.";
+  if (name.starts_with(kWrapper)) name.remove_prefix(kWrapper.size());
+  return std::ranges::any_of(kTowers, [&](const char* tower) { return name.starts_with(tower); });
+}
+
+Json read_weight_map(const fs::path& index_path) {
+  Json weight_map = std::move(read_sorted_json_file(index_path)["weight_map"]);
+  if (!weight_map.is_object() || !std::ranges::all_of(weight_map, &Json::is_string)) {
     damaged(index_path, "has no weight_map from tensor names to file names");
   }
+  return weight_map;
+}
 
-  std::map<std::string, StoredTensors> shards;
-  StoredTensors tensors;
-  for (const auto& [name, value] : weight_map->items()) {
-    const std::string file = value;
-    if (!shards.contains(file)) {
-      if (fs::path(file).filename() != file || file != excerpt(file)) {
-        damaged(index_path, fmt::format("names the shard {}, which is not a plain file name",
-                                        excerpt(value.dump())));
-      }
-      shards.emplace(file, open_safetensors_file(folder / file));
+std::set<std::string> shards_in(const Json& weight_map, const fs::path& index_path) {
+  std::set<std::string> files;
+  for (const auto& [name, file] : weight_map.items()) {
+    if (!is_in_tower(name)) files.insert(file.get<std::string>());
+  }
+  for (const std::string& file : files) {
+    if (file.find_first_not_of('.') == std::string::npos ||
+        std::ranges::any_of(file, [](unsigned char c) { return c < ' ' || c == '/'; })) {
+      damaged(index_path,
+              fmt::format("names the shard '{}', which is not a plain file name", excerpt(file)));
     }
+  }
+  return files;
+}
+
+StoredTensors open_shards(const fs::path& folder) {
+  const Json weight_map = read_weight_map(folder / kIndexFile);
+  std::map<std::string, StoredTensors> shards;
+  for (const std::string& file : shards_in(weight_map, folder / kIndexFile)) {
+    shards.emplace(file, open_safetensors_file(folder / file));
+  }
+  StoredTensors tensors;
+  for (const auto& [name, value] : weight_map.items()) {
+    const std::string file = value;
+    if (!shards.contains(file)) continue;
     if (!tensors.insert(shards.at(file).extract(name)).inserted) {
       damaged(folder / file,
               fmt::format("lacks {}, which {} places there", excerpt(name), kIndexFile));
@@ -128,29 +153,27 @@ StoredTensors open_shards(const fs::path& folder) {
   return tensors;
 }
 
-std::string remedy_for_missing_weights(const fs::path& folder) {
-  std::vector<fs::path> files;
-  std::error_code error;
-  for (const auto& entry : fs::directory_iterator(folder, error)) {
-    files.push_back(entry.path().filename());
+[[noreturn]] void refuse_missing_weights(const fs::path& folder) {
+  const auto refuse = [&](const std::string& remedy) {
+    return InputError("{} has neither {} nor {}; {}", folder.string(), kSingleFile, kIndexFile,
+                      remedy);
+  };
+  std::set<std::string> others;
+  std::error_code unreadable;
+  for (const auto& entry : fs::directory_iterator(folder, unreadable)) {
+    if (entry.path().extension() == ".safetensors") others.insert(entry.path().filename().string());
   }
-  std::ranges::sort(files);
-  for (const fs::path& file : files) {
-    if (file.extension() == ".safetensors" && file.string().starts_with("model-")) {
-      return fmt::format("download the index that belongs with {}", excerpt(file.string()));
-    }
+  for (const std::string& file : others) {
+    if (file.find("-of-") == std::string::npos) continue;
+    throw refuse("download the index that belongs with " + file);
   }
-  for (const fs::path& file : files) {
-    const fs::path type = file.extension();
-    if (type == ".bin" || type == ".pt" || type == ".pth" || type == ".gguf" ||
-        type == ".safetensors") {
-      return fmt::format(
-          "{} is not read, so download the model in that form, or load it in transformers and "
-          "call save_pretrained",
-          excerpt(file.string()));
-    }
+  if (!others.empty()) {
+    throw refuse(*others.begin() +
+                 " is not read, so rename it if it has transformers' tensor names, and else "
+                 "download the model in that form");
   }
-  return "download the weights, or pass --random-weights to measure speed without them";
+  refuse_other_formats_in(folder);
+  throw refuse("download the weights, or pass --random-weights to measure speed without them");
 }
 
 }  // namespace
@@ -181,7 +204,10 @@ StoredTensors open_safetensors_file(const fs::path& path) {
   const std::shared_ptr<const MappedFile> file = map_model_file(path);
   const std::span<const std::byte> bytes = file->bytes();
   if (bytes.size() <= kLengthBytes) damaged(path, "is cut short before its header");
-  if (bytes[kLengthBytes] != std::byte{'{'}) damaged(path, "is not a safetensors file");
+  if (bytes[kLengthBytes] != std::byte{'{'}) {
+    refuse_other_format_by_content(path, *file);
+    damaged(path, "is not a safetensors file");
+  }
   uint64_t header_bytes = 0;
   for (size_t i = 0; i < kLengthBytes; ++i) {
     header_bytes |= std::to_integer<uint64_t>(bytes[i]) << (8 * i);
@@ -207,8 +233,11 @@ StoredTensors open_safetensors_file(const fs::path& path) {
 StoredTensors open_safetensors_folder(const fs::path& folder) {
   if (is_listed(folder / kSingleFile)) return open_safetensors_file(folder / kSingleFile);
   if (is_listed(folder / kIndexFile)) return open_shards(folder);
-  throw InputError("{} has neither {} nor {}; {}", folder.string(), kSingleFile, kIndexFile,
-                   remedy_for_missing_weights(folder));
+  refuse_missing_weights(folder);
+}
+
+std::set<std::string> needed_shards(const fs::path& index_path) {
+  return shards_in(read_weight_map(index_path), index_path);
 }
 
 }  // namespace warploom

@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -42,7 +43,11 @@ StoredTensor borrow_tensor(const std::string& name, const std::string& dtype_nam
 
 // Both read headers only, and throw InputError for anything missing, cut or inconsistent.
 StoredTensors open_safetensors_file(const std::filesystem::path& path);
-// model.safetensors, or else the shards that model.safetensors.index.json names.
+// model.safetensors, or else the needed_shards of model.safetensors.index.json.
 StoredTensors open_safetensors_folder(const std::filesystem::path& folder);
+
+// The plain file names in an index, less those that hold only a vision or audio tower. Throws
+// InputError for a damaged index.
+std::set<std::string> needed_shards(const std::filesystem::path& index_path);
 
 }  // namespace warploom

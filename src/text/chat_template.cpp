@@ -63,6 +63,7 @@ Compiled compile(const std::string& stored) {
 
 struct ChatTemplate::State {
   std::string folder;
+  std::string default_file;
   std::string sources;
   std::map<std::string, Compiled> templates;
   nlohmann::ordered_json defaults = {
@@ -73,6 +74,7 @@ ChatTemplate::ChatTemplate(const std::filesystem::path& folder)
     : state_(std::make_unique<State>()) {
   const TokenizerConfig config = read_tokenizer_config(folder);
   state_->folder = folder.string();
+  state_->default_file = config.template_file.string();
   for (const auto& [name, token] : config.special_tokens) state_->defaults[name] = token;
   for (const auto& [name, source] : config.chat_templates) {
     state_->sources += source;
@@ -101,7 +103,9 @@ std::string ChatTemplate::render(const nlohmann::ordered_json& variables) const 
   }
   const Compiled& chosen = state_->templates.at(tool_use ? "tool_use" : "default");
   if (!chosen.handle) {
-    throw InputError("the chat template in {} does not parse: {}", state_->folder, chosen.error);
+    throw InputError("the {} template in {} does not parse: {}. Correct it or download it again",
+                     tool_use ? "tool_use" : "chat",
+                     tool_use ? state_->folder : state_->default_file, chosen.error);
   }
 
   const std::string json = all.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);

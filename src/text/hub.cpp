@@ -1,20 +1,24 @@
 #include "text/hub.h"
 
+#include <sys/file.h>
+
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <cerrno>
 #include <charconv>
+#include <cstdio>
 #include <cstdlib>
 #include <exception>
 #include <fstream>
-#include <nlohmann/json.hpp>
+#include <memory>
 #include <optional>
-#include <set>
 #include <utility>
 
 #include "base/error.h"
 #include "base/log.h"
-#include "checkpoint/json_file.h"
+#include "checkpoint/model_file.h"
+#include "checkpoint/safetensors.h"
 #include "text/bridge.h"
 
 namespace warploom {
@@ -25,6 +29,7 @@ namespace fs = std::filesystem;
 constexpr const char* kConfig = "config.json";
 constexpr const char* kWeights = "model.safetensors";
 constexpr const char* kIndex = "model.safetensors.index.json";
+constexpr const char* kMain = "main";
 
 constexpr uint32_t kDefaultSilenceSeconds = 30;
 
@@ -33,6 +38,8 @@ constexpr std::array kOptionalFiles{
     "generation_config.json", "special_tokens_map.json",
     "chat_template.jinja",    "additional_chat_templates/tool_use.jinja",
     "chat_template.json",     "tokenizer_config.json",
+    "processor_config.json",  "quantize_config.json",
+    "quant_config.json",      "hf_quant_config.json",
     "tokenizer.json"};
 
 bool is_hub_id(std::string_view name) {
@@ -46,6 +53,33 @@ bool is_hub_id(std::string_view name) {
   return is_part(name.substr(0, slash)) &&
          (slash == std::string_view::npos || is_part(name.substr(slash + 1)));
 }
+
+// It becomes a path in the cache, so Git's rules for a name matter here.
+void check_revision(const std::string& revision) {
+  if (!revision.empty() && !revision.starts_with('/') && revision.find("..") == std::string::npos &&
+      std::ranges::none_of(revision, [](unsigned char c) { return c <= ' '; })) {
+    return;
+  }
+  throw InputError("the revision is '{}'; give a branch, a tag or a commit", revision);
+}
+
+// A model on the Hub.
+struct Source {
+  std::string id;
+  std::string revision;
+
+  std::string label() const { return revision == kMain ? id : id + '@' + revision; }
+
+  std::string cache_name() const {
+    std::string name = "models--" + id;
+    if (const size_t slash = name.find('/'); slash != std::string::npos) {
+      name.replace(slash, 1, "--");
+    }
+    return name;
+  }
+};
+
+fs::path cache_folder() { return bridge::call(bridge::wl_hub_cache).text; }
 
 bool hub_is_switched_off() {
   const char* setting = std::getenv("HF_HUB_OFFLINE");
@@ -63,16 +97,6 @@ uint32_t silence_seconds() {
   if (std::from_chars(setting, end, seconds).ptr == end && seconds > 0) return seconds;
   throw InputError("HF_HUB_DOWNLOAD_TIMEOUT is '{}'; set it to a whole number of seconds above 0",
                    text);
-}
-
-// Names that are not plain file names are left for the checkpoint's reader to refuse.
-std::set<std::string> shard_names(const fs::path& index) {
-  std::set<std::string> names;
-  for (const auto& file : read_sorted_json_file(index).value("weight_map", nlohmann::json())) {
-    const fs::path name = file.is_string() ? file.get<std::string>() : "";
-    if (name.has_extension() && !name.has_parent_path()) names.insert(name.string());
-  }
-  return names;
 }
 
 // One commit of a model in the cache: models--org--name/snapshots/COMMIT.
@@ -103,21 +127,39 @@ struct Snapshot {
 
   bool has_weights() const {
     if (has(kWeights)) return true;
-    return has(kIndex) && std::ranges::all_of(shard_names(folder / kIndex),
+    return has(kIndex) && std::ranges::all_of(needed_shards(folder / kIndex),
                                               [&](const std::string& shard) { return has(shard); });
   }
 };
 
-// The cached commit of the main branch, if an engine could start from it.
-std::optional<Snapshot> find_cached(const std::string& model, bool with_weights) {
-  std::string name = "models--" + model;
-  if (const size_t slash = name.find('/'); slash != std::string::npos) name.replace(slash, 1, "--");
-  const fs::path repository = fs::path(bridge::call(bridge::wl_hub_cache).text) / name;
+// `repository` is a models--org--name. A commit needs no entry in its refs.
+Snapshot snapshot_of(const fs::path& repository, const std::string& revision) {
   std::string commit;
-  if (!(std::ifstream(repository / "refs" / "main") >> commit)) return {};
-  Snapshot snapshot{repository / "snapshots" / commit};
+  if (!(std::ifstream(repository / "refs" / revision) >> commit)) commit = revision;
+  return {repository / "snapshots" / commit};
+}
+
+// The revision's cached commit, if an engine could start from it.
+std::optional<Snapshot> find_cached(const Source& source, bool with_weights) {
+  Snapshot snapshot = snapshot_of(cache_folder() / source.cache_name(), source.revision);
   if (!snapshot.has(kConfig) || (with_weights && !snapshot.has_weights())) return {};
   return snapshot;
+}
+
+using File = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
+
+// Servers that start together download in turn, so the later ones find every file there. hf-hub's
+// own locks keep files whole, but it gives up on one after 10 s. The turn ends with the result.
+File wait_for_turn(const Source& source) {
+  const fs::path folder = cache_folder() / ".locks" / source.cache_name();
+  std::error_code left_to_the_download;
+  fs::create_directories(folder, left_to_the_download);
+  File lock(std::fopen((folder / "warploom.lock").c_str(), "ae"), &std::fclose);
+  if (lock && flock(fileno(lock.get()), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    log(LogLevel::kWarning, "waiting for another download of {}", source.id);
+    flock(fileno(lock.get()), LOCK_EX);
+  }
+  return lock;
 }
 
 // Carries one file's progress over the bridge, which no exception may cross.
@@ -148,8 +190,8 @@ struct FileProgress {
 
 class Download {
  public:
-  Download(std::string model, const DownloadSink& progress)
-      : model_(std::move(model)), progress_(&progress) {
+  Download(Source source, const DownloadSink& progress)
+      : source_(std::move(source)), progress_(&progress) {
     bridge::Hub* hub = nullptr;
     const bridge::Result result = bridge::call(bridge::wl_hub_new, &hub);
     if (!result.ok) {
@@ -161,8 +203,10 @@ class Download {
 
   fs::path run(bool with_weights) {
     if (!fetch(kConfig)) {
-      throw InputError("'{}' is neither a folder nor a Hub model with a {}. Check the spelling",
-                       model_, kConfig);
+      throw InputError(
+          "'{}' is neither a folder nor a Hub model with a {}. Check the spelling{}. In place of "
+          "GGUF files or an adapter, give the model that they were made from",
+          source_.label(), kConfig, source_.revision == kMain ? "" : ", of the revision too");
     }
     // hf-hub leaves a mark only if the 404 names the commit, which a mirror's may not. Here the
     // commit is known to exist, so the 404 is about the file.
@@ -183,25 +227,27 @@ class Download {
   void fetch_shards() {
     if (!fetch(kIndex)) {
       throw InputError(
-          "{} has neither {} nor {}. Only safetensors weights can be read: choose a repository "
-          "that has them, or save the model with transformers and give that folder",
-          model_, kWeights, kIndex);
+          "{} has neither {} nor {}. Only safetensors weights are read, not pytorch_model.bin or "
+          "GGUF: choose a repository or revision that has them, or save the model with "
+          "transformers and give that folder",
+          source_.label(), kWeights, kIndex);
     }
-    for (const std::string& shard : shard_names(snapshot_->folder / kIndex)) {
+    for (const std::string& shard : needed_shards(snapshot_->folder / kIndex)) {
       if (fetch(shard)) continue;
       throw InputError("{} lacks {}, which its {} names. Choose a complete copy of the model",
-                       model_, shard, kIndex);
+                       source_.label(), shard, kIndex);
     }
   }
 
   // False if the repository has no such file. The first file fixes the commit of the others.
   bool fetch(const std::string& file) {
     if (snapshot_ && !snapshot_->has(file) && snapshot_->lacks(file)) return false;
-    const std::string revision = snapshot_ ? snapshot_->folder.filename().string() : "main";
+    const std::string revision =
+        snapshot_ ? snapshot_->folder.filename().string() : source_.revision;
     FileProgress progress{.sink = progress_, .last = {.file = file}};
     int32_t status = 0;
     const bridge::Result result =
-        bridge::call(bridge::wl_hub_download, hub_.get(), bridge::borrow(model_),
+        bridge::call(bridge::wl_hub_download, hub_.get(), bridge::borrow(source_.id),
                      bridge::borrow(revision), bridge::borrow(file), silence_seconds_,
                      bridge::Progress{&progress, FileProgress::report}, &status);
     if (result.ok) {
@@ -214,53 +260,86 @@ class Download {
       throw InputError(
           "'{0}' is not a folder, and the Hub refuses its {1} (HTTP {2}). Check the spelling. For "
           "a gated or private model, ask for access at https://huggingface.co/{0} and set HF_TOKEN",
-          model_, file, status);
+          source_.id, file, status);
     }
     throw InputError(
         "cannot download {} of {}: {}. Check the network and the free disk space, then try again; "
         "finished files are kept",
-        file, model_, result.text);
+        file, source_.label(), result.text);
   }
 
-  std::string model_;
+  Source source_;
   const DownloadSink* progress_;
   uint32_t silence_seconds_ = silence_seconds();
   bridge::Owned<bridge::Hub> hub_;
   std::optional<Snapshot> snapshot_;
 };
 
-}  // namespace
-
-fs::path resolve_model(const std::string& name, bool with_weights, const DownloadSink& progress) {
-  std::error_code missing;
-  const fs::file_status status = fs::status(name, missing);
-  if (fs::is_directory(status)) return name;
-  if (fs::exists(status)) {
-    throw InputError("'{}' is a file. Give the folder that holds {} and the safetensors files",
-                     name, kConfig);
+fs::path from_hub(const Source& source, bool with_weights, const DownloadSink& progress) {
+  std::optional<Snapshot> cached = find_cached(source, with_weights);
+  File turn(nullptr, &std::fclose);
+  if (!cached && with_weights && !hub_is_switched_off()) {
+    turn = wait_for_turn(source);
+    cached = find_cached(source, with_weights);
   }
-  if (!is_hub_id(name)) {
-    throw InputError(
-        "cannot open the folder '{}': {}. Give a model's folder, or a Hub id such as "
-        "HuggingFaceTB/SmolLM2-360M-Instruct",
-        name, missing.message());
-  }
-
-  const std::optional<Snapshot> cached = find_cached(name, with_weights);
   if (cached && (cached->knows_optional_files() || hub_is_switched_off())) return cached->folder;
   if (hub_is_switched_off()) {
     throw InputError(
         "'{}' is neither a folder nor completely in the Hugging Face cache, and HF_HUB_OFFLINE is "
         "set. Unset it to download the model",
-        name);
+        source.label());
   }
-  if (!cached) return Download(name, progress).run(with_weights);
+  if (!cached) return Download(source, progress).run(with_weights);
   try {
-    Download(name, progress).complete(*cached);
+    Download(source, progress).complete(*cached);
   } catch (const InputError& error) {
-    log(LogLevel::kWarning, "using the cached part of {}: {}", name, error.what());
+    log(LogLevel::kWarning, "using the cached part of {}: {}", source.label(), error.what());
   }
   return cached->folder;
+}
+
+// A folder without a config is left for the model's reader to refuse, unless more can be said.
+fs::path from_folder(const fs::path& folder, const std::string& revision) {
+  if (is_listed(folder / kConfig)) {
+    if (revision == kMain) return folder;
+    log(LogLevel::kWarning, "the revision {} has no effect on a folder", revision);
+  } else if (is_listed(folder / "snapshots")) {
+    return snapshot_of(folder, revision).folder;
+  } else if (!is_listed(folder / "adapter_config.json")) {
+    refuse_other_formats_in(folder);
+  }
+  return folder;
+}
+
+}  // namespace
+
+fs::path resolve_model(const std::string& name, bool with_weights, const DownloadSink& progress,
+                       const std::string& revision) {
+  const size_t at = name.find('@');
+  Source source{name.substr(0, at), revision.empty() ? kMain : revision};
+  check_revision(source.revision);
+  std::error_code missing;
+  const fs::file_status status = fs::status(name, missing);
+  if (fs::is_directory(status)) return from_folder(name, source.revision);
+  if (fs::exists(status)) {
+    refuse_other_format_by_name(name);
+    throw InputError("'{}' is a file. Give the folder that holds {} and the safetensors files",
+                     name, kConfig);
+  }
+  if (!is_hub_id(source.id)) {
+    throw InputError(
+        "cannot open the folder '{}': {}. Give a model's folder, or a Hub id such as "
+        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        name, missing.message());
+  }
+  if (at != std::string::npos) {
+    source.revision = name.substr(at + 1);
+    check_revision(source.revision);
+    if (!revision.empty() && revision != source.revision) {
+      throw InputError("'{}' has a revision, and so has --revision {}; give one", name, revision);
+    }
+  }
+  return from_hub(source, with_weights, progress);
 }
 
 }  // namespace warploom

@@ -17,12 +17,15 @@ struct DownloadProgress {
 // A file's last call, and only that, has done_bytes == total_bytes.
 using DownloadSink = std::function<void(const DownloadProgress&)>;
 
-// The folder of a model. `name` is a folder, or a Hugging Face id such as "org/model", whose
-// config, tokenizer and (`with_weights`) safetensors files are fetched into the standard cache. A
-// model that is all there needs no network. Honours HF_HUB_OFFLINE, HF_TOKEN, HF_HOME,
-// HF_HUB_CACHE, HF_ENDPOINT and HF_HUB_DOWNLOAD_TIMEOUT. Throws InputError, which names the cause
-// and the remedy.
+// The folder of a model. `name` is a folder, or a Hugging Face id such as "org/model", whose files
+// are fetched into the standard cache. Without `with_weights` those are only the small ones: the
+// configs, the tokenizer and the chat templates. A model that is all there needs no network.
+//
+// A branch, tag or commit is given as "org/model@revision" or in `revision`, and is else "main".
+// Honours HF_HUB_OFFLINE, HF_TOKEN, HF_HOME, HF_HUB_CACHE, HF_ENDPOINT and
+// HF_HUB_DOWNLOAD_TIMEOUT. Throws InputError, which names the cause and the remedy.
 std::filesystem::path resolve_model(const std::string& name, bool with_weights,
-                                    const DownloadSink& progress = {});
+                                    const DownloadSink& progress = {},
+                                    const std::string& revision = {});
 
 }  // namespace warploom

@@ -91,13 +91,11 @@ Tokenizer::Tokenizer(const std::filesystem::path& folder) : state_(std::make_uni
         "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)",
         folder.string(), kFile);
   }
-  const auto file = map_model_file(folder / kFile);
-  const bridge::Bytes json{reinterpret_cast<const char*>(file->bytes().data()),
-                           file->bytes().size()};
   bridge::Tokenizer* handle = nullptr;
-  const bridge::Result decoder = bridge::call(bridge::wl_tokenizer_new, json, &handle);
+  const bridge::Result decoder = bridge::call(
+      bridge::wl_tokenizer_new, bridge::borrow(ModelText(folder / kFile).view()), &handle);
   if (!decoder.ok) {
-    throw InputError("{} is not a valid tokenizer ({}). Download or save it again",
+    throw InputError("{} is not a valid tokenizer ({}). Download it again, or save it as UTF-8",
                      (folder / kFile).string(), decoder.text);
   }
   state_->handle.reset(handle);

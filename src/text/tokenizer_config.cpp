@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "checkpoint/json_file.h"
 #include "checkpoint/model_file.h"
+#include "text/bridge.h"
 
 namespace warploom {
 namespace {
@@ -12,6 +13,8 @@ namespace {
 namespace fs = std::filesystem;
 using Json = nlohmann::json;
 using Strings = std::map<std::string, std::string>;
+
+constexpr const char* kTemplateFile = "chat_template.jinja";
 
 Json read_if_present(const fs::path& path) {
   return is_listed(path) ? read_sorted_json_file(path) : Json::object();
@@ -47,11 +50,12 @@ Strings templates_in_files(const fs::path& folder) {
   Strings templates;
   const auto add = [&](const std::string& name, const fs::path& path) {
     if (path.extension() != ".jinja" || !is_listed(path)) return;
-    const auto file = map_model_file(path);
-    templates[name].assign(reinterpret_cast<const char*>(file->bytes().data()),
-                           file->bytes().size());
+    const std::string& source = templates[name] = ModelText(path).view();
+    if (source != bridge::valid_utf8(source)) {
+      throw InputError("{} is not in UTF-8; save it in that encoding", path.string());
+    }
   };
-  add("default", folder / "chat_template.jinja");
+  add("default", folder / kTemplateFile);
   std::error_code no_folder;
   for (const auto& entry :
        fs::directory_iterator(folder / "additional_chat_templates", no_folder)) {
@@ -74,10 +78,14 @@ TokenizerConfig read_tokenizer_config(const fs::path& folder) {
   }
 
   result.chat_templates = templates_in_files(folder);
-  if (result.chat_templates.empty()) result.chat_templates = templates_in_json(config, path);
-  if (result.chat_templates.empty()) {
-    const fs::path legacy = folder / "chat_template.json";
-    result.chat_templates = templates_in_json(read_if_present(legacy), legacy);
+  result.template_file = folder / kTemplateFile;
+  // Multimodal models may keep theirs with the processor, in the last two.
+  for (const fs::path& file :
+       {path, folder / "chat_template.json", folder / "processor_config.json"}) {
+    if (result.chat_templates.contains("default")) break;
+    result.chat_templates.merge(
+        templates_in_json(file == path ? config : read_if_present(file), file));
+    result.template_file = file;
   }
   return result;
 }

@@ -132,10 +132,21 @@ TEST_F(Weights, TheIndexDecidesWhichShardHoldsATensor) {
   EXPECT_TRUE(refused(opening(), {"index.json has no weight_map"}));
 }
 
+TEST_F(Weights, NeedsNoShardThatHoldsOnlyTowers) {
+  const auto index = write("model.safetensors.index.json", R"({"weight_map": {
+      "a": "一.safetensors", "vision_tower.b": "一.safetensors",
+      "model.vision_tower.c": "2.safetensors", "model.audio_tower.d": "2.safetensors"}})");
+  write("一.safetensors", safetensors_bytes({{"a", {1}, 10}, {"vision_tower.b", {1}}}));
+  EXPECT_EQ(needed_shards(index), std::set<std::string>{"一.safetensors"});
+  EXPECT_EQ(open().floats({"a", Kind::kBias, 1, 1}), std::vector<float>{10});
+}
+
 TEST_F(Weights, SaysWhatToDoWithoutSafetensors) {
   EXPECT_TRUE(refused(opening(), {"neither model.safetensors", "--random-weights"}));
   write("pytorch_model.bin", "PK");
   EXPECT_TRUE(refused(opening(), {"pytorch_model.bin is not read", "save_pretrained"}));
+  write("consolidated.safetensors", "");
+  EXPECT_TRUE(refused(opening(), {"consolidated.safetensors is not read", "rename it"}));
   write("model-00001-of-00002.safetensors", "");
   EXPECT_TRUE(refused(opening(), {"the index that belongs with model-00001"}));
 }

@@ -19,6 +19,10 @@ TEST_F(JsonFile, KeepsKeyOrderAndSkipsAByteOrderMark) {
             R"({"b":1,"a":2})");
 }
 
+TEST_F(JsonFile, NamesUtf16ThatIsCut) {
+  EXPECT_TRUE(refused(reading("\xff\xfe{"), {"a.json cannot be read as UTF-16", "save it"}));
+}
+
 TEST_F(JsonFile, ReadsPythonsBareFloatsButLeavesStringsAlone) {
   const auto path = write("a.json", R"({"a": [-Infinity, -1], "NaN": "\" NaN \\", "c": NaN})");
   EXPECT_EQ(read_json_file(path).dump(),

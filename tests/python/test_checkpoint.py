@@ -7,11 +7,16 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 from harness.checkpoints import edit_config, write_tiny
 from harness.server import Server
+from harness.tiny import write_config
 
 MB = 10**6
 BENCH_MODELS = Path(__file__).resolve().parents[2] / "bench/models"
+TOKENIZER = Path(__file__).parents[1] / "text/data/byte_level/tokenizer.json"
+GGUF = b"GGUF\3\0\0\0" + bytes(16)
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 
 
 def second_shard(folder):
@@ -26,6 +31,10 @@ def cut_shard(folder):
 DAMAGE = {
     "cut": (cut_shard, r"model-00002-\S+ is cut short.*download"),
     "missing": (lambda folder: second_shard(folder).unlink(), r"model-00002-\S+ is missing"),
+    "pointer": (
+        lambda folder: second_shard(folder).write_text(POINTER),
+        r"model-00002-\S+ is a Git LFS pointer.*git lfs pull",
+    ),
     "other-family": (
         lambda folder: edit_config(folder, model_type="llama"),
         r"k_proj\.bias is left over",
@@ -46,6 +55,65 @@ def test_a_damaged_checkpoint_is_named(warploom, tmp_path, damage):
     result = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
     assert result.returncode == 1
     assert re.search(message, result.stderr), result.stderr
+
+
+def run(warploom, model):
+    command = [warploom, "run", model, "Hello", "--max-tokens=16", "--seed=1", "--device=cpu"]
+    return subprocess.run(command, capture_output=True, encoding="utf-8", timeout=60, check=False)
+
+
+GGUF_REMEDY = "is a GGUF file.*made from"
+PICKLE_REMEDY = "is not read, as a pickle.*save_pretrained"
+OTHER_FORMATS = {
+    "gguf": ("модель-Q4_K_M.gguf", lambda path: path.write_bytes(GGUF), GGUF_REMEDY),
+    "pickle": ("pytorch_model.bin", lambda path: torch.save({}, path), PICKLE_REMEDY),
+    "old-pickle": (
+        "consolidated.00.pth",
+        lambda path: torch.save({}, path, _use_new_zipfile_serialization=False),
+        PICKLE_REMEDY,
+    ),
+}
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("kind", OTHER_FORMATS)
+def test_another_format_is_named(warploom, tmp_path, kind):
+    def assert_names(file, model):
+        result = run(warploom, model)
+        assert result.returncode == 1
+        assert re.search(f"{re.escape(str(file))} {remedy}", result.stderr), result.stderr
+
+    name, write, remedy = OTHER_FORMATS[kind]
+    file = tmp_path / name
+    write(file)
+    assert_names(file, file)
+    assert_names(file, tmp_path)
+    write_config(tmp_path)
+    assert_names(file, tmp_path)
+    assert_names(file.rename(tmp_path / "model.safetensors"), tmp_path)
+
+
+@pytest.fixture(scope="module")
+def chat_model(tmp_path_factory):
+    folder = write_tiny(tmp_path_factory.mktemp("chat"), "llama", sharded=True, vocab_size=288)
+    shutil.copy(TOKENIZER, folder)
+    (folder / "generation_config.json").write_text('{\n"temperature": 0.5\n}\n')
+    (folder / "tokenizer_config.json").write_text('{\n"bos_token": "<s>"\n}\n')
+    template = "{{ bos_token }}\n{% for m in messages %}\n«{{ m.content }}»\n{% endfor %}\n😀:\n"
+    (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+    return folder
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_files_saved_on_windows_give_the_same_reply(warploom, chat_model, tmp_path, encoding):
+    folder = shutil.copytree(chat_model, tmp_path / "模型 نموذج (copy)")
+    for file in [*folder.glob("*.json"), *folder.glob("*.jinja")]:
+        file.write_text("\ufeff" + file.read_text("utf-8"), encoding, newline="\r\n")
+    original, saved = run(warploom, chat_model), run(warploom, folder)
+    assert saved.returncode == 0, saved.stderr
+    assert saved.stdout == original.stdout
+    assert re.search(r"\[\d+ prompt tokens", original.stderr)[0] in saved.stderr
 
 
 def test_random_weights_need_only_the_config_and_are_seeded(warploom, tmp_path):

@@ -1,21 +1,27 @@
 """Fetching a model by its id, from a stand-in for the Hub on the loopback interface."""
 
 import hashlib
+import json
 import os
 import shutil
+import signal
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 from harness.checkpoints import write_tiny
+from harness.server import wait_until
 from huggingface_hub import hf_hub_download
 
 pytestmark = pytest.mark.sanitize
 
 MODEL = "org/tiny"
 COMMIT = "c0ffee" + "0" * 34
+OLD_COMMIT = "01d" + "0" * 37
+OLD_NAMES = [OLD_COMMIT, "v1.0", "refs/pr/7"]
 TOKENIZER = Path(__file__).parents[1] / "text/data/byte_level/tokenizer.json"
 NOT_NEEDED = ["consolidated.safetensors", "original/model.safetensors", "pytorch_model.bin"]
 ERROR_PAGE = b"<html>Request has expired</html>"
@@ -25,22 +31,30 @@ class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         hub = self.server
         repository, _, rest = self.path.partition("/resolve/")
-        name = rest.partition("/")[2]
+        revision, _, name = map(unquote, rest.partition("/"))
         hub.requests.append((self.command, name))
-        body = hub.files.get(name, b"")
+        commit = OLD_COMMIT if revision in OLD_NAMES else COMMIT
+        files = hub.files | (hub.old_files if revision in OLD_NAMES else {})
+        body = files.get(name, b"")
         fault = hub.faults.get(name)
+        if fault == "held" and self.command == "GET":
+            hub.closing.wait()
         if fault == "silent":
             hub.closing.wait()
             return b""
-        if repository != f"/{MODEL}" or self.headers.get("Authorization") != hub.authorization:
-            self.send_response(401)
+        token = self.headers.get("Authorization")
+        if repository != f"/{MODEL}" or token != hub.authorization:
+            self.send_response(403 if token else 401)
+        elif revision not in ("main", COMMIT, *OLD_NAMES):
+            self.send_response(404)
+            body = b""
         elif fault == "error-page" and self.command == "GET":
             self.send_response(403)
             body = ERROR_PAGE
         else:
-            self.send_response(200 if name in hub.files else 404)
-            if name in hub.files or not hub.is_mirror:
-                self.send_header("X-Repo-Commit", COMMIT)
+            self.send_response(200 if name in files else 404)
+            if name in files or not hub.is_mirror:
+                self.send_header("X-Repo-Commit", commit)
             self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -59,6 +73,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, files, warploom, home):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files = files
+        self.old_files = {}  # Those that differ in OLD_COMMIT.
         self.warploom = warploom
         self.home = home
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
@@ -68,12 +83,22 @@ class Hub(ThreadingHTTPServer):
         self.closing = threading.Event()
         self.requests = []
 
-    def run(self, *flags, model=MODEL, **settings):
-        self.requests.clear()
+    def invocation(self, *flags, model=MODEL, **settings):
         env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
         env |= {"HF_ENDPOINT": self.endpoint, "HF_HOME": str(self.home), **settings}
         command = [self.warploom, "run", model, "Hello", "--max-tokens=2", "--device=cpu", *flags]
-        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
+        return {"args": command, "env": env, "text": True}
+
+    def run(self, *flags, **settings):
+        self.requests.clear()
+        return subprocess.run(
+            **self.invocation(*flags, **settings), capture_output=True, timeout=60
+        )
+
+    def start(self):
+        return subprocess.Popen(
+            **self.invocation(), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+        )
 
     def fetched(self):
         return sorted(name for method, name in self.requests if method == "GET")
@@ -88,7 +113,7 @@ def needed(tmp_path_factory):
 
 @pytest.fixture
 def hub(needed, warploom, tmp_path):
-    with Hub(needed | dict.fromkeys(NOT_NEEDED, b"large"), warploom, tmp_path / "home") as server:
+    with Hub(needed | dict.fromkeys(NOT_NEEDED, b"large"), warploom, tmp_path / "дом 家") as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.closing.set()
@@ -117,6 +142,64 @@ def test_fetches_only_what_is_needed_and_only_once(hub, needed, is_mirror):
     assert shards(needed)[0] in first.stderr
     assert_works(hub.run())
     assert hub.requests == []
+
+
+def test_fetches_side_files_but_no_shard_of_towers(hub, needed):
+    sides = ["quantize_config.json", "quant_config.json", "hf_quant_config.json"]
+    sides += ["chat_template.json", "processor_config.json"]
+    hub.files |= {name: json.dumps({"name": name}).encode() for name in sides}
+    hub.files["towers.safetensors"] = b"large"
+    index = json.loads(needed["model.safetensors.index.json"])
+    for tower in ("vision_tower", "model.audio_tower", "multi_modal_projector"):
+        index["weight_map"][f"{tower}.weight"] = "towers.safetensors"
+    hub.files["model.safetensors.index.json"] = json.dumps(index).encode()
+    hub.files["hf_quant_config.json"] = b'{"quantization": {"quant_algo": "NVFP4"}}'
+    assert_refused(hub.run("--random-weights"), "hf_quant_config.json", "NVFP4")
+    assert set(sides) <= set(hub.fetched())
+
+    shutil.rmtree(hub.home)
+    for name in sides[:3]:
+        del hub.files[name]
+    assert_works(hub.run())
+    assert hub.fetched() == sorted([*needed, *sides[3:]])
+    assert_works(hub.run(HF_HUB_OFFLINE="1"))
+
+
+@pytest.mark.parametrize("revision", OLD_NAMES)
+def test_a_revision_has_its_own_files(hub, revision):
+    hub.old_files["chat_template.jinja"] = b"{{ raise_exception('the old template') }}"
+    old = f"{MODEL}@{revision}"
+    assert_works(hub.run())
+    assert_refused(hub.run(model=old, HF_HUB_OFFLINE="1"), old, "HF_HUB_OFFLINE")
+    assert_refused(hub.run(model=old), "the old template")
+    assert hub.fetched() == ["chat_template.jinja"]  # The commits share the others.
+    assert_refused(hub.run(model=old), "the old template")
+    assert hub.requests == []
+    assert_works(hub.run())
+    cache = {"cache_dir": hub.home / "hub", "local_files_only": True}
+    assert OLD_COMMIT in hf_hub_download(MODEL, "config.json", revision=revision, **cache)
+
+
+def test_names_a_wrong_revision(hub):
+    assert_refused(hub.run(model=f"{MODEL}@v9"), f"{MODEL}@v9", "revision")
+    for revision in ("", "v1..v2", "my branch"):
+        assert_refused(hub.run(model=f"{MODEL}@{revision}"), f"the revision is '{revision}'")
+        assert hub.requests == []
+
+
+def test_a_folder_of_the_cache_is_a_model(hub, needed):
+    assert_works(hub.run())
+    repository = hub.home / "hub/models--org--tiny"
+    snapshot = repository / "snapshots" / COMMIT
+    assert_works(hub.run(model=repository))
+    assert_works(hub.run(model=snapshot))
+    assert hub.requests == []
+
+    shard = shards(needed)[1]
+    (snapshot / shard).resolve().unlink()
+    assert_refused(hub.run(model=snapshot), shard, "broken link")
+    assert_works(hub.run())
+    assert hub.fetched() == [shard]
 
 
 def test_python_reads_our_cache(hub, needed, tmp_path):
@@ -178,6 +261,34 @@ def test_a_broken_download_goes_on_from_that_file(hub, needed, fault, cause):
     assert hub.fetched() == shards(needed)[1:]
 
 
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_download_goes_on_from_that_file(hub, needed, stop):
+    broken = shards(needed)[1]
+    hub.faults[broken] = "stalled"
+    part = f"{hashlib.sha1(needed[broken]).hexdigest()}.incomplete"
+    with hub.start() as process:
+        wait_until((hub.home / "hub/models--org--tiny/blobs" / part).exists)
+        process.send_signal(stop)
+    assert process.returncode != 0
+    assert_refused(hub.run(HF_HUB_OFFLINE="1"), "completely")
+    hub.faults.clear()
+    assert_works(hub.run())
+    assert hub.fetched() == shards(needed)[1:]
+
+
+def test_two_programs_share_one_download(hub, needed):
+    hub.faults[shards(needed)[1]] = "held"
+    with hub.start() as first:
+        wait_until(lambda: shards(needed)[1] in hub.fetched())
+        with hub.start() as second:
+            line = second.stderr.readline()
+            hub.closing.set()
+            logs = [process.communicate(timeout=60)[1] for process in (first, second)]
+    assert "waiting for another download" in line
+    assert (first.returncode, second.returncode) == (0, 0), logs
+    assert hub.fetched() == sorted(needed)
+
+
 def test_names_a_time_limit_that_is_no_number(hub):
     assert_refused(hub.run(HF_HUB_DOWNLOAD_TIMEOUT="soon"), "HF_HUB_DOWNLOAD_TIMEOUT is 'soon'")
 
@@ -185,7 +296,9 @@ def test_names_a_time_limit_that_is_no_number(hub):
 def test_a_gated_model_needs_a_token(hub):
     hub.authorization = "Bearer made-up"
     assert_refused(hub.run(), MODEL, "HF_TOKEN")
+    assert_refused(hub.run(HF_TOKEN="another"), "config.json", "403", "ask for access")
     assert_works(hub.run(HF_TOKEN="made-up"))
+    assert_works(hub.run())  # From the cache.
 
 
 def test_names_what_the_hub_lacks(hub, needed):
@@ -194,7 +307,10 @@ def test_names_what_the_hub_lacks(hub, needed):
     assert_refused(hub.run(), shards(needed)[-1])
     shutil.rmtree(hub.home)
     del hub.files["model.safetensors.index.json"]
-    assert_refused(hub.run(), "Only safetensors")
+    assert_refused(hub.run(), "Only safetensors", "pytorch_model.bin")
+    shutil.rmtree(hub.home)
+    hub.files = {"tiny-Q4_K_M.gguf": b"GGUF"}
+    assert_refused(hub.run(), MODEL, "GGUF", "made from")
 
 
 @pytest.mark.parametrize("path", ["./absent", "/absent", "absent/deep/folder", "", __file__])

@@ -33,6 +33,8 @@ TEST_F(Template, RendersAsTransformersDoes) {
 
 TEST_F(Template, PrefersFilesToTheConfigAndTheConfigToTheLegacyFile) {
   const Json with_tools = {{"tools", {"a tool"}}};
+  model.write("processor_config.json", R"({"chat_template": "processor"})");
+  EXPECT_EQ(render(), "processor");
   model.write("chat_template.json", R"({"chat_template": "legacy"})");
   EXPECT_EQ(render(), "legacy");
   model.write("tokenizer_config.json", R"({"chat_template": "string"})");
@@ -49,6 +51,18 @@ TEST_F(Template, PrefersFilesToTheConfigAndTheConfigToTheLegacyFile) {
   EXPECT_EQ(render(with_tools), "file tools");
 }
 
+TEST_F(Template, KeepsTheConfigsDefaultBesideAFileForTools) {
+  model.write("tokenizer_config.json", R"({"chat_template": "string"})");
+  model.write("additional_chat_templates/tool_use.jinja", "file tools");
+  EXPECT_EQ(render(), "string");
+  EXPECT_EQ(render({{"tools", {"a tool"}}}), "file tools");
+}
+
+TEST_F(Template, NamesAFileInAWindowsCodePage) {
+  model.write("chat_template.jinja", "R\xE9ponse:");
+  EXPECT_THAT([&] { render(); }, is_refused_with("chat_template.jinja is not in UTF-8"));
+}
+
 TEST_F(Template, LetsTheCallerOverrideADefault) {
   model.write("chat_template.jinja", "{{ add_generation_prompt }} {{ enable_thinking }}");
   EXPECT_EQ(render({{"add_generation_prompt", false}, {"enable_thinking", true}}), "False True");
@@ -60,7 +74,8 @@ TEST_F(Template, FailsOnlyOnUseWhenMissingOrBroken) {
   EXPECT_THAT([&] { missing.render(Json::object()); }, is_refused_with("no chat template"));
   model.write("chat_template.jinja", "{% if %}{%");
   const ChatTemplate broken(model.path());
-  EXPECT_THAT([&] { broken.render(Json::object()); }, is_refused_with("does not parse"));
+  EXPECT_THAT([&] { broken.render(Json::object()); },
+              is_refused_with("chat_template.jinja does not parse"));
 }
 
 TEST_F(Template, PassesOnWhatTheTemplateRaises) {
