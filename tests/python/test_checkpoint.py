@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from harness.checkpoints import edit_config, write_tiny
 from harness.server import Server
 from harness.tiny import write_config
@@ -114,6 +115,28 @@ def test_files_saved_on_windows_give_the_same_reply(warploom, chat_model, tmp_pa
     assert saved.returncode == 0, saved.stderr
     assert saved.stdout == original.stdout
     assert re.search(r"\[\d+ prompt tokens", original.stderr)[0] in saved.stderr
+
+
+FAMILIES = "llama mistral qwen2 qwen3 gpt2 qwen3_moe mixtral deepseek_v2 deepseek_v3 gpt_oss"
+
+
+@pytest.mark.parametrize("family", FAMILIES.split())
+def test_absent_keys_take_the_defaults_of_transformers(warploom, tmp_path, family):
+    sizes = {"vocab_size": 64, "num_hidden_layers": 4, "hidden_size": 128}
+    sizes |= {"intermediate_size": 32, "moe_intermediate_size": 8}
+    if family.startswith("deepseek"):
+        sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_experts_per_tok": 2}
+    if family == "gpt2":
+        sizes = {"vocab_size": 64, "n_layer": 2, "n_embd": 96}
+    written = transformers.AutoConfig.for_model(family, **sizes).to_json_string(use_diff=False)
+    request = {"prompt": [5, 6, 7], "max_tokens": 4, "seed": 0, "ignore_eos": True, "logprobs": 0}
+    flags = ["--random-weights", "--device=cpu", "--dtype=float32", "--kv-cache-tokens=128"]
+    runs = []
+    for config in (written, json.dumps({"model_type": family} | sizes)):
+        (tmp_path / "config.json").write_text(config)
+        with Server(warploom, tmp_path, *flags) as server:
+            runs.append(server.complete(**request)["choices"][0]["logprobs"])
+    assert runs[0] == runs[1]
 
 
 def test_random_weights_need_only_the_config_and_are_seeded(warploom, tmp_path):
