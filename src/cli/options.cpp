@@ -66,6 +66,7 @@ class ProgressBar {
 void add_model_arguments(CLI::App& command, ModelArguments& arguments) {
   EngineOptions& engine = arguments.engine;
   command.add_option("MODEL", arguments.model, "A Hugging Face id or a folder")->required();
+  command.add_option("--revision", arguments.revision, "The id's branch, tag or commit");
   add_choice(command, "--device", engine.device, device_names(),
              "Where to run; auto takes a GPU if there is one");
   add_choice(command, "--dtype", engine.dtype, dtype_names(),
@@ -123,7 +124,8 @@ EngineOptions resolve(const ModelArguments& arguments) {
   EngineOptions options = arguments.engine;
   ProgressBar bar;
   try {
-    options.folder = resolve_model(arguments.model, !options.random_weights, std::ref(bar));
+    options.folder =
+        resolve_model(arguments.model, !options.random_weights, std::ref(bar), arguments.revision);
     if (auto& drafter = options.speculative_model; !drafter.empty()) {
       drafter = resolve_model(drafter.string(), !options.random_weights, std::ref(bar));
     }

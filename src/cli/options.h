@@ -13,6 +13,7 @@ namespace warploom {
 
 struct ModelArguments {
   std::string model;  // A folder or a Hub id.
+  std::string revision;
   EngineOptions engine;
 };
 

@@ -87,7 +87,9 @@ class Replies::Reply {
     std::ranges::copy(model.info().end_tokens, std::back_inserter(stop_tokens_));
     if (model.tokenizer() == nullptr) return;
     std::span<const TokenId> context;
-    if (options.continues_prompt) context = request.prompt;
+    // A format has matched the first token's space, which a new text would drop.
+    const bool has_format = request.constraint && options.syntax.calls == nullptr;
+    if (options.continues_prompt || has_format) context = request.prompt;
     text_.emplace(*model.tokenizer(), options.syntax, stop_strings, context,
                   ReplyTextOptions{.min_tokens = request.min_tokens,
                                    .keep_stop_string = options.keep_stop,

@@ -173,7 +173,7 @@ def test_a_revision_has_its_own_files(hub, revision):
     assert_refused(hub.run(model=old, HF_HUB_OFFLINE="1"), old, "HF_HUB_OFFLINE")
     assert_refused(hub.run(model=old), "the old template")
     assert hub.fetched() == ["chat_template.jinja"]  # The commits share the others.
-    assert_refused(hub.run(model=old), "the old template")
+    assert_refused(hub.run("--revision", revision), "the old template")
     assert hub.requests == []
     assert_works(hub.run())
     cache = {"cache_dir": hub.home / "hub", "local_files_only": True}
@@ -182,6 +182,7 @@ def test_a_revision_has_its_own_files(hub, revision):
 
 def test_names_a_wrong_revision(hub):
     assert_refused(hub.run(model=f"{MODEL}@v9"), f"{MODEL}@v9", "revision")
+    assert_refused(hub.run("--revision=v1.0", model=f"{MODEL}@v9"), "give one")
     for revision in ("", "v1..v2", "my branch"):
         assert_refused(hub.run(model=f"{MODEL}@{revision}"), f"the revision is '{revision}'")
         assert hub.requests == []

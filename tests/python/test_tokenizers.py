@@ -160,3 +160,7 @@ def test_a_grammar_allows_every_spelling_and_no_other_token(model):
     ]
     pieces = {model.tokenizer.id_to_token(choice["token_ids"][0]) for choice in choices}
     assert pieces == {"<0x20>", "▁", "▁n", "▁no", "<0x3C>"}
+
+
+def test_a_grammars_leading_space_stays(model):
+    assert constrained(model, choice=[" yes", "no"]) == {" yes", "no"}
