@@ -26,8 +26,8 @@ endif()
 # division would be a subroutine call, which costs registers.
 set(kernel_list "")
 set(images "")
-foreach(kernel couriers decode dispatch gemm gemm_experts gemm_fp8 gemm_linked latent_decode
-               latent_prefill latent_rows low_rank ops ops_peers ops_plan peers prefill route rows
+foreach(kernel couriers decode dispatch gemm gemm_experts gemm_fp8 gemm_linked integer_gemm
+               latent_decode latent_prefill latent_rows low_rank ops ops_peers ops_plan peers prefill route rows
                sample store_kv)
   set(image "${CMAKE_CURRENT_BINARY_DIR}/${kernel}.fatbin")
   add_custom_command(
@@ -54,7 +54,7 @@ set_source_files_properties("${embedded}" PROPERTIES OBJECT_DEPENDS "${images}")
 warploom_library(cuda
   SOURCES adapter_image.cpp adapters.cpp attention.cpp attention_plan.cpp cache_port.cpp
           collectives.cpp cuda_backend.cpp delta_rules.cpp driver.cpp experts.cpp gemm.cpp
-          gemm_plan.cpp gpu.cpp
+          gemm_plan.cpp gpu.cpp integer_gemm.cpp integer_image.cpp
           item_dealer.cpp latent_attention.cpp matrices.cpp nccl_group.cpp outbox.cpp peer_group.cpp
           region.cpp replica_rows.cpp split_rows.cpp step_queue.cpp stream.cpp tensor_map.cpp
           transfers.cpp weights.cpp

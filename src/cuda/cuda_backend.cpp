@@ -19,6 +19,7 @@
 #include "cuda/experts.h"
 #include "cuda/gemm.h"
 #include "cuda/gpu.h"
+#include "cuda/integer_gemm.h"
 #include "cuda/kernels/rows.h"
 #include "cuda/kernels/sample.h"
 #include "cuda/latent_attention.h"
@@ -116,13 +117,13 @@ class CudaBackend final : public Backend {
     if (source.adds && options_.peers.tensor.size() > 1 && partial_.data == nullptr) {
       partial_ = allocate(Rows::kTokens, source.weight.rows, Role::kHidden);
     }
-    adapters_.expect(linears_.emplace_back(loader().load(source)), source.adaptable_parts);
+    adapters_.expect(keep(loader().load(source), Rows::kTokens), source.adaptable_parts);
     return linears_.back();
   }
 
   const Linear& pack_experts(std::span<const LinearSource> experts) override {
     gpu_.bind();
-    experts_->expect(linears_.emplace_back(loader().load_experts(experts)));
+    experts_->expect(keep(loader().load_experts(experts), Rows::kRouted));
     return linears_.back();
   }
 
@@ -138,11 +139,9 @@ class CudaBackend final : public Backend {
 
   Matrix allocate(Rows rows, int cols, Role role) override {
     Matrix matrix{.dtype = role == Role::kFloat32 ? DType::kFloat32 : options_.dtype,
-                  .rows = rows == Rows::kOutputs ? options_.limits.outputs : options_.limits.rows,
+                  .rows = capacity_of(rows),
                   .cols = cols,
                   .stride = round_up(cols, kStrideMultiple)};
-    if (rows == Rows::kRouted)
-      matrix.rows = routed_rows(options_.experts, matrix.rows * options_.peers.replicas());
     matrix.data = zeroed<std::byte>(size_of(matrix.dtype) * matrix.rows * matrix.stride);
     return matrix;
   }
@@ -152,7 +151,7 @@ class CudaBackend final : public Backend {
     if (writer == Writer::kNorm || writer == Writer::kDispatch) {
       forms_ = mix_bits(forms_ + static_cast<uint64_t>(input_scaling(reader, writer)));
     }
-    if (!reader.takes_codes()) return input;
+    if (reader.quantization != Quantization::kFloat8) return input;
     Codes& codes = codes_[matrix.data];
     if (codes.data == nullptr) {
       codes = {.quantization = Quantization::kFloat8,
@@ -449,6 +448,26 @@ class CudaBackend final : public Backend {
     return static_cast<const PackedLinear&>(linear);
   }
 
+  int capacity_of(Rows rows) const {
+    if (rows == Rows::kOutputs) return options_.limits.outputs;
+    if (rows == Rows::kTokens) return options_.limits.rows;
+    return routed_rows(options_.experts, options_.limits.rows * options_.peers.replicas());
+  }
+
+  // A product with integers cannot overlap with transfers.
+  PackedLinear& keep(const PackedLinear& loaded, Rows rows) {
+    PackedLinear& weight = linears_.emplace_back(loaded);
+    if (!weight.has_integers()) return weight;
+    options_.overlap_rows = 0;
+    forms_ = mix_bits(forms_ + linears_.size());
+    if (const size_t bytes = prepared_bytes(weight, capacity_of(rows)); bytes > 0) {
+      const auto fitting = prepared_.lower_bound(bytes);
+      weight.prepared = fitting != prepared_.end() ? fitting->second
+                                                   : (prepared_[bytes] = zeroed<std::byte>(bytes));
+    }
+    return weight;
+  }
+
   // Replicas that share experts need graphs of the same rows, whatever the kinds of their steps.
   void capture_graphs(const std::function<void()>& forward) {
     const bool in_step = options_.peers.replicas() > 1;
@@ -537,7 +556,8 @@ class CudaBackend final : public Backend {
   std::optional<WeightLoader> loader_;  // Only while weights come in.
   std::deque<PackedLinear> linears_;
   std::deque<PackedExpansion> expansions_;
-  std::map<const void*, Codes> codes_;  // By the data of their matrix.
+  std::map<const void*, Codes> codes_;     // By the data of their matrix.
+  std::map<size_t, std::byte*> prepared_;  // By size.
   // One of these two, from `start`.
   std::unique_ptr<PagedAttention> attention_;
   std::unique_ptr<PagedLatents> latents_;

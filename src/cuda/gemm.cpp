@@ -7,6 +7,7 @@
 #include <numbers>
 
 #include "cuda/gpu.h"
+#include "cuda/integer_gemm.h"
 #include "cuda/matrices.h"
 #include "cuda/tensor_map.h"
 
@@ -27,17 +28,6 @@ GemmOutput output_of(const Product& product) {
   if (product.shape().writes_codes) return GemmOutput::kCodes;
   if (product.out.dtype == DType::kFloat32) return GemmOutput::kFloat32;
   return product.out.dtype == DType::kFloat16 ? GemmOutput::kFloat16 : GemmOutput::kBFloat16;
-}
-
-Handover handover_of(const GemmShape& shape, const GemmPlan& plan) {
-  constexpr int kMostRows = 32;
-  constexpr double kLeadSeconds = 4e-6;
-  const Gpu& gpu = Gpu::use();
-  const int blocks = plan.tiles_for(shape);
-  if (shape.max_rows > kMostRows || blocks > gpu.multiprocessors()) return {};
-  const double step_seconds = blocks * plan.tile.weight_bytes() / gpu.memory_bytes_s();
-  return {static_cast<int>(std::ceil(kLeadSeconds / step_seconds)),
-          static_cast<int>(step_seconds * 1e9), true};
 }
 
 // The tensors that the copy engine reads.
@@ -83,47 +73,25 @@ GemmParams params_of(const Product& product, const GemmPlan& plan) {
   const auto chunks_of = [&](int values) {
     return static_cast<int>(values * size_of(product.weight.dtype) / kGemmChunkBytes);
   };
-  GemmParams params{.rows = weight.experts > 0 ? &spans.counts->spans : rows,
-                    .bias = weight.bias,
-                    .column_scales = weight.scaling == Scaling::kRows ? weight.scales : nullptr,
-                    .row_scales = in.codes.scales,
-                    .out = out.data,
-                    .codes = codes_of(out),
-                    .out_stride = out.stride,
-                    .chunks = chunks_of(weight.stride),
-                    .weight_rows = weight.weight_rows,
-                    .outputs = weight.outputs,
-                    .x_rows = plan.x_rows,
-                    .stages = plan.stages,
-                    .x_sharers = plan.x_sharers,
-                    .weight_sharers = plan.weight_sharers,
-                    .handover = handover_of(shape, plan),
-                    .output = output_of(product),
-                    .gated = weight.gated,
-                    .adds = weight.adds,
-                    .has_run_scales = weight.scaling == Scaling::kBlocks,
-                    .stream_weights = shape.expert_spans * plan.clusters_down(shape) == 1,
-                    .head_rows = weight.head_rows,
-                    .head_chunks = chunks_of(weight.head_stride),
-                    .stack = {.spans = spans.list,
-                              .expert_rows = weight.expert_rows,
-                              .mx_runs = weight.stacked_rows() / kMxRunRows,
-                              .mx = reinterpret_cast<const MxTile*>(weight.weight),
-                              .spans_are_settled = spans.are_settled,
-                              .clamps = weight.activation == Activation::kClampedSwiglu},
-                    .changes = changes.values};
+  GemmParams params = common_params(product);
+  params.column_scales = weight.scaling == Scaling::kRows ? weight.scales : nullptr;
+  params.row_scales = in.codes.scales;
+  params.chunks = chunks_of(weight.stride);
+  params.x_rows = plan.x_rows;
+  params.stages = plan.stages;
+  params.x_sharers = plan.x_sharers;
+  params.weight_sharers = plan.weight_sharers;
+  params.handover = handover_of(shape, plan.tiles_for(shape), plan.tile.weight_bytes());
+  params.has_run_scales = weight.scaling == Scaling::kBlocks;
+  params.stream_weights = shape.expert_spans * plan.clusters_down(shape) == 1;
+  params.head_rows = weight.head_rows;
+  params.head_chunks = chunks_of(weight.head_stride);
   describe_tensors(product, plan, params);
   if (transfer != nullptr) {
     params.transfer = *transfer;
     if (weight.experts == 0) params.transfer.cluster_rows = plan.x_rows * plan.weight_sharers;
     if (transfer->direction == Direction::kScatter)
       params.transfer.panel_bytes = 2 * plan.tile.cols;
-  }
-  if (weight.activation == Activation::kClampedSwiglu) params.linear = kSwigluSlope;
-  if (weight.activation == Activation::kSilu) params.linear = 1;
-  if (weight.activation == Activation::kGeluTanh) {
-    params.linear = 2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>;
-    params.cubic = 0.044715F * params.linear;
   }
   return params;
 }
@@ -137,6 +105,44 @@ std::string kernel_of(const GemmTile& tile, DType dtype) {
 }
 
 }  // namespace
+
+Handover handover_of(const GemmShape& shape, int blocks, int step_bytes) {
+  constexpr int kMostRows = 32;
+  constexpr double kLeadSeconds = 4e-6;
+  const Gpu& gpu = Gpu::use();
+  if (shape.max_rows > kMostRows || blocks > gpu.multiprocessors()) return {};
+  const double step_seconds = 1.0 * blocks * step_bytes / gpu.memory_bytes_s();
+  return {static_cast<int>(std::ceil(kLeadSeconds / step_seconds)),
+          static_cast<int>(step_seconds * 1e9), true};
+}
+
+GemmParams common_params(const Product& product) {
+  const auto& [weight, in, out, rows, max_rows, spans, transfer, changes] = product;
+  GemmParams params{.rows = weight.experts > 0 ? &spans.counts->spans : rows,
+                    .bias = weight.bias,
+                    .out = out.data,
+                    .codes = codes_of(out),
+                    .out_stride = out.stride,
+                    .weight_rows = weight.weight_rows,
+                    .outputs = weight.outputs,
+                    .output = output_of(product),
+                    .gated = weight.gated,
+                    .adds = weight.adds,
+                    .stack = {.spans = spans.list,
+                              .expert_rows = weight.expert_rows,
+                              .mx_runs = weight.stacked_rows() / kMxRunRows,
+                              .mx = reinterpret_cast<const MxTile*>(weight.weight),
+                              .spans_are_settled = spans.are_settled,
+                              .clamps = weight.activation == Activation::kClampedSwiglu},
+                    .changes = changes.values};
+  if (weight.activation == Activation::kClampedSwiglu) params.linear = kSwigluSlope;
+  if (weight.activation == Activation::kSilu) params.linear = 1;
+  if (weight.activation == Activation::kGeluTanh) {
+    params.linear = 2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>;
+    params.cubic = 0.044715F * params.linear;
+  }
+  return params;
+}
 
 GemmShape Product::shape() const {
   const bool has_experts = weight.experts > 0;
@@ -155,6 +161,7 @@ GemmShape Product::shape() const {
 }
 
 void launch_gemm(Stream& stream, const Product& product) {
+  if (product.weight.has_integers()) return launch_integer_gemm(stream, product);
   launch_gemm(stream, product, plan_gemm(product.shape(), Gpu::use().multiprocessors()));
 }
 

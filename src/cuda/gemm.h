@@ -35,6 +35,11 @@ struct Product {
   GemmShape shape() const;
 };
 
+// What does not depend on the kind of weights, nor on the plan.
+GemmParams common_params(const Product& product);
+// For so many blocks, each of which loads `step_bytes` of weights in a step.
+Handover handover_of(const GemmShape& shape, int blocks, int step_bytes);
+
 // If `out` has codes that the product cannot write, a second kernel makes them.
 void launch_gemm(Stream& stream, const Product& product);
 void launch_gemm(Stream& stream, const Product& product, const GemmPlan& plan);

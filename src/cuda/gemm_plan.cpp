@@ -33,8 +33,6 @@ constexpr std::array kTiles{
     WARPLOOM_LINKED_EXPERT_TILES_MX(WARPLOOM_LINKED_MX)};
 // clang-format on
 
-// A multiprocessor's whole shared memory. With less, two blocks might share one while others idle.
-constexpr int kSharedBytes = 226 * 1024;
 // A narrowing product directly follows the widening one. With few rows, it has no pause to fill
 // with loads, and fewer of them in flight end sooner.
 constexpr int kShallowBytes = 136 * 1024;
@@ -68,10 +66,10 @@ GemmPlan plan_with(const GemmShape& shape, GemmTile tile, int x_sharers, int wei
       tile.warpgroups == 1 ? std::min(64, round_up(shape.max_rows, 8 * x_sharers)) : 128;
   GemmPlan plan{tile, x_rows, x_sharers, weight_sharers, 0};
   const bool shallow = has_few_rows(shape) && shape.inputs > shape.weight_rows;
-  plan.stages = std::min(
-      ((shallow ? kShallowBytes : kSharedBytes - shape.spare_shared_bytes) - plan.shared_bytes()) /
-          tile.stage_bytes(x_rows),
-      kGemmMaxStages);
+  plan.stages = std::min(((shallow ? kShallowBytes : kGemmSharedBytes - shape.spare_shared_bytes) -
+                          plan.shared_bytes()) /
+                             tile.stage_bytes(x_rows),
+                         kGemmMaxStages);
   return plan;
 }
 

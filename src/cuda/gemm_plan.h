@@ -7,6 +7,9 @@
 
 namespace warploom::cuda {
 
+// A multiprocessor's whole shared memory. With less, two blocks might share one while others idle.
+inline constexpr int kGemmSharedBytes = 226 * 1024;
+
 struct GemmShape {
   int max_rows;  // With experts, of a span.
   int weight_rows;

@@ -13,8 +13,9 @@ struct PackedLinear : Linear {
   Activation activation = Activation::kNone;
   bool gated = false;
   bool adds = false;
-  std::byte* weight = nullptr;  // With Quantization::kMxFloat4, as in kernels/mxfp4.h.
-  float* bias = nullptr;        // May be null.
+  // With Quantization::kMxFloat4, as in kernels/mxfp4.h; with integers, kernels/integer_gemm.h.
+  std::byte* weight = nullptr;
+  float* bias = nullptr;    // May be null.
   float* scales = nullptr;  // By `scaling`: null, one for each row, or [chunks, runs] of RunScales.
 
   // If not 0, so many weights of `weight_rows` follow each other, `expert_rows` apart.
@@ -28,6 +29,12 @@ struct PackedLinear : Linear {
 
   int adapted_layer = -1;  // Its place among the LayerChanges, if it has one.
 
+  int32_t* order = nullptr;       // If it reorders: as in PrepareInputsParams.
+  std::byte* prepared = nullptr;  // Scratch of `prepared_bytes`, which other weights share.
+
+  bool has_integers() const {
+    return quantization == Quantization::kInt4 || quantization == Quantization::kInt8;
+  }
   int stacked_rows() const { return experts > 0 ? experts * expert_rows : weight_rows; }
 };
 

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "base/error.h"
+#include "cuda/integer_image.h"
 #include "cuda/kernels/gemm.h"
 #include "cuda/matrices.h"
 
@@ -28,9 +29,6 @@ int source_row(const LinearSource& source, int row) {
 void check_supported(const LinearSource& source) {
   const MatrixSource& weight = source.weight;
   const int outputs = weight.rows / halves_of(source);
-  if (source.quantization == Quantization::kInt8) {
-    throw InputError("the GPU does not run int8; pass --quantization fp8 or --device cpu");
-  }
   const int most = source.quantization == Quantization::kMxFloat4 ? kMaxMxInputs : kMaxInputs;
   if (weight.cols % 8 != 0 || weight.cols > most || (source.gated && outputs % 8 != 0)) {
     throw InputError(
@@ -134,11 +132,11 @@ void read_mx_runs(const LinearSource& source, int first_run, std::span<MxTile> t
   std::vector<uint8_t> exponents(size_t{1} * rows * blocks);
   std::vector<uint8_t> codes(exponents.size() * kBlockBytes);
 
-  std::ranges::fill(tiles, MxTile{});
   for (int half = 0; half < halves; ++half) {
     weight.read_mx(half * (weight.rows / halves) + first, rows, codes.data(), exponents.data());
     for (size_t row = 0, from = 0; row < static_cast<size_t>(rows); ++row) {
-      const size_t to = (row / kGateRows * halves + half) * kGateRows + row % kGateRows;
+      const size_t to = packed_row(source.gated, weight.rows,
+                                   half * (weight.rows / halves) + static_cast<int>(row));
       for (size_t block = 0; block < static_cast<size_t>(blocks); ++block, ++from) {
         MxTile& tile = tiles[to / kMxRunRows * chunks + block / kChunkBlocks];
         tile.exponents[to % kMxRunRows][block % kChunkBlocks] = exponents[from];
@@ -191,7 +189,8 @@ PackedLinear WeightLoader::describe(const LinearSource& source) const {
   const bool float8 = source.quantization == Quantization::kFloat8;
   const Scaling scaling = float8 ? std::max(weight.scaling, Scaling::kRows) : Scaling::kNone;
   const DType dtype = float8 ? DType::kFloat8 : dtype_;
-  return {{weight.cols, weight.rows / halves_of(source), source.quantization, scaling},
+  const Int4Form int4 = source.quantization == Quantization::kInt4 ? weight.int4.form : Int4Form{};
+  return {{weight.cols, weight.rows / halves_of(source), source.quantization, scaling, int4},
           dtype,
           weight.rows,
           round_up(weight.cols, kGemmChunkBytes / static_cast<int>(size_of(dtype))),
@@ -221,6 +220,8 @@ void WeightLoader::fill(std::span<const LinearSource> sources, PackedLinear& pac
   }
   if (packed.quantization == Quantization::kMxFloat4) {
     load_mx(sources, packed);
+  } else if (packed.has_integers()) {
+    load_integers(sources, packed);
   } else {
     load_rows(sources, packed);
   }
@@ -310,24 +311,64 @@ void WeightLoader::load_piece(Lane& lane, const LinearSource& source, Share rows
 }
 
 void WeightLoader::load_mx(std::span<const LinearSource> sources, PackedLinear& packed) {
-  const size_t chunks = mx_chunks(packed.inputs);
-  const size_t run_bytes = chunks * sizeof(MxTile);
-  const int runs = packed.expert_rows / kMxRunRows;
-  const auto most_runs = static_cast<int>(kBufferBytes / run_bytes);
-  const int pieces = ceil_div(runs, most_runs);
-  if (packed.weight == nullptr) {
-    packed.weight = matrices_.allocate(run_bytes * runs * packed.experts);
-  }
+  load_runs(sources, packed, mx_chunks(packed.inputs) * sizeof(MxTile),
+            [](const LinearSource& source, int first_run, std::span<std::byte> runs) {
+              read_mx_runs(source, first_run,
+                           {reinterpret_cast<MxTile*>(runs.data()), runs.size() / sizeof(MxTile)});
+            });
+}
 
-  pool_.run(pieces * packed.experts, [&](int index, int thread) {
-    if (!sources[index / pieces].gives_row(0)) return;  // Both halves are one tensor.
+void WeightLoader::load_integers(std::span<const LinearSource> sources, PackedLinear& packed) {
+  const IntegerLayout layout = integer_layout(packed);
+  if (static_cast<size_t>(layout.run_bytes()) > kBufferBytes) {
+    throw InputError(
+        "a weight in {} has {} inputs, which is too many for one GPU; raise "
+        "--tensor-parallel-size",
+        name_of(packed.quantization), packed.inputs);
+  }
+  load_runs(sources, packed, layout.run_bytes(),
+            [&](const LinearSource& source, int first_run, std::span<std::byte> runs) {
+              write_integer_runs(source, packed, first_run, runs);
+            });
+  if (!packed.int4.reorders) return;
+  const size_t bytes = sizeof(int32_t) * layout.places;
+  if (packed.order == nullptr) {
+    packed.order = reinterpret_cast<int32_t*>(floats_.allocate(bytes * sources.size()));
+  }
+  for (size_t i = 0; i < sources.size(); ++i) {
+    if (!sources[i].weight.int4.order) continue;  // An update leaves this expert alone.
+    std::vector<int32_t> order = *sources[i].weight.int4.order;
+    order.resize(layout.places, -1);
+    lanes_[0].stream.upload(packed.order + i * layout.places, order.data(), bytes);
+    lanes_[0].stream.synchronize();
+  }
+}
+
+void WeightLoader::load_runs(std::span<const LinearSource> sources, PackedLinear& packed,
+                             size_t run_bytes, const WriteRuns& write) {
+  static_assert(kMxRunRows == kRunRows);
+  const int runs = ceil_div(rows_apart(packed), kRunRows);
+  const int all_runs = runs * static_cast<int>(sources.size());
+  const int most_runs =
+      std::min(static_cast<int>(kBufferBytes / run_bytes), ceil_div(all_runs, 2 * pool_.threads()));
+  const int pieces = ceil_div(runs, most_runs);
+  if (packed.weight == nullptr) packed.weight = matrices_.allocate(run_bytes * all_runs);
+
+  pool_.run(pieces * static_cast<int>(sources.size()), [&](int index, int thread) {
+    const LinearSource& source = sources[index / pieces];
+    if (source.given_among({0, packed.weight_rows}).empty()) return;
     Lane& lane = lane_of(thread);
     const int first = index % pieces * most_runs;
-    const std::span tiles(reinterpret_cast<MxTile*>(lane.buffer.get()),
-                          chunks * std::min(most_runs, runs - first));
-    read_mx_runs(sources[index / pieces], first, tiles);
-    lane.stream.upload(packed.weight + (index / pieces * runs + first) * run_bytes, tiles.data(),
-                       tiles.size_bytes());
+    const std::span bytes(lane.buffer.get(), run_bytes * std::min(most_runs, runs - first));
+    std::byte* place = packed.weight + (index / pieces * runs + first) * run_bytes;
+    if (source.kept_rows.empty()) {
+      std::ranges::fill(bytes, std::byte{});
+    } else {
+      lane.stream.download(bytes.data(), place, bytes.size());
+      lane.stream.synchronize();
+    }
+    write(source, first, bytes);
+    lane.stream.upload(place, bytes.data(), bytes.size());
     lane.stream.synchronize();
   });
 }

@@ -46,6 +46,12 @@ class WeightLoader {
   void edit_floats(float*& place, size_t count, const std::function<void(float*)>& edit);
   void load_rows(std::span<const LinearSource> sources, PackedLinear& packed);
   void load_mx(std::span<const LinearSource> sources, PackedLinear& packed);
+  void load_integers(std::span<const LinearSource> sources, PackedLinear& packed);
+  // For a weight in runs of 64 rows. `write` is given whole ones: zeros, or if some rows are kept,
+  // those that were there.
+  using WriteRuns = std::function<void(const LinearSource&, int first_run, std::span<std::byte>)>;
+  void load_runs(std::span<const LinearSource> sources, PackedLinear& packed, size_t run_bytes,
+                 const WriteRuns& write);
   void load_piece(Lane& lane, const LinearSource& source, Share rows, const PackedLinear& packed,
                   int first_packed) const;
   Lane& lane_of(int thread);

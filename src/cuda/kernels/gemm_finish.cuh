@@ -1,7 +1,7 @@
 // What follows a product's sums: scales, bias, adapters, activation and the store.
 #pragma once
 
-#include "backend/activation.h"
+#include "cuda/kernels/activation.cuh"
 #include "cuda/kernels/codes.cuh"
 #include "cuda/kernels/gemm.h"
 #include "cuda/kernels/low_rank.h"
@@ -163,28 +163,15 @@ class Finish {
 
   __device__ static void clamp(Sums& sums) {
 #pragma unroll
-    for (int i = 0; i < kCols / 2; ++i) {
-      sums[i] = fminf(sums[i], kSwigluLimit);
-      if (i / 4 % 2 == 1) sums[i] = fmaxf(sums[i], -kSwigluLimit) + 1;
-    }
-  }
-
-  // One special function takes half the time of two. Its 11 bits are plenty after FP8 inputs.
-  __device__ float activated(float v) const {
-    if constexpr (kScaling != Scaling::kNone) {
-      const float half = 0.5F * v;
-      return fmaf(half, fast_tanh(half * fmaf(v * v, p_.cubic, p_.linear)), half);
-    } else {
-      const float slope = fmaf(v * v, -kLog2E * p_.cubic, -kLog2E * p_.linear);
-      return v * fast_inverse(1 + fast_exp2(v * slope));
-    }
+    for (int i = 0; i < kCols / 2; ++i) sums[i] = clamped(sums[i], i / 4 % 2 == 1);
   }
 
   __device__ void activate(Sums& sums) const {
     const auto activate_groups = [&](int parity) {
 #pragma unroll
       for (int i = 0; i < kCols / 2; ++i) {
-        if (i / 4 % 2 == parity) sums[i] = activated(sums[i]);
+        if (i / 4 % 2 == parity)
+          sums[i] = activated<kScaling != Scaling::kNone>(sums[i], p_.linear, p_.cubic);
       }
     };
     activate_groups(0);

@@ -1,0 +1,143 @@
+#include "cuda/integer_gemm.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstdlib>
+#include <span>
+#include <vector>
+
+#include "cuda/gpu.h"
+#include "cuda/integer_image.h"
+#include "cuda/matrices.h"
+#include "cuda/tensor_map.h"
+
+namespace warploom::cuda {
+namespace {
+
+#define WARPLOOM_TILE(...) IntegerTile{__VA_ARGS__},
+constexpr std::array kInt4Tiles{WARPLOOM_INT4_TILES(WARPLOOM_TILE)};
+constexpr std::array kInt8Tiles{WARPLOOM_INT8_TILES(WARPLOOM_TILE)};
+
+constexpr int kPrepareBlocks = 4;  // For each multiprocessor.
+
+int knob(const char* name, int otherwise) {
+  const char* v = getenv(name);
+  return v ? atoi(v) : otherwise;
+}
+
+// No choice here changes a bit of the result.
+struct Plan {
+  IntegerTile tile;
+  int warpgroups;
+  int slot_bytes;
+  int tiles;
+  int stages = 0;
+
+  int stage_bytes() const { return tile.x_bytes() + warpgroups * slot_bytes; }
+};
+
+// A multiprocessor's clock cycles for each chunk, over all its tiles. A scheduler has one warp of
+// each warpgroup, which unfolds while the others multiply.
+double cost_of(const Plan& plan, bool is_int8, int multiprocessors) {
+  const double unfold = is_int8 ? 70 : 85;
+  const double multiply = 2.0 * plan.tile.tokens;
+  const double busy = std::max(plan.warpgroups * std::max(unfold, multiply), unfold + multiply);
+  const double from_l2 = plan.stage_bytes() / 40.0 / plan.tile.chunks;
+  return ceil_div(plan.tiles, multiprocessors) *
+         (std::max(busy, from_l2) + 0.1 * from_l2 + 30.0 / plan.tile.chunks + plan.tile.warpgroups);
+}
+
+Plan plan_for(const Product& product, const IntegerLayout& layout) {
+  const GemmShape shape = product.shape();
+  const int runs = ceil_div(shape.weight_rows, kRunRows);
+  std::vector<Plan> plans;
+  for (const IntegerTile& tile : layout.is_int8() ? std::span<const IntegerTile>(kInt8Tiles)
+                                                  : std::span<const IntegerTile>(kInt4Tiles)) {
+    const int down = ceil_div(shape.max_rows, tile.tokens);
+    if (product.weight.experts > 0 && down > 1) continue;
+    if (knob("WL_TOKENS", tile.tokens) != tile.tokens) continue;
+    for (int warpgroups = tile.trades_registers() ? tile.warpgroups : 1;
+         warpgroups <= tile.warpgroups; ++warpgroups) {
+      plans.push_back({tile, warpgroups, layout.bytes_of(tile.chunks),
+                       shape.spans * down * ceil_div(runs, warpgroups)});
+    }
+  }
+  Plan plan = std::ranges::min(plans, {}, [&](const Plan& one) {
+    return cost_of(one, layout.is_int8(), Gpu::use().multiprocessors());
+  });
+  const int bytes = knob("WL_KB", kGemmSharedBytes / 1024) * 1024;
+  plan.stages = std::min((bytes - shape.spare_shared_bytes) / plan.stage_bytes(), kGemmMaxStages);
+  return plan;
+}
+
+bool prepares(const Linear& weight) {
+  return weight.quantization == Quantization::kInt8 || weight.int4.reorders;
+}
+
+// They come first, and a thread reads them in pairs.
+size_t row_scales_bytes(int rows) { return round_up<size_t>(sizeof(float) * (rows + 2), 256); }
+
+// Returns where x is then.
+std::byte* launch_prepare(Stream& stream, const Product& product, const IntegerLayout& layout,
+                          const int32_t* count) {
+  const auto& [weight, in, out, rows, max_rows, spans, transfer, changes] = product;
+  std::byte* x = weight.prepared + row_scales_bytes(max_rows);
+  const int blocks = std::min(max_rows, kPrepareBlocks * Gpu::use().multiprocessors());
+  stream.launch(fmt::format("prepare_inputs_{}", name_of(in.dtype)),
+                {blocks, kPrepareThreads, static_cast<int>(size_of(in.dtype)) * weight.inputs},
+                PrepareInputsParams{count, spans.list, std::max(spans.rows, 1), in.data, in.stride,
+                                    weight.inputs, weight.order, x,
+                                    reinterpret_cast<float*>(weight.prepared), layout.places});
+  return x;
+}
+
+}  // namespace
+
+size_t prepared_bytes(const Linear& weight, int rows) {
+  if (!prepares(weight)) return 0;
+  return row_scales_bytes(rows) + size_t{kGemmChunkBytes} * integer_layout(weight).chunks() * rows;
+}
+
+void launch_integer_gemm(Stream& stream, const Product& product) {
+  const auto& [weight, in, out, rows, max_rows, spans, transfer, changes] = product;
+  const IntegerLayout layout = integer_layout(weight);
+  const Plan plan = plan_for(product, layout);
+  const GemmShape shape = product.shape();
+  IntegerGemmParams params{common_params(product),
+                           weight.weight,
+                           layout,
+                           layout.scale_bytes(),
+                           std::countr_zero(unsigned(layout.scale_places / kInt4Unit)),
+                           layout.run_bytes(),
+                           plan.slot_bytes,
+                           plan.warpgroups,
+                           changes.values != nullptr && !prepares(weight)};
+  params.chunks = layout.chunks();
+  params.stages = plan.stages;
+  params.handover = handover_of(shape, plan.tiles, plan.warpgroups * plan.slot_bytes);
+  params.handover.pace_ns = params.handover.pace_ns * knob("WL_PACE", 100) / 100;
+  params.handover.lead_steps = params.handover.lead_steps * knob("WL_LEAD", 100) / 100;
+  params.stream_weights = shape.expert_spans * ceil_div(shape.max_rows, plan.tile.tokens) == 1;
+  const Extent box{plan.tile.tokens, plan.tile.chunks};
+  if (prepares(weight)) {
+    params.row_scales = reinterpret_cast<const float*>(weight.prepared);
+    params.x =
+        map_of_operand(launch_prepare(stream, product, layout, params.rows),
+                       size_t{kGemmChunkBytes} * params.chunks, {max_rows, params.chunks}, box);
+  } else {
+    const auto chunks = static_cast<int>(weight.stride * size_of(in.dtype) / kGemmChunkBytes);
+    params.x = map_of_operand(in.data, in.stride * size_of(in.dtype), {max_rows, chunks}, box);
+  }
+  stream.launch(fmt::format("gemm_{}_{}_{}_{}", name_of(weight.quantization), plan.tile.warpgroups,
+                            plan.tile.tokens, name_of(weight.dtype)),
+                {std::min(plan.tiles, Gpu::use().multiprocessors()),
+                 plan.tile.threads() - 128 * (plan.tile.warpgroups - plan.warpgroups),
+                 plan.stages * plan.stage_bytes()},
+                params);
+  if (out.codes.data != nullptr) launch_quantize(stream, rows, max_rows, out);
+}
+
+}  // namespace warploom::cuda
