@@ -11,8 +11,20 @@ namespace {
 
 constexpr int kFragmentValues = kFragmentBytes / 2;
 
+// A recurrent layer's gates have a row for each head, so their parts may meet anywhere. They count
+// as one part, with the ranks of all.
+bool joins_parts(const PackedLinear& weight) {
+  constexpr int kMostRows = 256;
+  return !weight.gated && weight.weight_rows <= kMostRows;
+}
+
 size_t down_fragments(const PackedLinear& weight, int tiles) {
   return size_t{2} * kLowRankSlices * low_rank_steps(weight) * tiles;
+}
+
+size_t bytes_of(const PackedLinear& weight, int down_tiles, size_t up_tiles) {
+  return (down_fragments(weight, down_tiles) + change_units(weight.weight_rows) * up_tiles) *
+         kFragmentBytes;
 }
 
 std::vector<uint16_t> values_of(const MatrixSource& source, DType dtype) {
@@ -81,19 +93,18 @@ int low_rank_steps(const PackedLinear& weight) {
 }
 
 size_t change_bytes(const PackedLinear& weight, int parts, int rank) {
-  const size_t tiles = ceil_div(rank, kRankTile);
-  return (down_fragments(weight, parts) + change_units(weight.weight_rows)) * tiles *
-         kFragmentBytes;
+  const int tiles = ceil_div(rank, kRankTile);
+  return bytes_of(weight, parts * tiles, joins_parts(weight) ? parts * tiles : tiles);
 }
 
-LayerChange append_change(const PackedLinear& weight, const LowRank& change, DType dtype,
+LayerChange append_change(const PackedLinear& weight, LowRank change, DType dtype,
                           std::vector<std::byte>& image) {
+  if (joins_parts(weight)) change.parts = {{{0, weight.weight_rows}, {0, change.down.rows}}};
   LayerChange layer = describe(weight, change.parts);
   layer.down = std::ssize(image);
   layer.up =
       layer.down + static_cast<int64_t>(down_fragments(weight, layer.down_tiles)) * kFragmentBytes;
-  image.resize(image.size() + change_bytes(weight, static_cast<int>(change.parts.size()),
-                                           layer.tiles * kRankTile));
+  image.resize(image.size() + bytes_of(weight, layer.down_tiles, layer.tiles));
   place_down(weight, change, layer, dtype, reinterpret_cast<uint16_t*>(&image[layer.down]));
   place_up(weight, change, layer, dtype, reinterpret_cast<uint16_t*>(&image[layer.up]));
   return layer;

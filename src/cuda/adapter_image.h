@@ -13,7 +13,7 @@ int low_rank_steps(const PackedLinear& weight);
 size_t change_bytes(const PackedLinear& weight, int parts, int rank);
 
 // Appends `down` and `up` to `image`. Throws InputError for parts that the kernel cannot take.
-LayerChange append_change(const PackedLinear& weight, const LowRank& change, DType dtype,
+LayerChange append_change(const PackedLinear& weight, LowRank change, DType dtype,
                           std::vector<std::byte>& image);
 
 }  // namespace warploom::cuda

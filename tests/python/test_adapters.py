@@ -9,7 +9,8 @@ import pytest
 import test_parity_experts as experts
 import torch
 import transformers
-from harness.checkpoints import write_tiny
+from harness import families
+from harness.checkpoints import WRAPPERS, write_tiny
 from harness.parity import FLOAT32_TOLERANCE, MAX_RATIO
 from harness.ranks import layout
 from harness.server import Server, StartError, wait_until
@@ -19,6 +20,7 @@ ANYWHERE = [*SMALL, "--enable-admin", "--served-model-name", "base"]
 FLAGS = [*ANYWHERE, "--device", "cpu"]
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 LATENT = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
+TEXT_MODULES = r".*language_model.*(_proj|_gate|_projection)"
 CASES = {
     "llama-all": ("llama", {"target_modules": "all-linear"}, ""),
     "qwen2-some": ("qwen2", {"target_modules": ["k_proj", "up_proj"], "use_rslora": True}, ""),
@@ -35,15 +37,22 @@ CASES = {
     "deepseek": ("deepseek_v3-yarn-low-rank-queries", {"target_modules": LATENT}, ""),
     "tensor": ("llama", {"target_modules": "all-linear"}, "tp2"),
     "pipeline": ("llama", {"target_modules": "all-linear"}, "pp2"),
+    "phi3-fused": ("phi3-mini-window-old", {}, "tp2"),
+    "gemma4-multimodal": ("gemma4-multimodal-shared-keys", {"target_modules": TEXT_MODULES}, ""),
+    "qwen3_5-multimodal": ("qwen3_5-multimodal", {}, "tp2"),
 }
 
 
 def write_adapter(base, folder, seed=0, **settings):
     """Returns peft's model."""
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        base, dtype=torch.float32, experts_implementation="eager"
+    is_wrapped = json.loads((base / "config.json").read_text())["model_type"] in WRAPPERS
+    kind = (
+        transformers.AutoModelForImageTextToText
+        if is_wrapped
+        else transformers.AutoModelForCausalLM
     )
+    model = kind.from_pretrained(base, dtype=torch.float32, experts_implementation="eager")
     usual = {"r": 8, "lora_alpha": 4, "init_lora_weights": False, "target_modules": "all-linear"}
     model = peft.get_peft_model(model, peft.LoraConfig(**usual | settings)).eval()
     model.save_pretrained(folder)
@@ -68,6 +77,8 @@ def prepare(warploom, folder, case, device, *flags):
     family, settings, ranks = CASES[case]
     if family in experts.CASES:
         base, _ = experts.write_case(folder, family)
+    elif family in families.CASES:
+        base = families.write_family(folder / "base", family)
     else:
         base = write_tiny(folder / "base", family)
     model = write_adapter(base, folder / "adapter", **settings)

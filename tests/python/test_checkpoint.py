@@ -118,6 +118,7 @@ def test_files_saved_on_windows_give_the_same_reply(warploom, chat_model, tmp_pa
 
 
 FAMILIES = "llama mistral qwen2 qwen3 gpt2 qwen3_moe mixtral deepseek_v2 deepseek_v3 gpt_oss"
+FAMILIES += " gemma2 gemma3_text gemma4_text phi3 qwen3_next qwen3_5_text qwen3_5_moe_text"
 
 
 @pytest.mark.parametrize("family", FAMILIES.split())
@@ -126,6 +127,10 @@ def test_absent_keys_take_the_defaults_of_transformers(warploom, tmp_path, famil
     sizes |= {"intermediate_size": 32, "moe_intermediate_size": 8}
     if family.startswith("deepseek"):
         sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_experts_per_tok": 2}
+    if family == "gemma4_text":
+        sizes |= {"num_hidden_layers": 7, "vocab_size_per_layer_input": 64}
+    if family == "phi3":
+        sizes |= {"pad_token_id": 0}
     if family == "gpt2":
         sizes = {"vocab_size": 64, "n_layer": 2, "n_embd": 96}
     written = transformers.AutoConfig.for_model(family, **sizes).to_json_string(use_diff=False)

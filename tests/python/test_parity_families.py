@@ -15,14 +15,16 @@ from harness.parity import (
     check_half,
     run_tiny,
 )
+from harness.ranks import layout
 from harness.reference import Reference
 from harness.server import Server, StartError
 from safetensors.torch import load_file, save_file
 
 
-def run_with(warploom, folder, *flags, source=None):
-    server = Server(warploom, folder, "--device", "cpu", "--dtype", "float32", *TINY_FLAGS, *flags)
-    reference = functools.partial(Reference, source or folder)
+def run_with(warploom, folder, *flags, source=None, device="cpu"):
+    dtype = "float32" if device == "cpu" else "bfloat16"
+    server = Server(warploom, folder, "--device", device, "--dtype", dtype, *TINY_FLAGS, *flags)
+    reference = functools.partial(Reference, source or folder, device=device)
     return Run(server, reference, TINY["vocab_size"], PROMPT_LENGTHS)
 
 
@@ -41,25 +43,33 @@ def test_half_precision(warploom, tmp_path, device, dtype, case, report):
 
 
 SPREAD = [
-    ("gemma2-caps-old", "--tensor-parallel-size 2 --pipeline-parallel-size 2"),
-    ("gemma4-multimodal-shared-keys", "--tensor-parallel-size 2"),
-    ("gemma4_text-experts", "--tensor-parallel-size 2 --enable-expert-parallel"),
-    ("phi3-mini-window-old", "--tensor-parallel-size 2"),
-    ("qwen3_next-dense-between-old", "--tensor-parallel-size 2"),
-    ("qwen3_5-multimodal", "--tensor-parallel-size 2 --pipeline-parallel-size 2"),
+    ("gemma2-caps-old", "tp2-pp2"),
+    ("gemma4-multimodal-shared-keys", "tp2"),
+    ("gemma4_text-experts", "tp2-ep"),
+    ("phi3-mini-window-old", "tp2"),
+    ("qwen3_next-dense-between-old", "tp2"),
+    ("qwen3_5-multimodal", "tp2-pp2"),
 ]
 
 
-@pytest.mark.parametrize(("case", "flags"), SPREAD)
-def test_over_ranks(warploom, tmp_path, device, case, flags, report):
+@pytest.mark.parametrize(("case", "ranks"), SPREAD)
+def test_over_ranks(warploom, tmp_path, device, case, ranks, report):
     folder = write_family(tmp_path, case, every_expert=device == "cuda")
-    if device == "cpu":
-        check_float32(run_with(warploom, folder, *flags.split(), "--threads", 1), report)
-        return
-    ranks = ",".join("0" * 2 ** flags.count("size 2"))
-    server = Server(warploom, folder, "--devices", ranks, *TINY_FLAGS, *flags.split())
-    reference = functools.partial(Reference, folder, device=device)
-    check_half(Run(server, reference, TINY["vocab_size"], PROMPT_LENGTHS), "bfloat16", report)
+    run = run_with(warploom, folder, *layout(ranks, device)[1], device=device)
+    check_float32(run, report) if device == "cpu" else check_half(run, "bfloat16", report)
+
+
+@pytest.mark.parametrize(
+    "case", ["gemma4-multimodal-shared-keys", "gemma2-caps-old", "qwen3_5_moe-multimodal-sharded"]
+)
+def test_fp8_weights_and_cache_stay_near(warploom, tmp_path, device, case, report):
+    """FP8 has 4 bits fewer than BF16, so it may err 16 times as much. A fault errs far more."""
+    folder = write_family(tmp_path, case, every_expert=True)
+    flags = ["--quantization", "fp8", "--kv-cache-dtype", "fp8"]
+    run = run_with(warploom, folder, *flags, device=device)
+    theirs = (run.reference_logprobs("bfloat16") - run.exact).abs().mean().item()
+    report(error=run.errors.mean().item(), ratio=run.errors.mean().item() / theirs)
+    assert run.errors.mean() <= 16 * theirs
 
 
 def test_a_short_context_takes_the_short_factors(warploom, tmp_path, report):

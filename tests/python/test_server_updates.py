@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import test_parity_experts as experts
 from harness.checkpoints import TINY_LLAMA, edit_config, heads, write_tiny
+from harness.families import write_family
 from harness.quantized import DEEPSEEK, Format, write_float8
 from harness.server import Server, wait_until
 from harness.updates import PROMPTS, SMALL, admin, refusal, served, write_other
@@ -19,6 +20,10 @@ def dense(family, **settings):
 
 def sparse(case):
     return lambda root: experts.write_case(root, case)[0]
+
+
+def of_family(case):
+    return lambda root: write_family(root / "model", case)
 
 
 def in_blocks(root):
@@ -36,6 +41,9 @@ CASES = {
     "mixtral": (sparse("mixtral-window-sharded"), []),
     "deepseek": (sparse("deepseek_v3-yarn-low-rank-queries"), []),
     "gpt_oss-mxfp4": (sparse("gpt_oss-mxfp4-old"), []),
+    "gemma4-stacked": (of_family("gemma4_text-experts"), []),
+    "phi3-fused-to-fp8": (of_family("phi3-partial-tied"), ["--quantization", "fp8"]),
+    "qwen3_next-to-fp8": (of_family("qwen3_next-dense-between-old"), ["--quantization", "fp8"]),
 }
 SPLIT_HEADS = heads(8, 4, TINY_LLAMA["head_dim"] // 2)  # The tensors keep their shapes.
 RANKS = ["--tensor-parallel-size", "--pipeline-parallel-size", "--data-parallel-size"]
