@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "backend/step.h"
+#include "backend/cache_spec.h"
 
 namespace warploom::cuda {
 
@@ -10,6 +10,8 @@ struct AttentionCase {
   std::vector<int> lengths;
   bool decode;  // Only each sequence's last token attends, or else all do.
   bool float8_cache = false;
+  int query_heads = 32;  // These are Llama-3.1-8B's.
+  KvShape cache{.kv_heads = 8, .head_dim = 128};
 };
 
 // Its last `rows` are in the step, as generated ones, and its pages follow each other.
@@ -21,7 +23,10 @@ struct AttentionTime {
   double teraflop_s;   // Of the causal half.
 };
 
-// For one layer of Llama-3.1-8B, with RoPE and the store to the cache.
+// For one layer, with RoPE and the store to the cache.
 AttentionTime time_attention(const AttentionCase& test);
+
+// For heads of 96, 256 and 512.
+void print_head_sizes();
 
 }  // namespace warploom::cuda

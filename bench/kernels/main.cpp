@@ -26,6 +26,7 @@ constexpr std::string_view kUsage = R"(usage: kernel_bench COMMAND
   dispatch                                routing, dispatch and combine, with ranks on one GPU
   overlap                                 products with their transfers, over an emulated link
   attention                               decode and prefill, with both kinds of cache
+  heads                                   the like for heads of 96, 256 and 512
   figures                                 those of docs/performance.md, as JSON Lines
 )";
 
@@ -225,6 +226,8 @@ void print_figures() {
 bool run(const std::vector<std::string>& words) {
   if (words.size() == 1 && words[0] == "attention") {
     print_attention();
+  } else if (words.size() == 1 && words[0] == "heads") {
+    print_head_sizes();
   } else if (words.size() == 1 && (words[0] == "experts" || words[0] == "experts-plans")) {
     print_experts(words[0] == "experts-plans");
   } else if (words.size() == 1 && words[0] == "latent") {

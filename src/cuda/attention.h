@@ -1,5 +1,9 @@
-// Owns the KV cache, and launches the kernels of kernels/attention.h over it.
+// Owns the KV cache, and launches the kernels of kernels/attention.h and general.h over it.
 #pragma once
+
+#include <span>
+#include <string>
+#include <vector>
 
 #include "backend/backend.h"
 #include "cuda/attention_plan.h"
@@ -24,13 +28,22 @@ struct PagedLayer {
   std::byte* cache;
   std::byte* parts;
   std::byte* arrivals;  // Zero between launches.
+  std::byte* merged = nullptr;  // Only wide heads need it.
 
-  static AttentionShape shape_of(int query_heads, const CacheSpec& cache, DType cache_dtype);
+  static AttentionShape shape_of(int query_heads, KvShape layer, DType cache_dtype);
   static size_t parts_bytes(int parts, int query_heads, int head_dim);
   static size_t arrivals_bytes(int parts, int query_heads);
 
   void launch(Stream& stream, const DeviceStep* step, GraphShape graph,
               const AttentionCall& call) const;
+
+ private:
+  AttentionParams params_of(const DeviceStep* step, const AttentionCall& call) const;
+  std::string form_of(const AttentionCall& call) const;
+  void launch_plain(Stream& stream, const DeviceStep* step, GraphShape graph,
+                    const AttentionCall& call) const;
+  void launch_general(Stream& stream, const DeviceStep* step, GraphShape graph,
+                      const AttentionCall& call) const;
 };
 
 class PagedAttention {
@@ -43,18 +56,23 @@ class PagedAttention {
 
   PagedAttention(Stream& stream, const BackendOptions& options, int pages, Region& region);
 
-  const AttentionShape& shape() const { return shape_; }
+  std::span<const AttentionShape> shapes() const { return shapes_; }
   CacheMemory memory() const;
-  void launch(Stream& stream, const DeviceStep* step, GraphShape graph,
+  // `steps` has one for each of the shapes.
+  void launch(Stream& stream, const DeviceStep* steps, GraphShape graph,
               const AttentionCall& call) const;
 
  private:
-  BackendOptions options_;
-  AttentionShape shape_;
-  size_t layer_bytes_;
-  std::byte* cache_;  // In the region.
+  struct Layer {
+    PagedLayer paged;  // Its cache is in the region.
+    ptrdiff_t shape;   // Among shapes_.
+  };
+
+  std::vector<AttentionShape> shapes_;
+  std::vector<Layer> layers_;
   DeviceMemory parts_;
   DeviceMemory arrivals_;
+  DeviceMemory merged_;
 };
 
 }  // namespace warploom::cuda

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "cuda/item_dealer.h"
+#include "cuda/kernels/general.h"
 
 namespace warploom::cuda {
 namespace {
@@ -51,7 +52,10 @@ void AttentionPlan::plan_decode(const Step& step, const AttentionShape& shape) {
   for (const StepSequence& sequence : step.sequences) {
     if (sequence.rows == 1) tiles += add_items(decode_, sequence, 0, 1, 1);
   }
-  split_long_items(ItemRule::for_decode(shape.group, shape.kv_heads, shape.decode_blocks), tiles);
+  auto rule = ItemRule::for_decode(shape.group, shape.kv_heads, shape.decode_blocks);
+  rule.segment_tiles = GeneralTiling{shape.width}.segment_tiles();
+  if (shape.width > 128) rule.ways = shape.kv_heads;  // A block takes the whole group.
+  split_long_items(rule, tiles);
 }
 
 void AttentionPlan::plan_absorbed(const Step& step, const AttentionShape& shape) {
@@ -86,7 +90,8 @@ void AttentionPlan::plan_expanded(const Step& step, const AttentionShape& shape)
 // Gives each segment of a long row an item of its own, and lists the longest first.
 void AttentionPlan::split_long_items(const ItemRule& rule, int64_t all_tiles) {
   int parts = 0;
-  for (size_t i = 0, whole = decode_.size(); i < whole; ++i) {
+  const std::ptrdiff_t rows = std::ssize(decode_);
+  for (std::ptrdiff_t i = 0; i < rows; ++i) {
     const int segments = rule.parts_of(decode_[i], all_tiles);
     if (segments == 0 || parts + segments > kMaxParts) continue;
     decode_[i].segment = 0;
@@ -94,6 +99,7 @@ void AttentionPlan::split_long_items(const ItemRule& rule, int64_t all_tiles) {
     for (AttentionItem part = decode_[i]; ++part.segment < segments;) decode_.push_back(part);
     parts += segments;
   }
+  split_.assign(decode_.begin(), decode_.begin() + rows);
   std::ranges::stable_sort(decode_, std::greater{},
                            [&](const AttentionItem& item) { return rule.tiles_in(item); });
 }
@@ -117,7 +123,7 @@ void AttentionPlan::plan_prefill(const Step& step, const AttentionShape& shape) 
         shape.page_bytes * ceil_div(sequence.first_position + sequence.rows, kPageTokens);
     if (band_bytes > 0 && band_bytes + bytes > kBandBytes) end_band();
     band_bytes += bytes;
-    add_items(prefill_, sequence, 0, sequence.rows, ItemRule::for_prefill(shape.group).item_rows);
+    add_items(prefill_, sequence, 0, sequence.rows, GeneralTiling{shape.width}.query_rows() / shape.group);
   }
   end_band();
   std::ranges::reverse(prefill_);

@@ -11,6 +11,7 @@ namespace warploom::cuda {
 
 // Segments, over all of a step's tokens, that may be computed apart and merged.
 inline constexpr int kMaxParts = 2048;
+inline constexpr int kMaxKvShapes = 2;  // In one model. Each has a plan.
 
 struct AttentionShape {
   int group;  // Query heads for each KV head.
@@ -18,6 +19,7 @@ struct AttentionShape {
   int decode_blocks;
   size_t page_bytes;       // In one layer.
   int context_tokens = 0;  // Only latent attention has any.
+  int width = 0;           // Of a head in the cache, except in latent attention.
 };
 
 // The most tokens that latent attention expands in a step. Whole pages.
@@ -39,7 +41,8 @@ class AttentionPlan {
 
   std::span<const AttentionItem> decode() const { return decode_; }
   std::span<const AttentionItem> prefill() const { return prefill_; }
-  // These four are as in DeviceStep. `decode` ends with those that are pooled.
+  // These four are as in DeviceStep. `decode` ends with those that are pooled. In ordinary
+  // attention, `split` also has the rows that stay whole.
   int pooled() const { return pooled_; }
   std::span<const AttentionItem> split() const { return split_; }
   std::span<const ContextPage> context() const { return context_; }

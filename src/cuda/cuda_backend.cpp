@@ -232,10 +232,12 @@ class CudaBackend final : public Backend {
     gpu_.bind();
     const auto rows = static_cast<int>(step.tokens.size());
     plan_.replace(step, latents_ ? PagedLatents::shape(options_.query_heads, options_.limits)
-                                 : attention_->shape());
+                                 : attention_->shapes().front());
+    const bool two_shapes = attention_ && attention_->shapes().size() > 1;
+    if (two_shapes) second_plan_.replace(step, attention_->shapes().back());
     const Graph& graph = graph_for(std::max(rows, step.peer_rows), !step.adapters.empty());
 
-    steps_.begin(stream_, step, plan_, adapters_.prepare(stream_, step));
+    steps_.begin(stream_, step, plan_, adapters_.prepare(stream_, step), two_shapes ? &second_plan_ : nullptr);
     if (!step.resets.empty()) {
       stream_.launch("reset_slots", {static_cast<int>(step.resets.size()), kSampleThreads},
                      ResetSlotsParams{steps_.device_step(), slots_});
@@ -573,6 +575,7 @@ class CudaBackend final : public Backend {
   LayerCounter passed_;
   LayerCounter passed_recurrent_;
   AttentionPlan plan_;
+  AttentionPlan second_plan_;  // For a second KvShape.
   Adapters adapters_{options_};
   std::array<std::map<GraphShape, Graph>, 2> graphs_;  // For steps without adapters, and with.
   // Of the graph that is being captured.

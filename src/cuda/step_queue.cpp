@@ -15,10 +15,10 @@ size_t bytes_of(size_t count) {
 
 size_t capacity_for(const StepLimits& limits) {
   const size_t slots = limits.slots;
-  return bytes_of<DeviceStep>(1) + bytes_of<DeviceRow>(limits.rows) +
+  return bytes_of<DeviceStep>(kMaxKvShapes) + bytes_of<DeviceRow>(limits.rows) +
          bytes_of<PageId>(slots * ceil_div(limits.sequence_tokens, kPageTokens)) +
-         bytes_of<AttentionItem>(limits.rows + Gpu::use().multiprocessors()) +
-         3 * bytes_of<AttentionItem>(kMaxParts + 1) +
+         kMaxKvShapes * (bytes_of<AttentionItem>(limits.rows + Gpu::use().multiprocessors()) +
+         3 * bytes_of<AttentionItem>(kMaxParts + 1) + bytes_of<AttentionItem>(slots)) +
          bytes_of<ContextPage>(context_tokens(limits) / kPageTokens) +
          bytes_of<StepOutput>(limits.outputs) + bytes_of<LogitBias>(slots * kMaxLogitBiases) +
          bytes_of<SlotReset>(slots) + bytes_of<TokenId>(limits.sequence_tokens) +
@@ -69,7 +69,7 @@ StepQueue::StepQueue(const StepLimits& limits, int vocabulary)
 }
 
 void StepQueue::begin(Stream& stream, const Step& step, const AttentionPlan& attention,
-                      const AdapterPlan& adapters) {
+                      const AdapterPlan& adapters, const AttentionPlan* second) {
   if (submitted_ - read_ == entries_.size()) throw Error("too many steps are in flight");
   if (missing_masks_ > 0) throw Error("a step was submitted while another waits for its masks");
   if (step.masks > max_masks_) throw Error("a step has more masks than there are slots");
@@ -80,7 +80,7 @@ void StepQueue::begin(Stream& stream, const Step& step, const AttentionPlan& att
   const auto with_states = std::span(step.sequences).first(step.states.size());
   list_chunks(with_states, chunks_, first_chunks_);
 
-  size_t used = bytes_of<DeviceStep>(1);
+  size_t used = bytes_of<DeviceStep>(second != nullptr ? 2 : 1);
   // Stages an array, and gives the address that it will have on the device.
   const auto stage = [&](const auto& values) {
     using Value = std::ranges::range_value_t<decltype(values)>;
@@ -95,7 +95,8 @@ void StepQueue::begin(Stream& stream, const Step& step, const AttentionPlan& att
   const auto stage_groups = [&](std::span<const AdapterGroup> groups) {
     return AdapterGroups{stage(groups), static_cast<int32_t>(groups.size())};
   };
-  *reinterpret_cast<DeviceStep*>(entry.staging.get()) = {
+  auto* staged = reinterpret_cast<DeviceStep*>(entry.staging.get());
+  staged[0] = {
       .row_count = static_cast<int32_t>(rows_.size()),
       .output_count = static_cast<int32_t>(step.outputs.size()),
       .decode = stage_items(attention.decode(), attention.pooled()),
@@ -117,6 +118,12 @@ void StepQueue::begin(Stream& stream, const Step& step, const AttentionPlan& att
       .recurrent = {stage(with_states), stage(step.states), stage(chunks_), stage(first_chunks_),
                     static_cast<int32_t>(with_states.size()),
                     static_cast<int32_t>(chunks_.size())}};
+  if (second != nullptr) {
+    staged[1] = staged[0];
+    staged[1].decode = stage_items(second->decode());
+    staged[1].prefill = stage_items(second->prefill());
+    staged[1].split = stage_items(second->split());
+  }
   // The copy also keeps every kernel of this step from starting before the last step has ended.
   stream.upload(device_.get(), entry.staging.get(), used);
 }

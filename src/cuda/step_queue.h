@@ -14,7 +14,8 @@ class StepQueue {
  public:
   StepQueue(const StepLimits& limits, int vocabulary);
 
-  // The same address for every step, so that graphs can hold it.
+  // The same address for every step, so that graphs can hold it. With a `second` plan, another
+  // follows it, which has that plan's items.
   const DeviceStep* device_step() const {
     return reinterpret_cast<const DeviceStep*>(device_.get());
   }
@@ -25,7 +26,7 @@ class StepQueue {
 
   // The step's kernels go on `stream` between these two calls.
   void begin(Stream& stream, const Step& step, const AttentionPlan& attention,
-             const AdapterPlan& adapters = {});
+             const AdapterPlan& adapters = {}, const AttentionPlan* second = nullptr);
   void end(Stream& stream);
   // Before `end`, for a step with masks. Every earlier step has been read, so one buffer serves.
   void upload_masks(Stream& stream, std::span<const MaskWord> masks);

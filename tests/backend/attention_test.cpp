@@ -24,8 +24,18 @@ struct Shape {
   // Scores start far below zero, and rise and fall by far more than they vary.
   bool climbs = false;
   bool sinks = false;
+  int rotated = head_dim;
+  float score_cap = 0;
+  bool gated = false;
+  bool value_norm = false;
+  bool shares = false;  // The result comes from a layer of queries only.
+  KvShape neighbour{};  // If there is one, the first layer has it, and attends to NaN.
 
-  int qkv_cols() const { return (query_heads + 2 * kv_heads) * head_dim; }
+  int query_cols() const { return (gated ? 2 : 1) * out_cols(); }
+  int qkv_cols() const { return query_cols() + 2 * kv_heads * head_dim; }
+  int col_of(int head) const {
+    return (head + (gated ? std::min(head, query_heads) : 0)) * head_dim;
+  }
   int out_cols() const { return query_heads * head_dim; }
   float scale() const { return 1 / std::sqrt(static_cast<float>(head_dim)); }
 };
@@ -35,26 +45,27 @@ struct Inputs {
   std::vector<float> frequencies;
   std::vector<float> query_norm;
   std::vector<float> key_norm;
+  std::vector<float> value_norm;
   std::vector<float> sinks;
 };
 
 std::vector<double> head_of(const Shape& shape, const Inputs& inputs, int position, int head) {
   const auto raw = rows_of(inputs.qkv, shape.qkv_cols(), position)
-                       .subspan(static_cast<size_t>(head) * shape.head_dim, shape.head_dim);
+                       .subspan(shape.col_of(head), shape.head_dim);
   return {raw.begin(), raw.end()};
+}
+
+void normalize(std::vector<double>& x, const std::vector<float>& weight) {
+  double square = kEpsilon;
+  for (const double value : x) square += value * value / static_cast<double>(x.size());
+  for (size_t i = 0; i < x.size(); ++i) x[i] *= weight[i] / std::sqrt(square);
 }
 
 // One query or key head of one position, normalized and rotated.
 std::vector<double> prepared(const Shape& shape, const Inputs& inputs, int position, int head) {
   std::vector<double> x = head_of(shape, inputs, position, head);
-  if (shape.head_norms) {
-    double square = kEpsilon;
-    for (const double value : x) square += value * value / shape.head_dim;
-    const std::vector<float>& weight =
-        head < shape.query_heads ? inputs.query_norm : inputs.key_norm;
-    for (int i = 0; i < shape.head_dim; ++i) x[i] *= weight[i] / std::sqrt(square);
-  }
-  const int half = shape.head_dim / 2;
+  if (shape.head_norms) normalize(x, head < shape.query_heads ? inputs.query_norm : inputs.key_norm);
+  const int half = shape.rotated / 2;
   for (int i = 0; shape.rotary && i < half; ++i) {
     const double angle = static_cast<float>(position) * inputs.frequencies[i];
     const double low = x[i];
@@ -71,6 +82,7 @@ struct Cached {
       const int head = shape.query_heads + i % shape.kv_heads;
       keys.push_back(prepared(shape, inputs, i / shape.kv_heads, head));
       values.push_back(head_of(shape, inputs, i / shape.kv_heads, head + shape.kv_heads));
+      if (shape.value_norm) normalize(values.back(), inputs.value_norm);
       if (!shape.float8_cache) continue;
       keys.back() = as_cached(keys.back());
       values.back() = as_cached(values.back());
@@ -95,14 +107,19 @@ std::vector<double> reference(const Shape& shape, const Inputs& inputs, const Ca
       for (int i = 0; i < shape.head_dim; ++i) {
         score += query[i] * cached.keys[key * shape.kv_heads + kv_head][i];
       }
-      const double weight =
-          std::exp(score * shape.scale()) * (key / kPageTokens == 1 ? repeats : 1);
+      score *= shape.scale();
+      if (shape.score_cap != 0) score = shape.score_cap * std::tanh(score / shape.score_cap);
+      const double weight = std::exp(score) * (key / kPageTokens == 1 ? repeats : 1);
       for (int i = 0; i < shape.head_dim; ++i) {
         out[head * shape.head_dim + i] += weight * cached.values[key * shape.kv_heads + kv_head][i];
       }
       total += weight;
     }
-    for (int i = 0; i < shape.head_dim; ++i) out[head * shape.head_dim + i] /= total;
+    const auto gates =
+        rows_of(inputs.qkv, shape.qkv_cols(), position).subspan(shape.col_of(head) + shape.head_dim);
+    for (int i = 0; i < shape.head_dim; ++i) {
+      out[head * shape.head_dim + i] /= total * (shape.gated ? 1 + std::exp(-double{gates[i]}) : 1);
+    }
   }
   return out;
 }
@@ -118,21 +135,30 @@ class Runner {
         shape_(shape),
         inputs_(inputs),
         rotary_{backend_->pack_floats(inputs.frequencies), kRotaryScale},
-        layer_{.layer = 1, .scale = shape.scale(), .window = shape.window},
+        layer_{.layer = 1, .scale = shape.scale(), .window = shape.window, .score_cap = shape.score_cap, .gated = shape.gated},
         qkv_(backend_->allocate(Rows::kTokens, shape.qkv_cols(), Role::kHidden)),
-        angles_(backend_->allocate(Rows::kTokens, shape.head_dim, Role::kFloat32)),
+        angles_(backend_->allocate(Rows::kTokens, shape.rotated, Role::kFloat32)),
         out_(backend_->allocate(Rows::kTokens, shape.out_cols(), Role::kLinearInput)),
         pages_each_(ceil_div(shape.length, kPageTokens)) {
     if (shape.head_norms) {
       layer_.query_norm = {Norm::Kind::kRms, kEpsilon, backend_->pack_floats(inputs.query_norm)};
       layer_.key_norm = {Norm::Kind::kRms, kEpsilon, backend_->pack_floats(inputs.key_norm)};
     }
+    if (shape.value_norm) {
+      layer_.value_norm = {Norm::Kind::kRms, kEpsilon, backend_->pack_floats(inputs.value_norm)};
+    }
+    if (shape.shares) {
+      queries_ = backend_->allocate(Rows::kTokens, shape.query_cols(), Role::kHidden);
+      unread_ = backend_->allocate(Rows::kTokens, shape.out_cols(), Role::kLinearInput);
+    }
+    if (const auto [kv_heads, head_dim] = shape.neighbour; kv_heads > 0) {
+      neighbour_qkv_ = backend_->allocate(Rows::kTokens, (shape.query_heads + 2 * kv_heads) * head_dim, Role::kHidden);
+      neighbour_out_ = backend_->allocate(Rows::kTokens, shape.query_heads * head_dim, Role::kLinearInput);
+      poison(*backend_, neighbour_qkv_);
+    }
     if (shape.sinks) layer_.sinks = backend_->pack_floats(inputs.sinks);
     out_ = backend_->input_for(pack_reader(*backend_, out_.cols, reader), out_, Writer::kAttention);
-    backend_->start(kSequences * pages_each_, [this] {
-      if (shape_.rotary) backend_->rotary_angles(rotary_, angles_);
-      backend_->attention(layer_, qkv_, shape_.rotary ? &angles_ : nullptr, out_);
-    });
+    backend_->start(kSequences * pages_each_, [this] { forward(); });
     Step step;
     for (int i = 0; i < kSequences; ++i) append(step, i, 0, pages_each_ * kPageTokens);
     poison(*backend_, qkv_);
@@ -155,7 +181,7 @@ class Runner {
         qkv.insert(qkv.end(), part.begin(), part.end());
       }
       if (step.sequences.empty()) return outputs;
-      backend_->write(qkv_, qkv);
+      write(qkv);
       backend_->write(out_, std::vector(step.tokens.size() * out_.cols, std::nanf("")));
       run(step);
       const std::vector<float> out = backend_->read(out_, static_cast<int>(step.tokens.size()));
@@ -197,6 +223,28 @@ class Runner {
   const Codes& codes() const { return out_.codes; }
 
  private:
+  void forward() {
+    if (shape_.rotary) backend_->rotary_angles(rotary_, angles_);
+    const Matrix* angles = shape_.rotary ? &angles_ : nullptr;
+    backend_->attention(layer_, qkv_, angles, shape_.shares ? unread_ : out_);
+    if (shape_.neighbour.kv_heads > 0) backend_->attention({}, neighbour_qkv_, nullptr, neighbour_out_);
+    if (!shape_.shares) return;
+    Attention reader = layer_;
+    reader.stores = false;
+    backend_->attention(reader, queries_, angles, out_);
+  }
+
+  void write(const std::vector<float>& qkv) {
+    backend_->write(qkv_, qkv);
+    if (!shape_.shares) return;
+    std::vector<float> queries;
+    for (size_t row = 0; row < qkv.size() / qkv_.cols; ++row) {
+      const auto part = rows_of(qkv, qkv_.cols, row).first(queries_.cols);
+      queries.insert(queries.end(), part.begin(), part.end());
+    }
+    backend_->write(queries_, queries);
+  }
+
   // The sequences' pages interleave and run backwards.
   void append(Step& step, int slot, int first_position, int rows) const {
     step.sequences.push_back({slot, static_cast<int>(step.tokens.size()), rows, first_position,
@@ -220,6 +268,10 @@ class Runner {
   Matrix qkv_;
   Matrix angles_;
   Matrix out_;
+  Matrix queries_;
+  Matrix unread_;
+  Matrix neighbour_qkv_;
+  Matrix neighbour_out_;
   int pages_each_;
 };
 
@@ -228,9 +280,10 @@ class AttentionTest : public BackendTest {
   static Inputs inputs_for(const Shape& shape) {
     Inputs inputs{.qkv = noise(static_cast<size_t>(shape.length) * shape.qkv_cols(), 1),
                   .query_norm = noise(shape.head_dim, 2),
-                  .key_norm = noise(shape.head_dim, 3)};
-    for (int i = 0; i < shape.head_dim; i += 2) {
-      inputs.frequencies.push_back(static_cast<float>(std::pow(1e4, -1.0 * i / shape.head_dim)));
+                  .key_norm = noise(shape.head_dim, 3),
+ .value_norm = noise(shape.head_dim, 4)};
+    for (int i = 0; i < shape.rotated; i += 2) {
+      inputs.frequencies.push_back(static_cast<float>(std::pow(1e4, -1.0 * i / shape.rotated)));
     }
     // Some weigh as much as ten keys, some as thousands, and two are beyond the range of exp.
     constexpr std::array kSinks{2.5F, 7.25F, -100.0F, 100.0F, 5.0F, 0.0F, 8.5F};
@@ -241,7 +294,7 @@ class AttentionTest : public BackendTest {
       constexpr std::array kSlopes{8.0F, -8.0F, 1.0F, 0.0F};
       const int height = position / 40 * 4 % 48 - 24;
       for (int head = 0; head < shape.query_heads + shape.kv_heads; ++head) {
-        inputs.qkv[position * shape.qkv_cols() + head * shape.head_dim] =
+        inputs.qkv[position * shape.qkv_cols() + shape.col_of(head)] =
             head < shape.query_heads ? kSlopes[head % kSlopes.size()] : static_cast<float>(height);
       }
     }
@@ -251,9 +304,11 @@ class AttentionTest : public BackendTest {
   static std::unique_ptr<Runner> make_runner(const Shape& shape, const Inputs& inputs,
                                              Quantization reader = Quantization::kNone) {
     const int rows = Runner::kSequences * round_up(shape.length, kPageTokens);
+    CacheSpec cache(2, shape.kv_heads, shape.head_dim);
+    if (shape.neighbour.kv_heads > 0) cache.layers.front() = shape.neighbour;
     return std::make_unique<Runner>(
         make_backend({Runner::kSequences, rows, Runner::kSequences, 1 << 16},
-                     {2, shape.kv_heads, shape.head_dim}, 64, shape.query_heads,
+                     cache, 64, shape.query_heads,
                      shape.float8_cache),
         shape, inputs, reader);
   }
@@ -294,6 +349,9 @@ class AttentionTest : public BackendTest {
 
   // Past several of the GPU's segments, where the CPU's plain kernels would take too long.
   static int long_length() { return GetParam().cuda ? 2500 : 420; }
+  // Past a page, and past a segment of the GPU's that is long or short.
+  static int past_long_segment() { return GetParam().cuda ? 1200 : 70; }
+  static int past_short_segments() { return GetParam().cuda ? 700 : 70; }
 };
 
 TEST_P(AttentionTest, AttendsWithoutGroupsOrRotation) {
@@ -406,11 +464,13 @@ TEST_P(AttentionTest, AddsASinkBeforeItQuantizes) {
 }
 
 TEST_P(AttentionTest, ReadsAPageThatAnotherRowOfTheStepEnds) {
-  const Shape shape{4, 2, 128, kPageTokens + 1};
+  for (const int head_dim : {128, 256}) {
+  const Shape shape{4, 2, head_dim, kPageTokens + 1};
   const Inputs inputs = inputs_for(shape);
   const std::vector<float> whole = make_runner(shape, inputs)->attend({{shape.length}})[0];
   EXPECT_TRUE(same_bits(make_runner(shape, inputs)->attend_through_a_shared_page(),
-                        rows_of(whole, shape.out_cols(), kPageTokens - 1, 2)));
+                        rows_of(whole, shape.out_cols(), kPageTokens - 1, 2))) << head_dim;
+  }
 }
 
 TEST_P(AttentionTest, FindsAPlantedKeyFarBackInAnFp8Cache) {
@@ -431,6 +491,92 @@ TEST_P(AttentionTest, FindsAPlantedKeyFarBackInAnFp8Cache) {
   EXPECT_LT(relative_error(found, reference(shape, inputs, {shape, inputs}, last, kRepeats)),
             bound(shape));
   EXPECT_LT(relative_error(found, head_of(shape, inputs, kPlanted, 2)), 0.5);  // 1 if it is lost.
+}
+
+TEST_P(AttentionTest, TakesHeadsOf96) {
+  check({2, 2, 96, 70});
+}
+
+TEST_P(AttentionTest, TakesHeadsOf256) {
+  check({4, 2, 256, 70});
+}
+
+TEST_P(AttentionTest, TakesHeadsOf512) {
+  check({2, 1, 512, 70});
+}
+
+TEST_P(AttentionTest, ReadsAnFp8CacheOf96) {
+  check({2, 2, 96, 70, 0, true, false, true});
+}
+
+TEST_P(AttentionTest, ReadsAnFp8CacheOf256) {
+  check({2, 2, 256, 70, 0, true, false, true});
+}
+
+TEST_P(AttentionTest, ReadsAnFp8CacheOf512) {
+  check({2, 1, 512, 70, 0, true, false, true});
+}
+
+TEST_P(AttentionTest, NormalizesPaddedAndWideHeads) {
+  check({1, 1, 96, 70, 0, true, true});
+  check({1, 1, 512, 70, 0, true, true});
+}
+
+TEST_P(AttentionTest, MergesSegmentsOfPaddedHeads) {
+  check({1, 1, 96, past_long_segment()});
+}
+
+TEST_P(AttentionTest, MergesSegmentsOfWideHeads) {
+  check({3, 1, 256, past_short_segments()});
+  check({2, 1, 512, past_short_segments()});
+}
+
+TEST_P(AttentionTest, TakesALargeGroupOfWideHeads) {
+  check({GetParam().cuda ? 24 : 3, 1, 256, past_short_segments() / 2});
+  check({GetParam().cuda ? 16 : 3, 1, 512, past_short_segments() / 2});
+}
+
+TEST_P(AttentionTest, SlidesItsWindowOverWideHeads) {
+  check({2, 1, 256, past_long_segment(), 37});
+  check({1, 1, 512, past_short_segments(), past_short_segments() / 2});
+}
+
+TEST_P(AttentionTest, FollowsScoresOfWideHeadsThatClimbPastASink) {
+  check({.query_heads = 4, .kv_heads = 1, .head_dim = 256, .length = past_short_segments(), .rotary = false, .climbs = true, .sinks = true});
+}
+
+TEST_P(AttentionTest, RotatesPartOfAHead) {
+  check({.query_heads = 3, .kv_heads = 1, .head_dim = 128, .length = 70, .rotated = 96});
+  check({.query_heads = 2, .kv_heads = 1, .head_dim = 256, .length = 70, .head_norms = true, .rotated = 64});
+}
+
+TEST_P(AttentionTest, CapsItsScores) {
+  check({.query_heads = 2, .kv_heads = 1, .head_dim = 128, .length = 70, .score_cap = 2});
+  check({.query_heads = 2, .kv_heads = 1, .head_dim = 256, .length = past_short_segments(), .score_cap = 50});
+}
+
+TEST_P(AttentionTest, GatesItsResult) {
+  check({.query_heads = 4, .kv_heads = 2, .head_dim = 256, .length = past_short_segments(), .gated = true});
+}
+
+TEST_P(AttentionTest, NormalizesValues) {
+  check({.query_heads = 2, .kv_heads = 2, .head_dim = 256, .length = 70, .value_norm = true});
+}
+
+TEST_P(AttentionTest, ReadsTheKeysOfAnEarlierCall) {
+  check({.query_heads = 2, .kv_heads = 1, .head_dim = 256, .length = 70, .shares = true});
+  check({.query_heads = 2, .kv_heads = 1, .head_dim = 128, .length = past_long_segment(), .shares = true});
+  check({.query_heads = 2, .kv_heads = 1, .head_dim = 128, .length = 70, .float8_cache = true, .shares = true});
+}
+
+TEST_P(AttentionTest, TakesLayersOfTwoShapes) {
+  check({.query_heads = 4, .kv_heads = 1, .head_dim = 512, .length = past_short_segments(), .neighbour = {2, 256}});
+  check({.query_heads = 2, .kv_heads = 2, .head_dim = 64, .length = past_short_segments(), .neighbour = {1, 256}});
+}
+
+TEST_P(AttentionTest, QuantizesOtherHeadsForItsReader) {
+  check({2, 1, 256, 70}, Quantization::kFloat8);
+  check({.query_heads = 1, .kv_heads = 1, .head_dim = 128, .length = 70, .score_cap = 2}, Quantization::kFloat8);
 }
 
 INSTANTIATE_FOR_ALL_TARGETS(AttentionTest);

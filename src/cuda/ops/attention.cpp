@@ -128,7 +128,7 @@ void paged_attention(Call& call) {
   const Rotary rotary{staging.add(frequencies)};
   staging.launch();
 
-  const AttentionShape shape = PagedLayer::shape_of(heads, {1, kv_heads, head_dim}, cache.dtype);
+  const AttentionShape shape = PagedLayer::shape_of(heads, {kv_heads, head_dim}, cache.dtype);
   const auto rule = ItemRule::for_decode(shape.group, kv_heads, shape.decode_blocks);
   const ItemList decode =
       make_list(call, sequences, rule, 1, 1, most_parts(sequences, rule, heads, head_dim));
