@@ -56,7 +56,8 @@ AttentionTime time_attention(const AttentionCase& test) {
   const int cols = (test.query_heads + 2 * test.cache.kv_heads) * test.cache.head_dim;
   const Matrix qkv = backend->allocate(Rows::kTokens, cols, Role::kHidden);
   const Matrix angles = backend->allocate(Rows::kTokens, test.cache.head_dim, Role::kFloat32);
-  const Matrix out = backend->allocate(Rows::kTokens, test.query_heads * test.cache.head_dim, Role::kLinearInput);
+  const Matrix out =
+      backend->allocate(Rows::kTokens, test.query_heads * test.cache.head_dim, Role::kLinearInput);
   const Rotary rotary{backend->pack_floats(noise(1, test.cache.head_dim / 2))};
   backend->start(static_cast<int>(timed.pages.size()), [&] {
     backend->rotary_angles(rotary, angles);
@@ -74,22 +75,25 @@ AttentionTime time_attention(const AttentionCase& test) {
   std::this_thread::sleep_for(std::chrono::milliseconds(500));
   const double seconds = median_seconds(7, *backend, timed) / kLayers;
   const double token_bytes =
-      static_cast<double>(options.cache.layer_bytes(test.cache, options.cache_dtype())) / kPageTokens;
+      static_cast<double>(options.cache.layer_bytes(test.cache, options.cache_dtype())) /
+      kPageTokens;
   return {seconds, tokens * token_bytes / seconds / 1e9,
           pairs * 4 * test.query_heads * test.cache.head_dim / seconds / 1e12};
 }
 
 void print_head_sizes() {
   // Those of Phi-3-mini, Gemma 3 4B, and the global layers of Gemma 4.
-  for (const auto& [heads, cache] : {std::pair{32, KvShape{32, 96}}, {8, {4, 256}}, {16, {2, 512}}}) {
+  for (const auto& [heads, cache] :
+       {std::pair{32, KvShape{32, 96}}, {8, {4, 256}}, {16, {2, 512}}}) {
     for (const bool float8 : {false, true}) {
       const auto print = [&](int batch, int length, bool decode) {
         const AttentionTime time =
             time_attention({std::vector(batch, length), decode, float8, heads, cache});
-        fmt::print("{:2} / {:2} heads of {:3}  {:7} {:2} x {:4}  {:4} cache  {:8.2f} us {:5.0f} GB/s "
-                   "{:4.0f} TFLOP/s\n",
-                   heads, cache.kv_heads, cache.head_dim, decode ? "decode" : "prefill", batch, length,
-                   float8 ? "fp8" : "bf16", time.seconds * 1e6, time.gigabytes_s, time.teraflop_s);
+        fmt::print(
+            "{:2} / {:2} heads of {:3}  {:7} {:2} x {:4}  {:4} cache  {:8.2f} us {:5.0f} GB/s "
+            "{:4.0f} TFLOP/s\n",
+            heads, cache.kv_heads, cache.head_dim, decode ? "decode" : "prefill", batch, length,
+            float8 ? "fp8" : "bf16", time.seconds * 1e6, time.gigabytes_s, time.teraflop_s);
       };
       print(1, 1024, true);
       print(1, 8192, true);

@@ -112,11 +112,12 @@ void PagedAttention::launch(Stream& stream, const DeviceStep* steps, GraphShape 
 }
 
 AttentionShape PagedLayer::shape_of(int query_heads, KvShape layer, DType cache_dtype) {
-  return {.group = query_heads / layer.kv_heads,
-          .kv_heads = layer.kv_heads,
-          .decode_blocks = kDecodeBlocks * Gpu::use().multiprocessors(),
-          .page_bytes = size_t{2} * layer.kv_heads * cached_head_bytes(width_of(layer), cache_dtype),
-          .width = width_of(layer)};
+  return {
+      .group = query_heads / layer.kv_heads,
+      .kv_heads = layer.kv_heads,
+      .decode_blocks = kDecodeBlocks * Gpu::use().multiprocessors(),
+      .page_bytes = size_t{2} * layer.kv_heads * cached_head_bytes(width_of(layer), cache_dtype),
+      .width = width_of(layer)};
 }
 
 size_t PagedLayer::parts_bytes(int parts, int query_heads, int head_dim) {
@@ -152,22 +153,22 @@ AttentionParams PagedLayer::params_of(const DeviceStep* step, const AttentionCal
         call.angles != nullptr ? static_cast<const float*>(call.angles->data) : nullptr,
         call.angles != nullptr ? call.angles->stride : 0};
   };
-  const float scale_log2 = (layer.score_cap != 0 ? std::abs(layer.score_cap) : layer.scale) * std::numbers::log2e_v<float>;
-  return {
-      .step = step,
-      .qkv = qkv.data,
-      .out = out.data,
-      .codes = codes_of(out),
-      .qkv_stride = qkv.stride,
-      .out_stride = out.stride,
-      .group = shape.group,
-      .window = layer.window > 0 ? layer.window : std::numeric_limits<int32_t>::max(),
-      .scale_log2 = scale_log2,
-      .slack = kSlackLog2 / scale_log2,
-      .queries = transform(layer.query_norm),
-      .keys = transform(layer.key_norm),
-      .cache = {reinterpret_cast<char*>(cache), shape.kv_heads},
-      .sinks = layer.sinks};
+  const float scale_log2 = (layer.score_cap != 0 ? std::abs(layer.score_cap) : layer.scale) *
+                           std::numbers::log2e_v<float>;
+  return {.step = step,
+          .qkv = qkv.data,
+          .out = out.data,
+          .codes = codes_of(out),
+          .qkv_stride = qkv.stride,
+          .out_stride = out.stride,
+          .group = shape.group,
+          .window = layer.window > 0 ? layer.window : std::numeric_limits<int32_t>::max(),
+          .scale_log2 = scale_log2,
+          .slack = kSlackLog2 / scale_log2,
+          .queries = transform(layer.query_norm),
+          .keys = transform(layer.key_norm),
+          .cache = {reinterpret_cast<char*>(cache), shape.kv_heads},
+          .sinks = layer.sinks};
 }
 
 std::string PagedLayer::form_of(const AttentionCall& call) const {
@@ -204,13 +205,12 @@ void PagedLayer::launch_general(Stream& stream, const DeviceStep* step, GraphSha
         "with a head_dim above 64; pass --device cpu");
   }
   if (rotated % 4 != 0) {
-    throw InputError("the GPU rotates a multiple of 4 of a head's values, not {}; pass --device cpu",
-                     rotated);
+    throw InputError(
+        "the GPU rotates a multiple of 4 of a head's values, not {}; pass --device cpu", rotated);
   }
-  const float cap_log2 =
-      layer.score_cap != 0
-          ? 2 * std::numbers::log2e_v<float> * layer.scale / std::abs(layer.score_cap)
-          : 0;
+  const float cap_log2 = layer.score_cap != 0 ? 2 * std::numbers::log2e_v<float> * layer.scale /
+                                                    std::abs(layer.score_cap)
+                                              : 0;
   const GeneralParams params{params_of(step, call),
                              {layer.value_norm.weight, layer.value_norm.epsilon, nullptr, 0},
                              head_dim,

@@ -27,7 +27,7 @@ struct PagedLayer {
   DType cache_dtype;
   std::byte* cache;
   std::byte* parts;
-  std::byte* arrivals;  // Zero between launches.
+  std::byte* arrivals;          // Zero between launches.
   std::byte* merged = nullptr;  // Only wide heads need it.
 
   static AttentionShape shape_of(int query_heads, KvShape layer, DType cache_dtype);

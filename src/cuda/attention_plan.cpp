@@ -123,7 +123,8 @@ void AttentionPlan::plan_prefill(const Step& step, const AttentionShape& shape) 
         shape.page_bytes * ceil_div(sequence.first_position + sequence.rows, kPageTokens);
     if (band_bytes > 0 && band_bytes + bytes > kBandBytes) end_band();
     band_bytes += bytes;
-    add_items(prefill_, sequence, 0, sequence.rows, GeneralTiling{shape.width}.query_rows() / shape.group);
+    add_items(prefill_, sequence, 0, sequence.rows,
+              GeneralTiling{shape.width}.query_rows() / shape.group);
   }
   end_band();
   std::ranges::reverse(prefill_);

@@ -237,7 +237,8 @@ class CudaBackend final : public Backend {
     if (two_shapes) second_plan_.replace(step, attention_->shapes().back());
     const Graph& graph = graph_for(std::max(rows, step.peer_rows), !step.adapters.empty());
 
-    steps_.begin(stream_, step, plan_, adapters_.prepare(stream_, step), two_shapes ? &second_plan_ : nullptr);
+    steps_.begin(stream_, step, plan_, adapters_.prepare(stream_, step),
+                 two_shapes ? &second_plan_ : nullptr);
     if (!step.resets.empty()) {
       stream_.launch("reset_slots", {static_cast<int>(step.resets.size()), kSampleThreads},
                      ResetSlotsParams{steps_.device_step(), slots_});

@@ -17,8 +17,9 @@ size_t capacity_for(const StepLimits& limits) {
   const size_t slots = limits.slots;
   return bytes_of<DeviceStep>(kMaxKvShapes) + bytes_of<DeviceRow>(limits.rows) +
          bytes_of<PageId>(slots * ceil_div(limits.sequence_tokens, kPageTokens)) +
-         kMaxKvShapes * (bytes_of<AttentionItem>(limits.rows + Gpu::use().multiprocessors()) +
-         3 * bytes_of<AttentionItem>(kMaxParts + 1) + bytes_of<AttentionItem>(slots)) +
+         kMaxKvShapes *
+             (bytes_of<AttentionItem>(limits.rows + Gpu::use().multiprocessors()) +
+              3 * bytes_of<AttentionItem>(kMaxParts + 1) + bytes_of<AttentionItem>(slots)) +
          bytes_of<ContextPage>(context_tokens(limits) / kPageTokens) +
          bytes_of<StepOutput>(limits.outputs) + bytes_of<LogitBias>(slots * kMaxLogitBiases) +
          bytes_of<SlotReset>(slots) + bytes_of<TokenId>(limits.sequence_tokens) +
@@ -96,28 +97,27 @@ void StepQueue::begin(Stream& stream, const Step& step, const AttentionPlan& att
     return AdapterGroups{stage(groups), static_cast<int32_t>(groups.size())};
   };
   auto* staged = reinterpret_cast<DeviceStep*>(entry.staging.get());
-  staged[0] = {
-      .row_count = static_cast<int32_t>(rows_.size()),
-      .output_count = static_cast<int32_t>(step.outputs.size()),
-      .decode = stage_items(attention.decode(), attention.pooled()),
-      .prefill = stage_items(attention.prefill()),
-      .rows = stage(rows_),
-      .pages = stage(step.pages),
-      .outputs = stage(step.outputs),
-      .biases = stage(step.biases),
-      .resets = stage(step.resets),
-      .history = stage(step.history),
-      .results = reinterpret_cast<SampleResult*>(entry.results.get()),
-      .split = stage_items(attention.split()),
-      .pooled = attention.pooled(),
-      .context = stage(attention.context()),
-      .context_rows = static_cast<int32_t>(attention.context().size()) * kPageTokens,
-      .generated_end = attention.generated_end(),
-      .adapted_rows = stage_groups(adapters.rows),
-      .adapted_outputs = stage_groups(adapters.outputs),
-      .recurrent = {stage(with_states), stage(step.states), stage(chunks_), stage(first_chunks_),
-                    static_cast<int32_t>(with_states.size()),
-                    static_cast<int32_t>(chunks_.size())}};
+  staged[0] = {.row_count = static_cast<int32_t>(rows_.size()),
+               .output_count = static_cast<int32_t>(step.outputs.size()),
+               .decode = stage_items(attention.decode(), attention.pooled()),
+               .prefill = stage_items(attention.prefill()),
+               .rows = stage(rows_),
+               .pages = stage(step.pages),
+               .outputs = stage(step.outputs),
+               .biases = stage(step.biases),
+               .resets = stage(step.resets),
+               .history = stage(step.history),
+               .results = reinterpret_cast<SampleResult*>(entry.results.get()),
+               .split = stage_items(attention.split()),
+               .pooled = attention.pooled(),
+               .context = stage(attention.context()),
+               .context_rows = static_cast<int32_t>(attention.context().size()) * kPageTokens,
+               .generated_end = attention.generated_end(),
+               .adapted_rows = stage_groups(adapters.rows),
+               .adapted_outputs = stage_groups(adapters.outputs),
+               .recurrent = {stage(with_states), stage(step.states), stage(chunks_),
+                             stage(first_chunks_), static_cast<int32_t>(with_states.size()),
+                             static_cast<int32_t>(chunks_.size())}};
   if (second != nullptr) {
     staged[1] = staged[0];
     staged[1].decode = stage_items(second->decode());

@@ -50,8 +50,8 @@ struct Inputs {
 };
 
 std::vector<double> head_of(const Shape& shape, const Inputs& inputs, int position, int head) {
-  const auto raw = rows_of(inputs.qkv, shape.qkv_cols(), position)
-                       .subspan(shape.col_of(head), shape.head_dim);
+  const auto raw =
+      rows_of(inputs.qkv, shape.qkv_cols(), position).subspan(shape.col_of(head), shape.head_dim);
   return {raw.begin(), raw.end()};
 }
 
@@ -64,7 +64,8 @@ void normalize(std::vector<double>& x, const std::vector<float>& weight) {
 // One query or key head of one position, normalized and rotated.
 std::vector<double> prepared(const Shape& shape, const Inputs& inputs, int position, int head) {
   std::vector<double> x = head_of(shape, inputs, position, head);
-  if (shape.head_norms) normalize(x, head < shape.query_heads ? inputs.query_norm : inputs.key_norm);
+  if (shape.head_norms)
+    normalize(x, head < shape.query_heads ? inputs.query_norm : inputs.key_norm);
   const int half = shape.rotated / 2;
   for (int i = 0; shape.rotary && i < half; ++i) {
     const double angle = static_cast<float>(position) * inputs.frequencies[i];
@@ -115,8 +116,8 @@ std::vector<double> reference(const Shape& shape, const Inputs& inputs, const Ca
       }
       total += weight;
     }
-    const auto gates =
-        rows_of(inputs.qkv, shape.qkv_cols(), position).subspan(shape.col_of(head) + shape.head_dim);
+    const auto gates = rows_of(inputs.qkv, shape.qkv_cols(), position)
+                           .subspan(shape.col_of(head) + shape.head_dim);
     for (int i = 0; i < shape.head_dim; ++i) {
       out[head * shape.head_dim + i] /= total * (shape.gated ? 1 + std::exp(-double{gates[i]}) : 1);
     }
@@ -135,7 +136,11 @@ class Runner {
         shape_(shape),
         inputs_(inputs),
         rotary_{backend_->pack_floats(inputs.frequencies), kRotaryScale},
-        layer_{.layer = 1, .scale = shape.scale(), .window = shape.window, .score_cap = shape.score_cap, .gated = shape.gated},
+        layer_{.layer = 1,
+               .scale = shape.scale(),
+               .window = shape.window,
+               .score_cap = shape.score_cap,
+               .gated = shape.gated},
         qkv_(backend_->allocate(Rows::kTokens, shape.qkv_cols(), Role::kHidden)),
         angles_(backend_->allocate(Rows::kTokens, shape.rotated, Role::kFloat32)),
         out_(backend_->allocate(Rows::kTokens, shape.out_cols(), Role::kLinearInput)),
@@ -152,8 +157,10 @@ class Runner {
       unread_ = backend_->allocate(Rows::kTokens, shape.out_cols(), Role::kLinearInput);
     }
     if (const auto [kv_heads, head_dim] = shape.neighbour; kv_heads > 0) {
-      neighbour_qkv_ = backend_->allocate(Rows::kTokens, (shape.query_heads + 2 * kv_heads) * head_dim, Role::kHidden);
-      neighbour_out_ = backend_->allocate(Rows::kTokens, shape.query_heads * head_dim, Role::kLinearInput);
+      neighbour_qkv_ = backend_->allocate(
+          Rows::kTokens, (shape.query_heads + 2 * kv_heads) * head_dim, Role::kHidden);
+      neighbour_out_ =
+          backend_->allocate(Rows::kTokens, shape.query_heads * head_dim, Role::kLinearInput);
       poison(*backend_, neighbour_qkv_);
     }
     if (shape.sinks) layer_.sinks = backend_->pack_floats(inputs.sinks);
@@ -227,7 +234,8 @@ class Runner {
     if (shape_.rotary) backend_->rotary_angles(rotary_, angles_);
     const Matrix* angles = shape_.rotary ? &angles_ : nullptr;
     backend_->attention(layer_, qkv_, angles, shape_.shares ? unread_ : out_);
-    if (shape_.neighbour.kv_heads > 0) backend_->attention({}, neighbour_qkv_, nullptr, neighbour_out_);
+    if (shape_.neighbour.kv_heads > 0)
+      backend_->attention({}, neighbour_qkv_, nullptr, neighbour_out_);
     if (!shape_.shares) return;
     Attention reader = layer_;
     reader.stores = false;
@@ -281,7 +289,7 @@ class AttentionTest : public BackendTest {
     Inputs inputs{.qkv = noise(static_cast<size_t>(shape.length) * shape.qkv_cols(), 1),
                   .query_norm = noise(shape.head_dim, 2),
                   .key_norm = noise(shape.head_dim, 3),
- .value_norm = noise(shape.head_dim, 4)};
+                  .value_norm = noise(shape.head_dim, 4)};
     for (int i = 0; i < shape.rotated; i += 2) {
       inputs.frequencies.push_back(static_cast<float>(std::pow(1e4, -1.0 * i / shape.rotated)));
     }
@@ -307,9 +315,8 @@ class AttentionTest : public BackendTest {
     CacheSpec cache(2, shape.kv_heads, shape.head_dim);
     if (shape.neighbour.kv_heads > 0) cache.layers.front() = shape.neighbour;
     return std::make_unique<Runner>(
-        make_backend({Runner::kSequences, rows, Runner::kSequences, 1 << 16},
-                     cache, 64, shape.query_heads,
-                     shape.float8_cache),
+        make_backend({Runner::kSequences, rows, Runner::kSequences, 1 << 16}, cache, 64,
+                     shape.query_heads, shape.float8_cache),
         shape, inputs, reader);
   }
 
@@ -465,11 +472,12 @@ TEST_P(AttentionTest, AddsASinkBeforeItQuantizes) {
 
 TEST_P(AttentionTest, ReadsAPageThatAnotherRowOfTheStepEnds) {
   for (const int head_dim : {128, 256}) {
-  const Shape shape{4, 2, head_dim, kPageTokens + 1};
-  const Inputs inputs = inputs_for(shape);
-  const std::vector<float> whole = make_runner(shape, inputs)->attend({{shape.length}})[0];
-  EXPECT_TRUE(same_bits(make_runner(shape, inputs)->attend_through_a_shared_page(),
-                        rows_of(whole, shape.out_cols(), kPageTokens - 1, 2))) << head_dim;
+    const Shape shape{4, 2, head_dim, kPageTokens + 1};
+    const Inputs inputs = inputs_for(shape);
+    const std::vector<float> whole = make_runner(shape, inputs)->attend({{shape.length}})[0];
+    EXPECT_TRUE(same_bits(make_runner(shape, inputs)->attend_through_a_shared_page(),
+                          rows_of(whole, shape.out_cols(), kPageTokens - 1, 2)))
+        << head_dim;
   }
 }
 
@@ -493,38 +501,24 @@ TEST_P(AttentionTest, FindsAPlantedKeyFarBackInAnFp8Cache) {
   EXPECT_LT(relative_error(found, head_of(shape, inputs, kPlanted, 2)), 0.5);  // 1 if it is lost.
 }
 
-TEST_P(AttentionTest, TakesHeadsOf96) {
-  check({2, 2, 96, 70});
-}
+TEST_P(AttentionTest, TakesHeadsOf96) { check({2, 2, 96, 70}); }
 
-TEST_P(AttentionTest, TakesHeadsOf256) {
-  check({4, 2, 256, 70});
-}
+TEST_P(AttentionTest, TakesHeadsOf256) { check({4, 2, 256, 70}); }
 
-TEST_P(AttentionTest, TakesHeadsOf512) {
-  check({2, 1, 512, 70});
-}
+TEST_P(AttentionTest, TakesHeadsOf512) { check({2, 1, 512, 70}); }
 
-TEST_P(AttentionTest, ReadsAnFp8CacheOf96) {
-  check({2, 2, 96, 70, 0, true, false, true});
-}
+TEST_P(AttentionTest, ReadsAnFp8CacheOf96) { check({2, 2, 96, 70, 0, true, false, true}); }
 
-TEST_P(AttentionTest, ReadsAnFp8CacheOf256) {
-  check({2, 2, 256, 70, 0, true, false, true});
-}
+TEST_P(AttentionTest, ReadsAnFp8CacheOf256) { check({2, 2, 256, 70, 0, true, false, true}); }
 
-TEST_P(AttentionTest, ReadsAnFp8CacheOf512) {
-  check({2, 1, 512, 70, 0, true, false, true});
-}
+TEST_P(AttentionTest, ReadsAnFp8CacheOf512) { check({2, 1, 512, 70, 0, true, false, true}); }
 
 TEST_P(AttentionTest, NormalizesPaddedAndWideHeads) {
   check({1, 1, 96, 70, 0, true, true});
   check({1, 1, 512, 70, 0, true, true});
 }
 
-TEST_P(AttentionTest, MergesSegmentsOfPaddedHeads) {
-  check({1, 1, 96, past_long_segment()});
-}
+TEST_P(AttentionTest, MergesSegmentsOfPaddedHeads) { check({1, 1, 96, past_long_segment()}); }
 
 TEST_P(AttentionTest, MergesSegmentsOfWideHeads) {
   check({3, 1, 256, past_short_segments()});
@@ -542,21 +536,40 @@ TEST_P(AttentionTest, SlidesItsWindowOverWideHeads) {
 }
 
 TEST_P(AttentionTest, FollowsScoresOfWideHeadsThatClimbPastASink) {
-  check({.query_heads = 4, .kv_heads = 1, .head_dim = 256, .length = past_short_segments(), .rotary = false, .climbs = true, .sinks = true});
+  check({.query_heads = 4,
+         .kv_heads = 1,
+         .head_dim = 256,
+         .length = past_short_segments(),
+         .rotary = false,
+         .climbs = true,
+         .sinks = true});
 }
 
 TEST_P(AttentionTest, RotatesPartOfAHead) {
   check({.query_heads = 3, .kv_heads = 1, .head_dim = 128, .length = 70, .rotated = 96});
-  check({.query_heads = 2, .kv_heads = 1, .head_dim = 256, .length = 70, .head_norms = true, .rotated = 64});
+  check({.query_heads = 2,
+         .kv_heads = 1,
+         .head_dim = 256,
+         .length = 70,
+         .head_norms = true,
+         .rotated = 64});
 }
 
 TEST_P(AttentionTest, CapsItsScores) {
   check({.query_heads = 2, .kv_heads = 1, .head_dim = 128, .length = 70, .score_cap = 2});
-  check({.query_heads = 2, .kv_heads = 1, .head_dim = 256, .length = past_short_segments(), .score_cap = 50});
+  check({.query_heads = 2,
+         .kv_heads = 1,
+         .head_dim = 256,
+         .length = past_short_segments(),
+         .score_cap = 50});
 }
 
 TEST_P(AttentionTest, GatesItsResult) {
-  check({.query_heads = 4, .kv_heads = 2, .head_dim = 256, .length = past_short_segments(), .gated = true});
+  check({.query_heads = 4,
+         .kv_heads = 2,
+         .head_dim = 256,
+         .length = past_short_segments(),
+         .gated = true});
 }
 
 TEST_P(AttentionTest, NormalizesValues) {
@@ -565,18 +578,36 @@ TEST_P(AttentionTest, NormalizesValues) {
 
 TEST_P(AttentionTest, ReadsTheKeysOfAnEarlierCall) {
   check({.query_heads = 2, .kv_heads = 1, .head_dim = 256, .length = 70, .shares = true});
-  check({.query_heads = 2, .kv_heads = 1, .head_dim = 128, .length = past_long_segment(), .shares = true});
-  check({.query_heads = 2, .kv_heads = 1, .head_dim = 128, .length = 70, .float8_cache = true, .shares = true});
+  check({.query_heads = 2,
+         .kv_heads = 1,
+         .head_dim = 128,
+         .length = past_long_segment(),
+         .shares = true});
+  check({.query_heads = 2,
+         .kv_heads = 1,
+         .head_dim = 128,
+         .length = 70,
+         .float8_cache = true,
+         .shares = true});
 }
 
 TEST_P(AttentionTest, TakesLayersOfTwoShapes) {
-  check({.query_heads = 4, .kv_heads = 1, .head_dim = 512, .length = past_short_segments(), .neighbour = {2, 256}});
-  check({.query_heads = 2, .kv_heads = 2, .head_dim = 64, .length = past_short_segments(), .neighbour = {1, 256}});
+  check({.query_heads = 4,
+         .kv_heads = 1,
+         .head_dim = 512,
+         .length = past_short_segments(),
+         .neighbour = {2, 256}});
+  check({.query_heads = 2,
+         .kv_heads = 2,
+         .head_dim = 64,
+         .length = past_short_segments(),
+         .neighbour = {1, 256}});
 }
 
 TEST_P(AttentionTest, QuantizesOtherHeadsForItsReader) {
   check({2, 1, 256, 70}, Quantization::kFloat8);
-  check({.query_heads = 1, .kv_heads = 1, .head_dim = 128, .length = 70, .score_cap = 2}, Quantization::kFloat8);
+  check({.query_heads = 1, .kv_heads = 1, .head_dim = 128, .length = 70, .score_cap = 2},
+        Quantization::kFloat8);
 }
 
 INSTANTIATE_FOR_ALL_TARGETS(AttentionTest);

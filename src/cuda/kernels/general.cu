@@ -238,11 +238,12 @@ class Share {
     pin(weights_);
   }
 
-  // Merges the segments that were set aside, if this one `follows` any, into its values.
+  // Merges the segments that were set aside, if this one `follows` any, into its values. A warp
+  // whose first row is not in use sets nothing aside.
   __device__ void merge_segment(bool follows) {
     const Merge upper = softmax_[0].merge(softmax_[0].end_segment(), p_.scale_log2);
     const Merge lower = softmax_[1].merge(softmax_[1].end_segment(), p_.scale_log2);
-    if (follows && row_of(0) < rows()) {
+    if (warp_uniform(follows && row_of(0) < rows())) {
       const float4* from = merged();
 #pragma unroll
       for (int j = 0; j < kValues / 4; ++j) {
@@ -253,11 +254,10 @@ class Share {
         value(4 * j + 3) = lower(before.w, value(4 * j + 3));
       }
     }
-    __syncwarp();
   }
 
   __device__ void set_aside() {
-    if (row_of(0) < rows()) {
+    if (warp_uniform(row_of(0) < rows())) {
       float4* to = merged();
 #pragma unroll
       for (int j = 0; j < kValues / 4; ++j) {
@@ -265,7 +265,6 @@ class Share {
                                     value(4 * j + 3)};
       }
     }
-    __syncwarp();
   }
 
   __device__ void store_output(int half) {

@@ -60,7 +60,8 @@ struct PageRing {
   static constexpr int kStages = GeneralTiling{kWidth}.stages();
   static constexpr int kStageBytes = GeneralTiling{kWidth}.stage_bytes();
   static constexpr int kPieces = GeneralTiling{kWidth}.pieces();
-  static constexpr int kCodeBlocks = kStageBytes / kSwizzledBytes / 2;  // Each lands in an even one.
+  static constexpr int kCodeBlocks =
+      kStageBytes / kSwizzledBytes / 2;  // Each lands in an even one.
   static constexpr int kScaleBytes = sizeof(Float16) * kPageTokens;
 
   // Shared memory beside the stages.

@@ -66,13 +66,14 @@ class WarpHead {
   template <bool kFloat8>
   __device__ void store(char* cached, int token) const {
     const auto word = [&](int block) -> uint32_t& {
-      return reinterpret_cast<uint32_t*>(
-          cached + block * kSwizzledBytes + BlockLayout::offset(token, place() / 4))[place() % 4];
+      return reinterpret_cast<uint32_t*>(cached + block * kSwizzledBytes +
+                                         BlockLayout::offset(token, place() / 4))[place() % 4];
     };
     if constexpr (kFloat8) {
       float largest = 0;
 #pragma unroll
-      for (const float2 pair : pairs_) largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
+      for (const float2 pair : pairs_)
+        largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
       const Float16 scale = cache_scale(reduce_lanes<32>(largest, Max{}));
       const Quantizer quantize(to_float(scale));
 #pragma unroll
@@ -157,14 +158,14 @@ __device__ void merge_heads(const GeneralParams& p) {
 
 }  // namespace
 
-#define WL_GENERAL_HEADS(name, T, width, float8)                                            \
-  extern "C" __global__ __launch_bounds__(kPrepareThreads) void prepare_heads_##name##_##T( \
-      const __grid_constant__ GeneralParams params) {                                       \
-    prepare_heads<T, width, float8>(params);                                                \
-  }                                                                                         \
+#define WL_GENERAL_HEADS(name, T, width, float8)                                                \
+  extern "C" __global__ __launch_bounds__(kPrepareThreads) void prepare_heads_##name##_##T(     \
+      const __grid_constant__ GeneralParams params) {                                           \
+    prepare_heads<T, width, float8>(params);                                                    \
+  }                                                                                             \
   extern "C" __global__ __launch_bounds__(kMergeHeadsThreads, 4) void merge_heads_##name##_##T( \
-      const __grid_constant__ GeneralParams params) {                                       \
-    merge_heads<T, width>(params);                                                          \
+      const __grid_constant__ GeneralParams params) {                                           \
+    merge_heads<T, width>(params);                                                              \
   }
 WARPLOOM_GENERAL_FORMS(WL_GENERAL_HEADS)
 
