@@ -27,9 +27,8 @@ endif()
 set(kernel_list "")
 set(images "")
 foreach(kernel couriers decode dispatch gemm gemm_experts gemm_fp8 gemm_linked general
-               general_heads integer_gemm
-               latent_decode latent_prefill latent_rows low_rank ops ops_peers ops_plan peers prefill route rows
-               sample store_kv)
+               general_heads integer_gemm latent_decode latent_prefill latent_rows low_rank ops
+               ops_peers ops_plan peers prefill route rows sample store_kv)
   set(image "${CMAKE_CURRENT_BINARY_DIR}/${kernel}.fatbin")
   add_custom_command(
     OUTPUT "${image}"

@@ -101,7 +101,8 @@ class Share {
     if constexpr (kTiling.shares_merged()) {
       return &in_shared<float4>(ring_.address(ring_.kStages) + kTiling.query_bytes()) + threadIdx.x;
     } else {
-      return reinterpret_cast<float4*>(p_.merged) + blockIdx.x * (kTiling.merged_bytes() / 16) + threadIdx.x;
+      return reinterpret_cast<float4*>(p_.merged) + blockIdx.x * (kTiling.merged_bytes() / 16) +
+             threadIdx.x;
     }
   }
 
@@ -351,10 +352,10 @@ __device__ void attend(const GeneralParams& p) {
 
 }  // namespace
 
-#define WL_ATTEND(name, T, width, float8)                                              \
-  extern "C" __global__ __launch_bounds__(kAttendThreads, 1) void attend_##name##_##T( \
-      const __grid_constant__ GeneralParams params) {                                  \
-    attend<T, width, float8>(params);                                                  \
+#define WL_ATTEND(name, T, width, float8)                                                         \
+  extern "C" __global__ __launch_bounds__(                                                        \
+      kAttendThreads, 1) void attend_##name##_##T(const __grid_constant__ GeneralParams params) { \
+    attend<T, width, float8>(params);                                                             \
   }
 WARPLOOM_GENERAL_FORMS(WL_ATTEND)
 

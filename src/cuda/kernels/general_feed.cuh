@@ -157,7 +157,7 @@ template <int kWidth>
 __device__ void widen_stage(const PageRing<kWidth>& ring, int stage, unsigned thread) {
   constexpr int kBlockUnits = kSwizzledBytes / 16;
   constexpr int kUnits = PageRing<kWidth>::kCodeBlocks * kBlockUnits;
-  constexpr int kAtOnce = 4;
+  constexpr int kAtOnce = 3;  // With more, a register spills.
 #pragma unroll 1
   for (unsigned first = thread; first < kUnits; first += kAtOnce * kWidenThreads) {
     const auto unit = [&](int i) { return first + i * kWidenThreads; };
