@@ -87,7 +87,7 @@ std::byte* launch_prepare(Stream& stream, const Product& product, const IntegerL
   std::byte* x = weight.prepared + row_scales_bytes(max_rows);
   const int blocks = std::min(max_rows, kPrepareBlocks * Gpu::use().multiprocessors());
   stream.launch(fmt::format("prepare_inputs_{}", name_of(in.dtype)),
-                {blocks, kPrepareThreads, static_cast<int>(size_of(in.dtype)) * weight.inputs},
+                {blocks, kInputsThreads, static_cast<int>(size_of(in.dtype)) * weight.inputs},
                 PrepareInputsParams{count, spans.list, std::max(spans.rows, 1), in.data, in.stride,
                                     weight.inputs, weight.order, x,
                                     reinterpret_cast<float*>(weight.prepared), layout.places});

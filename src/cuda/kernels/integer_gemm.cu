@@ -234,7 +234,7 @@ __device__ void prepare_row(const PrepareInputsParams& p, int64_t row, int exper
   const auto vector_at = [&](int col) -> uint4& { return *reinterpret_cast<uint4*>(staged + col); };
   float largest = 0;
   __syncthreads();  // The last row has been read.
-  for (int col = 8 * threadIdx.x; col < p.inputs; col += 8 * kPrepareThreads) {
+  for (int col = 8 * threadIdx.x; col < p.inputs; col += 8 * kInputsThreads) {
     const uint4 bits = __ldcg(
         reinterpret_cast<const uint4*>(static_cast<const T*>(p.in) + row * p.in_stride + col));
     largest = fmaxf(largest, Vector::unpacked<T>(bits).largest());
@@ -244,7 +244,7 @@ __device__ void prepare_row(const PrepareInputsParams& p, int64_t row, int exper
   const float inverse = __frcp_rn(scale);
   if (p.order == nullptr && threadIdx.x == 0) p.scales[row] = scale;
 
-  for (int place = 8 * threadIdx.x; place < p.places; place += 8 * kPrepareThreads) {
+  for (int place = 8 * threadIdx.x; place < p.places; place += 8 * kInputsThreads) {
     if (p.order != nullptr) {
       const auto* order = reinterpret_cast<const int4*>(p.order + expert * p.places + place);
       const auto value = [&](int col) -> uint32_t { return col < 0 ? 0 : staged[col]; };
@@ -296,10 +296,10 @@ __device__ void prepare_inputs(const PrepareInputsParams& p) {
 WARPLOOM_INT4_TILES(WL_INT4)
 WARPLOOM_INT8_TILES(WL_INT8)
 
-#define WL_PREPARE_INPUTS(T)                                                        \
-  extern "C" __global__ __launch_bounds__(kPrepareThreads) void prepare_inputs_##T( \
-      const __grid_constant__ PrepareInputsParams params) {                         \
-    prepare_inputs<T>(params);                                                      \
+#define WL_PREPARE_INPUTS(T)                                                       \
+  extern "C" __global__ __launch_bounds__(kInputsThreads) void prepare_inputs_##T( \
+      const __grid_constant__ PrepareInputsParams params) {                        \
+    prepare_inputs<T>(params);                                                     \
   }
 WL_PREPARE_INPUTS(float16)
 WL_PREPARE_INPUTS(bfloat16)

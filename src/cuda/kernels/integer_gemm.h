@@ -86,7 +86,7 @@ struct IntegerGemmParams : GemmParams {
   bool x_is_ready;  // The kernel ahead only computes `changes`.
 };
 
-inline constexpr int kPrepareThreads = 512;
+inline constexpr int kInputsThreads = 512;
 
 // Its shared memory is a row of `in`.
 struct PrepareInputsParams {
