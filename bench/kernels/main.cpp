@@ -10,6 +10,7 @@
 
 #include "attention.h"
 #include "cuda/gpu.h"
+#include "delta.h"
 #include "dispatch.h"
 #include "gemm.h"
 #include "latent.h"
@@ -23,6 +24,7 @@ constexpr std::string_view kUsage = R"(usage: kernel_bench COMMAND
   gemm-plans bf16|fp8|fp8-blocks ROWS...  every plan, to fit the cost model of gemm_plan.cpp
   experts | experts-plans                 the like for grouped products
   latent                                  latent attention's decode
+  delta                                   the gated delta rule's decode and prefill
   dispatch                                routing, dispatch and combine, with ranks on one GPU
   overlap                                 products with their transfers, over an emulated link
   attention                               decode and prefill, with both kinds of cache
@@ -105,6 +107,21 @@ void print_latent() {
     const AttentionTime time = time_latent_decode(heads, tokens);
     fmt::print("{:3} heads {} tokens  {:8.2f} us {:5.0f} GB/s {:4.0f} TFLOP/s\n", heads, tokens,
                time.seconds * 1e6, time.gigabytes_s, time.teraflop_s);
+  }
+}
+
+void print_delta() {
+  for (const DeltaCase& test : {DeltaCase{1, 1, false},
+                                {8, 1, false},
+                                {64, 1, false},
+                                {64, 4, false},
+                                {1, 512, false},
+                                {1, 8192, true},
+                                {4, 2048, true},
+                                {64, 128, true}}) {
+    const DeltaTime time = time_delta_rule(test);
+    fmt::print("{:7} {:4} x {:5}  {:8.2f} us {:5.0f} GB/s\n", test.prompt ? "prefill" : "decode",
+               test.sequences, test.rows, time.seconds * 1e6, time.gigabytes_s);
   }
 }
 
@@ -232,6 +249,8 @@ bool run(const std::vector<std::string>& words) {
     print_experts(words[0] == "experts-plans");
   } else if (words.size() == 1 && words[0] == "latent") {
     print_latent();
+  } else if (words.size() == 1 && words[0] == "delta") {
+    print_delta();
   } else if (words.size() == 1 && words[0] == "dispatch") {
     for (const int ranks : {2, 4}) {
       fmt::print("{} ranks {:8.2f} us\n", ranks, seconds_to_dispatch_and_combine(ranks) * 1e6);

@@ -26,9 +26,9 @@ endif()
 # division would be a subroutine call, which costs registers.
 set(kernel_list "")
 set(images "")
-foreach(kernel couriers decode dispatch gemm gemm_experts gemm_fp8 gemm_linked general
-               general_heads integer_gemm latent_decode latent_prefill latent_rows low_rank ops
-               ops_peers ops_plan peers prefill route rows sample store_kv)
+foreach(kernel couriers decode delta_chunks delta_recur delta_scan dispatch gemm gemm_experts
+               gemm_fp8 gemm_linked general general_heads integer_gemm latent_decode latent_prefill
+               latent_rows low_rank ops ops_peers ops_plan peers prefill route rows sample store_kv)
   set(image "${CMAKE_CURRENT_BINARY_DIR}/${kernel}.fatbin")
   add_custom_command(
     OUTPUT "${image}"

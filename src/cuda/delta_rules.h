@@ -30,6 +30,14 @@ class DeltaRules {
   CacheMemory memory() const;
   void launch(Stream& stream, const DeviceStep* step, GraphShape graph,
               const DeltaCall& call) const;
+
+ private:
+  std::byte* states_of(int layer) const;
+
+  BackendOptions options_;
+  // Both are in the region.
+  std::byte* states_;   // [states, layers, key_heads]
+  std::byte* records_;  // Those of the key heads, then those of the value heads.
 };
 
 }  // namespace warploom::cuda
