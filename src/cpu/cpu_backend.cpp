@@ -40,7 +40,7 @@ class CpuBackend final : public Backend {
         weights_(options.dtype, kernels_),
         matrices_(kernels_),
         sampler_(options, kernels_),
-        products_(kernels_, pool_),
+        products_(kernels_, pool_, matrices_),
         adapters_(options_, kernels_, pool_, matrices_),
         router_(options.experts, kernels_, pool_),
         attention_(options_, kernels_, pool_, matrices_),
@@ -79,8 +79,7 @@ class CpuBackend final : public Backend {
   }
 
   Matrix input_for(const Linear& reader, const Matrix& matrix, Writer writer) override {
-    if (!reader.takes_codes()) return matrix;
-    return matrices_.with_codes(matrix, reader.quantization, input_scaling(reader, writer));
+    return products_.input_for(reader, matrix, writer);
   }
 
   void start(int pages, std::function<void()> forward) override {

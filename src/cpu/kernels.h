@@ -9,21 +9,28 @@
 namespace warploom::cpu {
 
 inline constexpr int kInt8Group = 4;
-inline constexpr int kInt8Offset = 128;  // Added to INT8 weights: VNNI wants one side unsigned.
-inline constexpr int kMxGroup = 8;       // The codes that fill a lane.
+inline constexpr int kInt8Offset = 128;    // Added to INT8 weights: VNNI wants one side unsigned.
+inline constexpr int kNibbleGroup = 8;     // The 4-bit codes that fill a lane.
+inline constexpr int kInt4GroupBytes = 3;  // A scale and a zero.
 
 // A panel holds the weights of two vectors of outputs, as [depth / group][2 * lanes][group], so a
 // thread reads one sequential stream. When gated, one vector is the gate and the other its up
 // projection. The bytes that pad the last panel and the depth are zero.
+//
+// In INT4, the low halves of a lane's bytes hold its first four codes. Before the codes of each of
+// Int4Form's groups comes a header: [2 * lanes] of the scales' top 16 bits, then [2 * lanes] bytes
+// of their next 4 bits above the zero. Those 20 bits hold every FP16 and BF16 exactly.
 struct PackedLinear : Linear {
   std::byte* weights = nullptr;
   float* scales = nullptr;       // [panels][scale_blocks][2 * lanes], or null.
   uint8_t* exponents = nullptr;  // MXFP4: [panels][depth / kMxBlock][2 * lanes]
   float* bias = nullptr;         // [panels][2 * lanes], or null.
+  int32_t* order = nullptr;      // Int4Source's, if it reorders.
   // Null, or for each row of the product null or a second bias. Only in a copy for one product.
   const float* const* row_biases = nullptr;
   int panels = 0;
-  int depth = 0;  // `inputs`, padded.
+  size_t panel_bytes = 0;
+  int depth = 0;  // `inputs`, padded, or the places of INT4.
   int group = 0;
   int value_bits = 0;
   int scale_blocks = 0;  // 1 for Scaling::kRows.
@@ -38,7 +45,8 @@ struct PackedLinear : Linear {
 // Scaling::kRows.
 struct InputBlock {
   float scale;
-  int32_t correction;  // INT8: cancels kInt8Offset in a dot product with this block.
+  int32_t correction;         // INT8: cancels kInt8Offset in a dot product with this block.
+  int16_t negated_totals[2];  // Of each kInt4Unit of its codes, to cancel INT4's zeros.
 };
 
 struct Range {
@@ -118,9 +126,12 @@ struct Kernels {
   LinearKernel linear;
   LinearKernel linear_float8;
   LinearKernel linear_int8;
+  LinearKernel linear_int4;  // `in` has INT8 codes, by place.
   LinearKernel linear_mx;
 
   void (*quantize_row)(const Matrix& matrix, int row);
+  // The same after filling the row with the columns of `in` that `order` names, or with 0 for -1.
+  void (*reorder_row)(const Matrix& in, const int32_t* order, const Matrix& matrix, int row);
   // Writes `count` codes as a PackedLinear holds them, and returns their one scale.
   float (*quantize_weights)(Quantization quantization, const float* values, int count, void* codes);
 

@@ -30,18 +30,19 @@ Matrix Matrices::allocate(int rows, int cols, DType dtype) {
   return {take(size_of(dtype) * stride * (rows + kSpareRows)), dtype, rows, cols, stride};
 }
 
+Matrix Matrices::allocate_codes(int rows, int cols, Quantization quantization) {
+  const int stride = stride_for(cols, 1);
+  const size_t values = static_cast<size_t>(stride) * (rows + kSpareRows);
+  const size_t code_bytes = quantization == Quantization::kInt8 ? 1 : size_of(kernels_.input_dtype);
+  Matrix matrix{take(sizeof(float) * values), DType::kFloat32, rows, cols, stride};
+  matrix.codes = {quantization, Scaling::kBlocks, take(code_bytes * values),
+                  static_cast<float*>(take(sizeof(InputBlock) * values / kInt8Block))};
+  return matrix;
+}
+
 Matrix Matrices::with_codes(const Matrix& matrix, Quantization quantization, Scaling scaling) {
   Matrix& form = quantized_[{matrix.data, quantization}];
-  if (form.data == nullptr) {
-    const int stride = stride_for(matrix.cols, 1);
-    const size_t values = static_cast<size_t>(stride) * (matrix.rows + kSpareRows);
-    const size_t code_bytes =
-        quantization == Quantization::kInt8 ? 1 : size_of(kernels_.input_dtype);
-    form = {take(sizeof(float) * values), DType::kFloat32, matrix.rows, matrix.cols, stride};
-    form.codes.quantization = quantization;
-    form.codes.data = take(code_bytes * values);
-    form.codes.scales = static_cast<float*>(take(sizeof(InputBlock) * values / kInt8Block));
-  }
+  if (form.data == nullptr) form = allocate_codes(matrix.rows, matrix.cols, quantization);
   form.codes.scaling = scaling;
   return form;
 }

@@ -27,6 +27,7 @@ class Matrices {
   explicit Matrices(const Kernels& kernels) : kernels_(kernels) {}
 
   Matrix allocate(int rows, int cols, DType dtype);
+  Matrix allocate_codes(int rows, int cols, Quantization quantization);
   // The same memory for every call with this matrix and quantization.
   Matrix with_codes(const Matrix& matrix, Quantization quantization, Scaling scaling);
 

@@ -31,12 +31,41 @@ void ExpertRows::append(int expert, Range rows) {
   }
 }
 
+int ExpertRows::expert_of(int row) const {
+  const auto end_of = [](const Block& block) { return block.rows.end; };
+  return std::ranges::upper_bound(blocks_, row, {}, end_of)->expert;
+}
+
+// A block of inputs is 64 neighbouring places. So a weight that reorders takes plain values, and
+// its product quantizes them.
+Matrix Products::input_for(const Linear& reader, const Matrix& matrix, Writer writer) {
+  if (reader.takes_codes()) {
+    return matrices_.with_codes(matrix, reader.quantization, input_scaling(reader, writer));
+  }
+  if (reader.quantization != Quantization::kInt4) return matrix;
+  if (!reader.int4.reorders) {
+    return matrices_.with_codes(matrix, Quantization::kInt8, Scaling::kBlocks);
+  }
+  reordered(reader, matrix);  // So that its memory counts before the cache is planned.
+  return matrix;
+}
+
+const Matrix& Products::reordered(const Linear& weight, const Matrix& in) {
+  Matrix& matrix = reordered_[{in.rows, weight.int4.places}];
+  if (matrix.data == nullptr) {
+    matrix = matrices_.allocate_codes(in.rows, weight.int4.places, Quantization::kInt8);
+  }
+  return matrix;
+}
+
 LinearKernel Products::kernel_for(Quantization quantization) const {
   switch (quantization) {
     case Quantization::kFloat8:
       return kernels_.linear_float8;
     case Quantization::kInt8:
       return kernels_.linear_int8;
+    case Quantization::kInt4:
+      return kernels_.linear_int4;
     case Quantization::kMxFloat4:
       return kernels_.linear_mx;
     default:
@@ -52,12 +81,17 @@ int Products::tasks_per_thread(const PackedLinear& weight, int cost) const {
 
 void Products::multiply(const PackedLinear& weight, int rows, const Matrix& in, const Matrix& out) {
   if (rows == 0) return;
+  const Matrix& left = weight.int4.reorders ? reordered(weight, in) : in;
+  if (weight.int4.reorders) {
+    for_each_row(pool_, rows, 4,
+                 [&](int row) { kernels_.reorder_row(in, weight.order, left, row); });
+  }
   const int blocks = ceil_div(rows, kMaxLinearRows);
   const int rounds = tasks_per_thread(weight, cost_of(rows));
   const int parts = std::min(weight.panels, ceil_div(rounds, blocks) * pool_.threads());
   const LinearKernel kernel = kernel_for(weight.quantization);
   pool_.run(blocks * parts, [&](int task, int) {
-    kernel(weight, in, out, part_of(rows, blocks, task / parts),
+    kernel(weight, left, out, part_of(rows, blocks, task / parts),
            part_of(weight.panels, parts, task % parts));
   });
 }
@@ -67,6 +101,12 @@ void Products::multiply(const PackedLinear& weight, int rows, const Matrix& in, 
 void Products::multiply(const PackedExperts& weights, const ExpertRows& rows, const Matrix& in,
                         const Matrix& out) {
   if (rows.blocks().empty()) return;
+  const Matrix& left = weights.int4.reorders ? reordered(weights, in) : in;
+  if (weights.int4.reorders) {
+    for_each_row(pool_, rows.rows(), 4, [&](int row) {
+      kernels_.reorder_row(in, weights.experts[rows.expert_of(row)]->order, left, row);
+    });
+  }
   const int64_t panels = weights.experts.front()->panels;
   const int64_t length = panels * rows.cost();
   const int tasks = tasks_per_thread(*weights.experts.front(), rows.cost()) * pool_.threads();
@@ -82,7 +122,7 @@ void Products::multiply(const PackedExperts& weights, const ExpertRows& rows, co
         return static_cast<int>(
             ceil_div(std::clamp<int64_t>(point - start_of(*block), 0, panels * cost), cost));
       };
-      kernel(*weights.experts[block->expert], in, out, block->rows,
+      kernel(*weights.experts[block->expert], left, out, block->rows,
              {panels_before(begin), panels_before(end)});
     }
   });

@@ -1,9 +1,11 @@
 #include "cpu/weights.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <utility>
 
+#include "base/error.h"
 #include "base/float8.h"
 #include "base/half.h"
 #include "base/math.h"
@@ -82,6 +84,85 @@ int mx_blocks_of(const PackedLinear& weight) {
   return weight.quantization == Quantization::kMxFloat4 ? weight.depth / kMxBlock : 0;
 }
 
+// Calls fill(rows, thread) for all rows that the source gives. Each task owns whole panels.
+void for_each_run(const PackedLinear& packed, const LinearSource& source, int width,
+                  ThreadPool& pool, const auto& fill) {
+  constexpr size_t kTaskBytes = size_t{256} << 10;
+  const int part_width = packed.gated ? width / 2 : width;
+  const int task_rows = static_cast<int>(ceil_div(kTaskBytes, packed.panel_bytes)) * part_width;
+  pool.run(ceil_div(packed.outputs, task_rows), [&](int task, int thread) {
+    const int rows = std::min(task_rows, packed.outputs - task * task_rows);
+    for (int first = task * task_rows; first < source.weight.rows; first += packed.outputs) {
+      for (const Share run : source.given_among({first, rows})) fill(run, thread);
+    }
+  });
+}
+
+// From eight codes in order to the first four in the low halves of the bytes.
+uint32_t deal_nibbles(uint32_t codes) {
+  const auto swap = [&](uint32_t mask, int distance) {
+    const uint32_t difference = (codes ^ codes >> distance) & mask;
+    codes ^= difference | difference << distance;
+  };
+  swap(0x0000ff00, 8);
+  swap(0x00f000f0, 4);
+  return codes;
+}
+
+// One row, as Int4Source gives it, to its place in a panel.
+void place_int4(const PackedLinear& weight, int row, int width, const std::byte* codes,
+                const float* scales, const uint8_t* zeros) {
+  const ptrdiff_t place = place_of(weight, row, width);
+  const ptrdiff_t column = place % width;
+  std::byte* to = weight.weights + place / width * weight.panel_bytes;
+  for (int start = 0; start < weight.depth; start += weight.int4.group) {
+    const uint32_t rounded = std::bit_cast<uint32_t>(*scales++) + 0x800;
+    const auto top = static_cast<uint16_t>(rounded >> 16);
+    std::memcpy(to + column * sizeof(top), &top, sizeof(top));
+    to[width * sizeof(top) + column] = static_cast<std::byte>((rounded >> 8 & 0xf0) | *zeros++);
+    to += kInt4GroupBytes * width;
+    const int places = std::min(weight.int4.group, weight.depth - start);
+    for (int i = 0; i < places; i += kNibbleGroup) {
+      uint32_t word = 0;
+      std::memcpy(&word, codes, sizeof(word));
+      word = deal_nibbles(word);
+      std::memcpy(to + column * sizeof(word), &word, sizeof(word));
+      codes += sizeof(word);
+      to += width * sizeof(word);
+    }
+  }
+}
+
+void fill_int4(const PackedLinear& packed, const LinearSource& source, int width,
+               ThreadPool& pool) {
+  const Int4Source& int4 = source.weight.int4;
+  if (source.given_among({0, source.weight.rows}).empty()) return;
+  if (!int4.read || int4.form != packed.int4) {
+    throw Error("a weight in INT4 was given rows in another form");
+  }
+  if (packed.int4.reorders) std::copy_n(int4.order->begin(), packed.depth, packed.order);
+  const size_t row_bytes = packed.depth / 2;
+  const size_t groups = packed.int4.groups();
+  struct Buffers {
+    std::vector<std::byte> codes;
+    std::vector<float> scales;
+    std::vector<uint8_t> zeros;
+  };
+  std::vector<Buffers> buffers(pool.threads());
+  for_each_run(packed, source, width, pool, [&](Share run, int thread) {
+    auto& [codes, scales, zeros] = buffers[thread];
+    codes.resize(run.count * row_bytes);
+    scales.resize(run.count * groups);
+    zeros.resize(run.count * groups);
+    int4.read(run.first, run.count, reinterpret_cast<uint8_t*>(codes.data()), scales.data(),
+              zeros.data());
+    for (int i = 0; i < run.count; ++i) {
+      place_int4(packed, run.first + i, width, &codes[i * row_bytes], &scales[i * groups],
+                 &zeros[i * groups]);
+    }
+  });
+}
+
 }  // namespace
 
 std::byte* Arena::take(size_t bytes) {
@@ -121,7 +202,7 @@ PackedLinear Weights::layout_of(const LinearSource& source) const {
   packed.quantization = source.quantization;
   packed.panels = ceil_div(source.weight.rows, 2 * kernels_.lanes);
   packed.depth = round_up(packed.inputs, int8 ? kInt8Block : kernels_.depth_step);
-  packed.group = int8 ? kInt8Group : mx ? kMxGroup : kernels_.group;
+  packed.group = int8 ? kInt8Group : mx ? kNibbleGroup : kernels_.group;
   packed.value_bits = mx ? 4 : 8 * static_cast<int>(size_of(dtype_));
   packed.activation = source.activation;
   packed.gated = source.gated;
@@ -132,6 +213,16 @@ PackedLinear Weights::layout_of(const LinearSource& source) const {
     packed.scale_blocks =
         packed.scaling == Scaling::kBlocks ? ceil_div(packed.inputs, kFloat8Block) : 1;
   }
+  size_t header_bytes = 0;  // Of one output.
+  if (source.quantization == Quantization::kInt4) {
+    packed.int4 = source.weight.int4.form;
+    packed.depth = packed.int4.places;
+    packed.group = kNibbleGroup;
+    packed.value_bits = 4;
+    header_bytes = size_t{kInt4GroupBytes} * packed.int4.groups();
+  }
+  const size_t code_bytes = static_cast<size_t>(packed.depth) * packed.value_bits / 8;
+  packed.panel_bytes = (header_bytes + code_bytes) * 2 * kernels_.lanes;
   return packed;
 }
 
@@ -144,7 +235,10 @@ const PackedLinear& Weights::pack(const LinearSource& source, ThreadPool& pool) 
   packed.bias = floats(source.bias.empty() ? 0 : columns);
   packed.scales = floats(columns * packed.scale_blocks);
   packed.exponents = reinterpret_cast<uint8_t*>(matrices_.take(columns * mx_blocks_of(packed)));
-  packed.weights = matrices_.take(columns * packed.depth * packed.value_bits / 8);
+  if (packed.int4.reorders) {
+    packed.order = reinterpret_cast<int32_t*>(matrices_.take(sizeof(int32_t) * packed.depth));
+  }
+  packed.weights = matrices_.take(packed.panels * packed.panel_bytes);
   fill(packed, source, pool);
   return linears_.emplace_back(packed);
 }
@@ -154,6 +248,7 @@ void Weights::fill(const PackedLinear& packed, const LinearSource& source, Threa
   for (int row = 0; row < std::ssize(source.bias); ++row) {
     if (source.gives_bias(row)) packed.bias[place_of(packed, row, width)] = source.bias[row];
   }
+  if (packed.quantization == Quantization::kInt4) return fill_int4(packed, source, width, pool);
   const int mx_blocks = mx_blocks_of(packed);
   float* scales = packed.scales;
 
@@ -187,6 +282,13 @@ void Weights::fill(const PackedLinear& packed, const LinearSource& source, Threa
           to[block * width] = source.weight.scale(row, block);
         }
       }
+    } else if (packed.quantization == Quantization::kInt8 && source.weight.read_int8) {
+      buffers.floats.resize(rows);
+      source.weight.read_int8(first, rows, reinterpret_cast<int8_t*>(dense), buffers.floats.data());
+      for (std::byte& code : buffers.dense) code ^= std::byte{kInt8Offset};
+      for (int row = 0; row < rows; ++row) {
+        scales[place_of(packed, first + row, width)] = buffers.floats[row];
+      }
     } else {
       buffers.floats.resize(rows * inputs);
       source.weight.read(first, rows, DType::kFloat32, buffers.floats.data());
@@ -198,26 +300,19 @@ void Weights::fill(const PackedLinear& packed, const LinearSource& source, Threa
     }
   };
 
-  constexpr size_t kTaskBytes = size_t{256} << 10;
   const int part_width = packed.gated ? width / 2 : width;
-  const int task_rows = static_cast<int>(ceil_div(kTaskBytes, row_bytes * width)) * part_width;
   const int group_bytes = packed.value_bits * packed.group / 8;
   const auto place = group_bytes == 1   ? interleave<1>
                      : group_bytes == 2 ? interleave<2>
                                         : interleave<4>;
   std::vector<Buffers> buffers(pool.threads());
-  pool.run(ceil_div(packed.outputs, task_rows), [&](int task, int thread) {
-    const int rows = std::min(task_rows, packed.outputs - task * task_rows);
-    for (int first = task * task_rows; first < source.weight.rows; first += packed.outputs) {
-      for (const Share run : source.given_among({first, rows})) {
-        read(run.first, run.count, buffers[thread]);
-        for (int row = run.first, count = 0; row < run.end(); row += count) {
-          count = std::min(part_width - row % packed.outputs % part_width, run.end() - row);
-          const ptrdiff_t to = place_of(packed, row, width, packed.depth / packed.group);
-          place(&buffers[thread].dense[(row - run.first) * row_bytes], count, row_bytes,
-                packed.weights + to * group_bytes, width);
-        }
-      }
+  for_each_run(packed, source, width, pool, [&](Share run, int thread) {
+    read(run.first, run.count, buffers[thread]);
+    for (int row = run.first, count = 0; row < run.end(); row += count) {
+      count = std::min(part_width - row % packed.outputs % part_width, run.end() - row);
+      const ptrdiff_t to = place_of(packed, row, width, packed.depth / packed.group);
+      place(&buffers[thread].dense[(row - run.first) * row_bytes], count, row_bytes,
+            packed.weights + to * group_bytes, width);
     }
   });
 }

@@ -1,8 +1,8 @@
 add_compile_options(${WARPLOOM_HOT_OPTIONS})
 warploom_test(backend
-  SOURCES attention_test.cpp codes.cpp experts_layer.cpp experts_test.cpp latent_runner.cpp
-          latent_test.cpp linear_test.cpp norm_test.cpp peers_test.cpp products.cpp
-          ranks_rig.cpp rig.cpp route_test.cpp routing.cpp sample_test.cpp
+  SOURCES attention_test.cpp codes.cpp experts_layer.cpp experts_test.cpp integer_test.cpp
+          latent_runner.cpp latent_test.cpp linear_test.cpp norm_test.cpp peers_test.cpp
+          products.cpp ranks_rig.cpp rig.cpp route_test.cpp routing.cpp sample_test.cpp
   USES cpu cuda)
 if(WARPLOOM_CUDA)
   target_sources(backend_test PRIVATE item_dealer_test.cpp overlap_test.cpp)

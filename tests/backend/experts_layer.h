@@ -37,6 +37,7 @@ class ExpertsLayer {
              std::span<const float> residual) const;
   std::vector<float> read(int rows) const { return backend_.read(residual_, rows); }
 
+  const Linear& product(size_t index) const { return *products_[index]; }
   const Matrix& input_of(size_t product) const { return routed_[product]; }
 
  private:

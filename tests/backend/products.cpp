@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <numeric>
+#include <utility>
 
 #include "backend/codes.h"
 #include "backend/rig.h"
@@ -30,6 +32,13 @@ double float4_value(unsigned code) {
   return code < 8 ? magnitude : -magnitude;
 }
 
+float rounded_to(DType dtype, float value) {
+  float narrow = 0;
+  convert(&value, DType::kFloat32, &narrow, dtype, 1);
+  convert(&narrow, dtype, &value, DType::kFloat32, 1);
+  return value;
+}
+
 }  // namespace
 
 TestLinear::TestLinear(const LinearShape& shape, const Form& form, uint64_t seed)
@@ -39,6 +48,14 @@ TestLinear::TestLinear(const LinearShape& shape, const Form& form, uint64_t seed
       bias_(BackendTest::noise(shape.bias ? shape.outputs : 0, seed_ + 1)) {
   if (form.quantization == Quantization::kMxFloat4) {
     store_in_mxfp4();
+    return;
+  }
+  if (form.quantization == Quantization::kInt4) {
+    store_in_int4();
+    return;
+  }
+  if (form.quantization == Quantization::kInt8 && form.stored != Scaling::kNone) {
+    store_in_int8();
     return;
   }
   stored_ = BackendTest::noise(static_cast<size_t>(shape.outputs) * shape.inputs, seed_,
@@ -83,8 +100,55 @@ void TestLinear::store_in_mxfp4() {
   }
 }
 
+// Quantizing the values again would change every row: each either has -128 or stays far within 127.
+void TestLinear::store_in_int8() {
+  uint64_t counter = mix_bits(seed_);
+  for (int row = 0; row < shape_.outputs; ++row) {
+    const int reach = mix_bits(counter++) % 2 == 0 ? 128 : 90;
+    const float own_scale = scales_.emplace_back(scale(row, 0) / 4);
+    for (int col = 0; col < shape_.inputs; ++col) {
+      const int drawn = static_cast<int>(mix_bits(counter++) % (2 * reach));
+      const int code = (col == row % shape_.inputs ? 0 : drawn) - reach;
+      integers_.push_back(static_cast<uint8_t>(code));
+      held_.push_back(static_cast<float>(code) * own_scale);
+    }
+  }
+}
+
+// Scales have either sign. On a GPU both 16-bit types hold them, and on a CPU they have all of
+// FP16's bits. A place without a column has a code like any other.
+void TestLinear::store_in_int4() {
+  const Int4Form form = form_.int4;
+  const Target& target = BackendTest::GetParam();
+  uint64_t counter = mix_bits(seed_);
+  order_ = std::make_shared<std::vector<int32_t>>(form.places, -1);
+  std::vector<int32_t>& order = *order_;
+  std::iota(order.begin(), order.begin() + shape_.inputs, 0);
+  for (int i = form.places - 1; form.reorders && i > 0; --i) {
+    std::swap(order[i], order[mix_bits(counter++) % (i + 1)]);
+  }
+  const size_t inputs = shape_.inputs;
+  held_.resize(shape_.outputs * inputs);
+  for (int row = 0; row < shape_.outputs; ++row) {
+    for (int place = 0; place < form.places; ++place) {
+      if (place % form.group == 0) {
+        const uint64_t bits = mix_bits(counter++);
+        const float drawn = scale(row, place / form.group) * (bits % 4 == 0 ? -2.5F : 2.5F);
+        scales_.push_back(rounded_to(target.cuda ? DType::kBFloat16 : DType::kFloat16, drawn));
+        zeros_.push_back(bits / 4 % 16);
+      }
+      if (place % 2 == 0) integers_.push_back(mix_bits(counter++));
+      if (order[place] < 0) continue;
+      const int code = place % 2 == 0 ? integers_.back() % 16 : integers_.back() / 16;
+      const float value = static_cast<float>(code - zeros_.back()) * scales_.back();
+      held_[row * inputs + order[place]] = target.cuda ? rounded_to(target.dtype, value) : value;
+    }
+  }
+}
+
 float TestLinear::scale(int row, int block) const {
-  const int which = form_.stored == Scaling::kRows ? row : row / kScaleRunRows * 1000 + block;
+  const int run = form_.stored == Scaling::kBlocks ? row / kScaleRunRows : row;
+  const int which = form_.stored == Scaling::kRows ? row : run * 1000 + block;
   return (1 + static_cast<float>(mix_bits(seed_ + which) % 1000) / 100) /
          (100 * std::sqrt(static_cast<float>(shape_.inputs)));
 }
@@ -99,8 +163,23 @@ LinearSource TestLinear::source() const {
       std::copy_n(&mx_codes_[first / 2], count / 2, codes);
       std::copy_n(&mx_exponents_[first / kMxBlock], count / kMxBlock, exponents);
     };
+  } else if (form_.quantization == Quantization::kInt4) {
+    const auto read = [this](size_t first, size_t rows, uint8_t* codes, float* scales,
+                             uint8_t* zeros) {
+      const size_t bytes = form_.int4.places / 2;
+      const size_t groups = form_.int4.groups();
+      std::copy_n(&integers_[first * bytes], rows * bytes, codes);
+      std::copy_n(&scales_[first * groups], rows * groups, scales);
+      std::copy_n(&zeros_[first * groups], rows * groups, zeros);
+    };
+    weight.int4 = {form_.int4, form_.int4.reorders ? order_ : nullptr, read};
   } else if (form_.stored == Scaling::kNone) {
     weight = stored;
+  } else if (form_.quantization == Quantization::kInt8) {
+    weight.read_int8 = [this](size_t first, size_t rows, int8_t* codes, float* scales) {
+      std::copy_n(&integers_[first * shape_.inputs], rows * shape_.inputs, codes);
+      std::copy_n(&scales_[first], rows, scales);
+    };
   } else {
     weight.read = [codes = stored.read, values = weight.read](int first_row, int rows, DType dtype,
                                                               void* out) {
@@ -124,6 +203,25 @@ std::vector<double> TestLinear::times(const std::vector<double>& x) const {
   }
   y.resize(width);
   return y;
+}
+
+std::vector<double> TestLinear::integer_input(std::span<const float> x) const {
+  const bool cuda = BackendTest::GetParam().cuda;
+  const int cols = shape_.inputs;
+  if (form_.quantization == Quantization::kInt8) {
+    const std::vector held = quantized(x, cols, cuda ? cols : kInt8Block, Quantization::kInt8);
+    return {held.begin(), held.end()};
+  }
+  std::vector<double> held(x.begin(), x.end());
+  if (cuda) return held;
+  std::vector<float> placed;
+  for (const int32_t col : *order_) placed.push_back(col < 0 ? 0 : x[col]);
+  placed = quantized(placed, form_.int4.places, kInt8Block, Quantization::kInt8);
+  for (size_t place = 0; const int32_t col : *order_) {
+    const float value = placed[place++];
+    if (col >= 0) held[col] = value;
+  }
+  return held;
 }
 
 // Hopper's FP8 products cut their sum to 14 bits at every 32 inputs, until a scale ends the run.

@@ -3,11 +3,13 @@
 // Work:   the weights pass once, in the order in which they lie, in slices that stay in the cache
 //         while all rows use them.
 // Order:  with 8 bits, each block of inputs is summed alone, scaled, and added to those before it.
+//         INT4 also cuts a block where a group ends.
 //         MXFP4 gives the bits that its values would in the dtype.
 // Floor:  weight bytes / memory bandwidth for few rows, the multipliers' rate for many.
 #pragma once
 
 #include "cpu/kernels/multiply.h"
+#include "cpu/kernels/multiply_int4.h"
 #include "cpu/kernels/multiply_int8.h"
 #include "cpu/kernels/quantize.h"
 #include "cpu/kernels/rows.h"
@@ -169,6 +171,25 @@ void sum_int8(const Slice& slice) {
                          .upcoming = slice.upcoming});
 }
 
+template <typename Dot>
+void sum_int4(const Slice& slice) {
+  if (slice.start == 0) std::memset(slice.sums, 0, sizeof(float) * slice.rows * kPanelWidth);
+  const int group = slice.weight.int4.group;
+  const int skipped = slice.start % group;
+  const ptrdiff_t passed_bytes = skipped > 0 ? kInt4HeaderBytes + skipped * (kPanelWidth / 2) : 0;
+  multiply(
+      slice.rows,
+      Int4Product<Dot>{.left = codes_of<int8_t>(slice.in, slice.first_row) + slice.start,
+                       .blocks = blocks_of(slice.in, slice.first_row) + slice.start / kInt8Block,
+                       .left_stride = slice.in.stride,
+                       .header = slice.weights - passed_bytes,
+                       .group = group,
+                       .skipped = skipped,
+                       .depth = slice.depth,
+                       .sums = slice.sums,
+                       .upcoming = slice.upcoming});
+}
+
 inline void sum_and_finish(void (*sum)(const Slice&), const PackedLinear& weight, const Matrix& in,
                            const Matrix& out, Range rows, Range panels) {
   constexpr int kSliceBytes = 64 << 10;
@@ -179,13 +200,17 @@ inline void sum_and_finish(void (*sum)(const Slice&), const PackedLinear& weight
   const int slices = divide_up(depth, kSliceBytes / depth_bytes);
   const int even_depth = divide_up(depth, slices * kFloat8Block) * kFloat8Block;
   const int row_count = rows.end - rows.begin;
-  const std::byte* weights = weight.weights + ptrdiff_t{panels.begin} * depth * depth_bytes;
+  const std::byte* weights = weight.weights + panels.begin * weight.panel_bytes;
+  const auto headers_before = [&](int place) {
+    return weight.quantization == Quantization::kInt4 ? divide_up(place, weight.int4.group) : 0;
+  };
 
   alignas(Vec) float sums[kMaxLinearRows * kPanelWidth];
   for (int panel = panels.begin; panel < panels.end; ++panel) {
     for (int start = 0; start < depth; start += even_depth) {
       const int slice_depth = min(even_depth, depth - start);
-      const std::byte* next = weights + slice_depth * depth_bytes;
+      const int headers = headers_before(start + slice_depth) - headers_before(start);
+      const std::byte* next = weights + slice_depth * depth_bytes + headers * kInt4HeaderBytes;
       sum({.weight = weight,
            .in = in,
            .first_row = rows.begin,

@@ -119,8 +119,8 @@ inline void multiply_int8_with_amx(int rows, const Int8Product<VnniDot>& product
       float* sums = product.sums + first * kPanelWidth;
       for (int row = 0; row < count; ++row, input += stride / kInt8Block, sums += kPanelWidth) {
         const InputBlock scaled = *input;
-        add_block(dots[row][0] + scaled.correction, scaled, sums);
-        add_block(dots[row][1] + scaled.correction, scaled, sums + kLanes);
+        add_block(dots[row][0] + scaled.correction, splat(scaled.scale), sums);
+        add_block(dots[row][1] + scaled.correction, splat(scaled.scale), sums + kLanes);
       }
     }
   }

@@ -60,7 +60,8 @@ template <typename T>
 struct Product {
   static constexpr int kMostRows = kTileRows;
   static constexpr int kStepDepth = kGroup<T>;
-  static constexpr size_t kFetchBytes = kStepBytes<T>;
+
+  static constexpr size_t step_bytes() { return kStepBytes<T>; }
 
   const Left<T>* left;
   ptrdiff_t left_stride;
@@ -120,7 +121,7 @@ void multiply_tile_of(int rows, const Args&... args) {
 template <typename AnyProduct>
 void multiply(int rows, const AnyProduct& product) {
   const int tiles = divide_up(rows, AnyProduct::kMostRows);
-  const size_t fetch_step = (AnyProduct::kFetchBytes + tiles - 1) / tiles;
+  const size_t fetch_step = (product.step_bytes() + tiles - 1) / tiles;
   auto fetch = reinterpret_cast<uintptr_t>(product.upcoming);
   // Tiles of even height: a last tile of one row would wait on its own two chains.
   const int height = rows / tiles;

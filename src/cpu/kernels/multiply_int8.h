@@ -86,7 +86,8 @@ template <typename Dot>
 struct Int8Product {
   static constexpr int kMostRows = Dot::kMostRows;
   static constexpr int kStepDepth = kInt8Group;
-  static constexpr size_t kFetchBytes = kInt8Group * kPanelWidth;
+
+  static constexpr size_t step_bytes() { return kInt8Group * kPanelWidth; }
 
   const int8_t* left;
   const InputBlock* blocks;  // Of `left`.
@@ -97,14 +98,14 @@ struct Int8Product {
   const void* upcoming;  // As a Product's.
 };
 
-inline void add_block(Ints dots, const InputBlock& block, float* sums) {
-  store(sums, fma(__builtin_convertvector(dots, Vec), splat(block.scale), load(sums)));
+inline void add_block(Ints dots, Vec scale, float* sums) {
+  store(sums, fma(__builtin_convertvector(dots, Vec), scale, load(sums)));
 }
 
 template <int kRows, typename Dot>
 void multiply_tile(const Int8Product<Dot>& product, int first_row, uintptr_t fetch,
                    size_t fetch_step) {
-  constexpr size_t kBytes = Int8Product<Dot>::kFetchBytes;
+  constexpr size_t kBytes = Int8Product<Dot>::step_bytes();
   const ptrdiff_t stride = product.left_stride;
   const ptrdiff_t block_stride = stride / kInt8Block;
   const int8_t* left = product.left + first_row * stride;
@@ -134,9 +135,9 @@ void multiply_tile(const Int8Product<Dot>& product, int first_row, uintptr_t fet
     }
 #pragma GCC unroll 16
     for (int row = 0; row < kRows; ++row) {
-      const InputBlock scaled = block[row * block_stride];
-      add_block(dots[row][0], scaled, sums + row * kPanelWidth);
-      add_block(dots[row][1], scaled, sums + row * kPanelWidth + kLanes);
+      const Vec scale = splat(block[row * block_stride].scale);
+      add_block(dots[row][0], scale, sums + row * kPanelWidth);
+      add_block(dots[row][1], scale, sums + row * kPanelWidth + kLanes);
     }
   }
 }

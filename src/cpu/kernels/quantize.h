@@ -49,14 +49,18 @@ inline Bits round_to_int8(Vec v) {
 inline InputBlock quantize_int8_block(const float* values, int8_t* codes) {
   const float scale = scale_of(values, kInt8Block, kInt8Rule);
   const float inverse = 1 / scale;
-  Bits sum{};
-  for (int i = 0; i < kInt8Block; i += kLanes) {
-    const Bits code = round_to_int8(load(values + i) * inverse);
-    store_bytes(codes + i, code);
-    sum += code;
-  }
-  const float total = sum_lanes(__builtin_convertvector(cast_bits<Ints>(sum), Vec));
-  return {scale, -kInt8Offset * static_cast<int32_t>(total)};
+  const auto quantize_unit = [&](int start) {
+    Bits sum{};
+    for (int i = start; i < start + kInt4Unit; i += kLanes) {
+      const Bits code = round_to_int8(load(values + i) * inverse);
+      store_bytes(codes + i, code);
+      sum -= code;
+    }
+    return static_cast<int16_t>(sum_lanes(__builtin_convertvector(cast_bits<Ints>(sum), Vec)));
+  };
+  const int16_t first = quantize_unit(0);
+  const int16_t second = quantize_unit(kInt4Unit);
+  return {scale, kInt8Offset * (first + second), {first, second}};
 }
 
 // FP8 codes are held as `Wide`.
@@ -85,6 +89,19 @@ void quantize_row(const Matrix& matrix, int row) {
       store(codes + i, load(rounded));
     }
   }
+}
+
+inline void reorder_row(const Matrix& in, const int32_t* order, const Matrix& matrix, int row) {
+  float* values = row_of<float>(matrix, row);
+  const bool is_short = in.dtype == DType::kBFloat16;
+  for (int place = 0; place < matrix.cols; ++place) {
+    const int column = order[place];
+    values[place] = column < 0 ? 0
+                    : is_short
+                        ? cast_bits<float>(uint32_t{row_of<BFloat16>(in, row)[column].bits} << 16)
+                        : row_of<float>(in, row)[column];
+  }
+  quantize_row<float>(matrix, row);
 }
 
 inline float quantize_weights(Quantization quantization, const float* values, int count,
@@ -131,11 +148,11 @@ void widen_mx_block(const std::byte* codes, const uint8_t* exponents, Wide* wide
   for (int column = 0; column < kPanelWidth; column += kLanes) {
     const auto scale = cast_bits<Vec>(widen(widen(read_bytes<ByteBits>(exponents + column))) << 23);
 #pragma GCC unroll 4
-    for (int k = 0; k < kMxBlock; k += kMxGroup) {
-      const auto word = read_bytes<Bits>(codes + (k * kPanelWidth + column * kMxGroup) / 2);
+    for (int k = 0; k < kMxBlock; k += kNibbleGroup) {
+      const auto word = read_bytes<Bits>(codes + (k * kPanelWidth + column * kNibbleGroup) / 2);
       const auto values = [&](int i) { return from_float4(word >> (4 * i)) * scale; };
 #pragma GCC unroll 8
-      for (int i = 0; i < kMxGroup; i += kGroup<Wide>) {
+      for (int i = 0; i < kNibbleGroup; i += kGroup<Wide>) {
         Wide* to = wide + right_offset<Wide>(k + i, column, kPanelWidth);
         if constexpr (kGroup<Wide> == 1) {
           store(to, values(i));

@@ -128,7 +128,7 @@ inline int divide_up(int value, int divisor) { return (value + divisor - 1) / di
 // Any address will do.
 template <size_t kBytes>
 void prefetch(uintptr_t address) {
-#pragma GCC unroll 2
+#pragma GCC unroll 4
   for (size_t line = 0; line < kBytes; line += 64) {
     __builtin_prefetch(reinterpret_cast<const void*>(address + line), 0, 2);
   }

@@ -28,8 +28,10 @@ Kernels kernels_for(bool float8_cache) {
           .linear = linear<sum_floats<T>>,
           .linear_float8 = linear<sum_float8<Wide>>,
           .linear_int8 = linear<sum_int8<BaseDot>>,
+          .linear_int4 = linear<sum_int4<BaseNibbleDot>>,
           .linear_mx = linear<sum_mx<WideMx>>,
           .quantize_row = quantize_row<Wide>,
+          .reorder_row = reorder_row,
           .quantize_weights = quantize_weights,
           .normalize_row = normalize_row,
           .add_scaled = add_scaled,
@@ -52,7 +54,10 @@ Kernels make_kernels(const BackendOptions& options, [[maybe_unused]] Extensions 
                         ? kernels_for<Float16>(options.float8_cache)
                         : kernels_for<BFloat16>(options.float8_cache);
 #ifdef __AVX2__
-  if (extensions.vnni) kernels.linear_int8 = linear<sum_int8<VnniDot>>;
+  if (extensions.vnni) {
+    kernels.linear_int8 = linear<sum_int8<VnniDot>>;
+    kernels.linear_int4 = linear<sum_int4<VnniNibbleDot>>;
+  }
 #endif
 #ifdef __AVX512BF16__
   if (extensions.amx) {
