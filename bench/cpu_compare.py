@@ -3,9 +3,9 @@
 
     python bench/cpu_compare.py --work DIR [--weights int8] [--phase decode] [--batch 16]
 
-BF16 stands beside llama.cpp's BF16, and INT8 beside its Q8_0. The two take turns, so that both meet
-the same noise, and each figure is the median of the rounds. Within a round Warploom reports its
-median and llama.cpp its best. Needs what llamacpp_baseline.py needs.
+BF16 stands beside llama.cpp's BF16, INT8 beside its Q8_0 and INT4 beside its Q4_0. The two take
+turns, so that both meet the same noise, and each figure is the median of the rounds. Within a round
+Warploom reports its median and llama.cpp its best. Needs what llamacpp_baseline.py needs.
 """
 
 import argparse
@@ -22,7 +22,7 @@ import llamacpp_baseline
 
 PROGRAM = Path(__file__).resolve().parents[1] / "build" / "bin" / "warploom"
 # For each kind of weights, Warploom's --quantization and llama.cpp's format.
-WEIGHTS = {"bf16": ("none", "BF16"), "int8": ("int8", "Q8_0")}
+WEIGHTS = {"bf16": ("none", "BF16"), "int8": ("int8", "Q8_0"), "int4": ("int4", "Q4_0")}
 
 
 def processor() -> str:

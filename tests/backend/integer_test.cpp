@@ -280,12 +280,12 @@ TEST_P(Int4Test, MultipliesInGroupsOfAnySize) {
   }
 }
 
-// AVX-512 cuts the longer into slices, which may begin inside a group.
+// A CPU cuts the longer into slices and pieces, which may begin inside a group.
 TEST_P(Int4Test, MultipliesLongRows) {
   for (const int group : {32, 96, 128, kWholeRow}) {
     check_dense({.group = group}, {8, 4096}, has_gpu() ? kMostRows : 3);
   }
-  for (const int group : {32, 96, kWholeRow}) check_dense({.group = group}, {40, 4192}, 3);
+  for (const int group : {32, 96, kWholeRow}) check_dense({.group = group}, {40, 16'416}, 17);
 }
 
 TEST_P(Int4Test, TakesInputsInItsOrder) {

@@ -171,23 +171,45 @@ void sum_int8(const Slice& slice) {
                          .upcoming = slice.upcoming});
 }
 
+// `depth` places of a slice, from `done` on.
+template <typename Dot, bool kSpread>
+Int4Product<Dot, kSpread> int4_product(const Slice& slice, int done, int depth) {
+  const PackedLinear& weight = slice.weight;
+  const int start = slice.start + done;
+  const int group = weight.int4.group;
+  const std::byte* header =
+      weight.weights + slice.panel * weight.panel_bytes +
+      ptrdiff_t{start / group} * (kInt4HeaderBytes + group * (kPanelWidth / 2));
+  const std::byte* right = header + kInt4HeaderBytes + start % group * (kPanelWidth / 2);
+  return {.left = codes_of<int8_t>(slice.in, slice.first_row) + start,
+          .blocks = blocks_of(slice.in, slice.first_row) + start / kInt8Block,
+          .left_stride = slice.in.stride,
+          .header = header,
+          .right = right,
+          .group = group,
+          .skipped = start % group,
+          .depth = depth,
+          .sums = slice.sums,
+          .upcoming = slice.upcoming + (right - slice.weights)};
+}
+
+// For many rows, the codes are taken apart once, in pieces that stay in the nearest cache.
 template <typename Dot>
 void sum_int4(const Slice& slice) {
   if (slice.start == 0) std::memset(slice.sums, 0, sizeof(float) * slice.rows * kPanelWidth);
-  const int group = slice.weight.int4.group;
-  const int skipped = slice.start % group;
-  const ptrdiff_t passed_bytes = skipped > 0 ? kInt4HeaderBytes + skipped * (kPanelWidth / 2) : 0;
-  multiply(
-      slice.rows,
-      Int4Product<Dot>{.left = codes_of<int8_t>(slice.in, slice.first_row) + slice.start,
-                       .blocks = blocks_of(slice.in, slice.first_row) + slice.start / kInt8Block,
-                       .left_stride = slice.in.stride,
-                       .header = slice.weights - passed_bytes,
-                       .group = group,
-                       .skipped = skipped,
-                       .depth = slice.depth,
-                       .sums = slice.sums,
-                       .upcoming = slice.upcoming});
+  if (slice.rows <= 2 * Int4Product<Dot, false>::kMostRows) {
+    return multiply(slice.rows, int4_product<Dot, false>(slice, 0, slice.depth));
+  }
+  constexpr int kPieceDepth = (20 << 10) / kPanelWidth;
+  static_assert(kPieceDepth % kInt8Block == 0);
+  alignas(Vec)
+      std::byte spread[kPieceDepth / kInt4Unit * (kInt4Unit * kPanelWidth + kSpreadHeaderBytes)];
+  for (int done = 0; done < slice.depth; done += kPieceDepth) {
+    auto product = int4_product<Dot, true>(slice, done, min(kPieceDepth, slice.depth - done));
+    spread_codes(product, spread);
+    product.right = spread;
+    multiply(slice.rows, product);
+  }
 }
 
 inline void sum_and_finish(void (*sum)(const Slice&), const PackedLinear& weight, const Matrix& in,

@@ -17,8 +17,8 @@ static_assert(kInt8Block == 2 * kInt4Unit);
 
 using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
 
-// For each lane: the sum of the products of its two signed halves, and the two 16-bit sums of the
-// products of neighbouring bytes.
+// For each lane: the sum of the products of its two signed halves, and the 16-bit sums of the
+// products of each half's bytes.
 #if defined(__AVX512F__)
 inline Ints dot_halves(Ints a, Ints b) {
   return cast_bits<Ints>(_mm512_madd_epi16(cast_bits<__m512i>(a), cast_bits<__m512i>(b)));
@@ -46,31 +46,45 @@ inline Shorts dot_bytes(Ints inputs, Ints codes) {
 }
 #endif
 
-// A NibbleDot adds the products of kNibbleGroup inputs and as many codes to each lane. Both come as
-// two vectors of bytes.
+// A NibbleDot adds the products of kInt8Group inputs and as many codes to each lane. A unit's Sum
+// comes from `open`, and `close` returns it to the run's.
 
 #ifdef __AVX2__
 struct VnniNibbleDot {
-  static Ints step(const Ints (&inputs)[2], const Ints (&codes)[2], Ints sum) {
-    return VnniDot::step(inputs[1], codes[1], VnniDot::step(inputs[0], codes[0], sum));
-  }
+  using Sum = Ints;
+
+  static Sum open(Ints run) { return run; }
+  static Sum step(Ints inputs, Ints codes, Sum sum) { return VnniDot::step(inputs, codes, sum); }
+  static Ints close(Sum sum, Ints) { return sum; }
 };
 #endif
 
+// Half a unit's products fit in 16 bits: 16 * 15 * 127.
 struct BaseNibbleDot {
-  static Ints step(const Ints (&inputs)[2], const Ints (&codes)[2], Ints sum) {
-    const Shorts halves = dot_bytes(inputs[0], codes[0]) + dot_bytes(inputs[1], codes[1]);
-    return sum + dot_halves(cast_bits<Ints>(halves), 0x10001 + Ints{});
+  using Sum = Shorts;
+
+  static Sum open(Ints) { return Sum{}; }
+  static Sum step(Ints inputs, Ints codes, Sum sum) {
+    sum += dot_bytes(inputs, codes);
+#ifdef __AVX2__
+    asm("" : "+v"(sum));  // Or GCC puts off the additions, and runs out of registers.
+#endif
+    return sum;
+  }
+  static Ints close(Sum sum, Ints run) {
+    return run + dot_halves(cast_bits<Ints>(sum), 0x10001 + Ints{});
   }
 };
 
 inline constexpr int kInt4HeaderBytes = kInt4GroupBytes * kPanelWidth;
+inline constexpr int kSpreadHeaderBytes = 2 * sizeof(Ints);  // Which keeps the codes aligned.
 
-template <typename Dot>
+// With kSpread, the codes are as `spread_codes` leaves them.
+template <typename Dot, bool kSpread>
 struct Int4Product {
   static constexpr int kMostRows = kLanes / 2;
   static constexpr int kStepDepth = kNibbleGroup;
-  static constexpr size_t kCodeBytes = kNibbleGroup * kPanelWidth / 2;  // Of a step.
+  static constexpr size_t kCodeBytes = kNibbleGroup * kPanelWidth / 2;  // Of a step, as packed.
   static constexpr size_t kMostStepBytes = kCodeBytes + kInt4HeaderBytes * kStepDepth / kInt4Unit;
 
   size_t step_bytes() const { return kCodeBytes + divide_up(kInt4HeaderBytes * kStepDepth, group); }
@@ -79,6 +93,7 @@ struct Int4Product {
   const InputBlock* blocks;  // Of `left`.
   ptrdiff_t left_stride;
   const std::byte* header;  // Of the first place's group.
+  const std::byte* right;   // The first place's codes.
   int group;
   int skipped;  // The places of that group before the first.
   int depth;    // Whole units.
@@ -98,16 +113,43 @@ inline Int4Group read_group(const std::byte* header, int column) {
   return {cast_bits<Vec>(high << 16 | (low & 0xf0U) << 8), cast_bits<Ints>(low & 0xfU)};
 }
 
-template <int kRows, typename Dot>
-void multiply_tile(const Int4Product<Dot>& product, int first_row, uintptr_t fetch,
+inline Ints half_of_codes(const std::byte* pairs, int half) {
+  return read_bytes<Ints>(pairs) >> (4 * half) & 0x0f0f0f0f;
+}
+
+// Gives each code a byte: a vector of pairs becomes one of low halves and one of high. The headers
+// between the groups stay.
+template <typename Dot>
+void spread_codes(const Int4Product<Dot, true>& product, std::byte* to) {
+  const std::byte* from = product.right;
+  for (int place = 0, group_end = product.group - product.skipped; place < product.depth;
+       place += kInt4Unit) {
+    if (place == group_end) {
+      std::memcpy(to, from, kInt4HeaderBytes);
+      from += kInt4HeaderBytes;
+      to += kSpreadHeaderBytes;
+      group_end += product.group;
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < kInt4Unit / kInt8Group; ++i, from += sizeof(Ints)) {
+      const Ints halves[2] = {half_of_codes(from, 0), half_of_codes(from, 1)};
+      std::memcpy(to, &halves[0], sizeof(Ints));
+      std::memcpy(to + sizeof(Ints), &halves[1], sizeof(Ints));
+      to += sizeof(halves);
+    }
+  }
+}
+
+template <int kRows, typename Dot, bool kSpread>
+void multiply_tile(const Int4Product<Dot, kSpread>& product, int first_row, uintptr_t fetch,
                    size_t fetch_step) {
-  constexpr size_t kBytes = Int4Product<Dot>::kCodeBytes;
+  constexpr size_t kSideBytes = (kSpread ? 2 : 1) * sizeof(Ints);
   const ptrdiff_t stride = product.left_stride;
   const ptrdiff_t block_stride = stride / kInt8Block;
   const int8_t* left = product.left + first_row * stride;
   const InputBlock* blocks = product.blocks + first_row * block_stride;
   const std::byte* header = product.header;
-  const std::byte* right = header + kInt4HeaderBytes + product.skipped * (kPanelWidth / 2);
+  const std::byte* right = product.right;
   float* sums = product.sums + first_row * kPanelWidth;
   const int depth = product.depth;
   const int group = product.group;
@@ -115,7 +157,7 @@ void multiply_tile(const Int4Product<Dot>& product, int first_row, uintptr_t fet
   for (int place = 0, group_end = group - product.skipped; place < depth;) {
     if (place == group_end) {
       header = right;
-      right += kInt4HeaderBytes;
+      right += kSpread ? kSpreadHeaderBytes : kInt4HeaderBytes;
       group_end += group;
     }
     const InputBlock* block = blocks + place / kInt8Block;
@@ -136,28 +178,38 @@ void multiply_tile(const Int4Product<Dot>& product, int first_row, uintptr_t fet
         dots[row][side] = dot_halves(zero, totals + Ints{});
       }
     }
-    const int8_t* stop = left + places;
+    const int8_t* run_end = left + places;
 #pragma GCC unroll 1
     do {
-      prefetch<Int4Product<Dot>::kMostStepBytes>(fetch);
-      Ints codes[2][2];
+      typename Dot::Sum parts[kRows][2];
+#pragma GCC unroll 16
+      for (int i = 0; i < 2 * kRows; ++i) parts[i / 2][i % 2] = Dot::open(dots[i / 2][i % 2]);
+#pragma GCC unroll 4
+      for (int step = 0; step < kInt4Unit / kNibbleGroup; ++step) {
+        prefetch<Int4Product<Dot, kSpread>::kMostStepBytes>(fetch);
 #pragma GCC unroll 2
-      for (int side = 0; side < 2; ++side) {
-        const auto pairs = read_bytes<Ints>(right + side * kBytes / 2);
-        codes[side][0] = pairs & 0x0f0f0f0f;
-        codes[side][1] = pairs >> 4 & 0x0f0f0f0f;
-      }
+        for (int half = 0; half < 2; ++half, left += kInt8Group) {
+          const auto codes_at = [half](const std::byte* from) {
+            return kSpread ? read_bytes<Ints>(from + half * sizeof(Ints))
+                           : half_of_codes(from, half);
+          };
+          const Ints low = codes_at(right);
+          const Ints high = codes_at(right + kSideBytes);
 #pragma GCC unroll 8
-      for (int row = 0; row < kRows; ++row) {
-        const Ints inputs[2] = {read_bytes<int32_t>(left + row * stride) + Ints{},
-                                read_bytes<int32_t>(left + row * stride + kInt8Group) + Ints{}};
-        dots[row][0] = Dot::step(inputs, codes[0], dots[row][0]);
-        dots[row][1] = Dot::step(inputs, codes[1], dots[row][1]);
+          for (int row = 0; row < kRows; ++row) {
+            const Ints inputs = read_bytes<int32_t>(left + row * stride) + Ints{};
+            parts[row][0] = Dot::step(inputs, low, parts[row][0]);
+            parts[row][1] = Dot::step(inputs, high, parts[row][1]);
+          }
+        }
+        right += 2 * kSideBytes;
+        fetch += fetch_step;
       }
-      right += kBytes;
-      fetch += fetch_step;
-      left += kNibbleGroup;
-    } while (left != stop);
+#pragma GCC unroll 16
+      for (int i = 0; i < 2 * kRows; ++i) {
+        dots[i / 2][i % 2] = Dot::close(parts[i / 2][i % 2], dots[i / 2][i % 2]);
+      }
+    } while (left != run_end);
 
     const Vec scales[2] = {read_group(header, 0).scale, read_group(header, kLanes).scale};
 #pragma GCC unroll 8

@@ -273,7 +273,11 @@ TABLES = [
     Table(
         "cpu",
         "Tokens a second",
-        [*_cpu("bf16", "llama.cpp"), *_cpu("int8", "llama.cpp, Q8_0")],
+        [
+            *_cpu("bf16", "llama.cpp"),
+            *_cpu("int8", "llama.cpp, Q8_0"),
+            *_cpu("int4", "llama.cpp, Q4_0"),
+        ],
         "SmolLM2-135M on two CPU threads, tokens a second",
     ),
 ]
