@@ -21,7 +21,9 @@ function(warploom_batch target folder)
     COMPILE_OPTIONS -Wno-subobject-linkage COMPILE_DEFINITIONS WARPLOOM_VERSION="${PROJECT_VERSION}")
 endfunction()
 
-warploom_batch(warploom_checkpoint src/checkpoint checkpoint hf_config json_file model_file safetensors)
+warploom_batch(warploom_checkpoint src/checkpoint checkpoint dense_weights hf_config json_file model_file
+  safetensors safetensors_writer)
+warploom_batch(warploom_models src/models compression_plan quantize)
 warploom_batch(warploom_layers src/layers activations attention decoder delta draft_head experts
   feed_forward latent_attention layer_inputs mlp)
 warploom_batch(warploom_models src/models llama llama_layout mistral model qwen2 qwen3 settings)
@@ -33,7 +35,7 @@ warploom_batch(warploom_server src/server/openai answer chat logprobs routes tok
 warploom_batch(warploom_server src/server/openai completions response_writer responses)
 warploom_batch(warploom_server src/server/openai chat_body kv_transfer output_format shared_fields)
 warploom_batch(warploom_server src/server/tgi answer call routes)
-warploom_batch(warploom src/cli batch bench main options role_flags run serve tgi_flags)
+warploom_batch(warploom src/cli batch bench main options quantize role_flags run serve tgi_flags)
 
 warploom_batch(backend_test tests/backend codes linear_test norm_test rig sample_test)
 warploom_batch(checkpoint_test tests/checkpoint checkpoint_test config_test cut_test model_test)

@@ -93,7 +93,7 @@ typedef struct warploom_engine_options {
   void* download_user_data;
   warploom_notify_fn notify;
   void* notify_user_data;
-  const char* quantization;   /* "none", "fp8" or "int8". Weights stored in FP8 need none. */
+  const char* quantization;   /* "none", "fp8", "int8" or "int4". Stored ones need none. */
   const char* kv_cache_dtype; /* "auto" or "fp8" ("fp8_e4m3", "fp8_e4m3fn"). */
   /* Ranks are threads of this process, on the first GPUs that are visible or on the CPU. */
   bool enable_expert_parallel;

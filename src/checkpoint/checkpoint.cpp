@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <functional>
 #include <map>
-#include <memory>
 #include <set>
 #include <utility>
 
@@ -12,25 +12,30 @@
 #include "base/error.h"
 #include "base/excerpt.h"
 #include "checkpoint/cut.h"
+#include "checkpoint/dense_weights.h"
+#include "checkpoint/integer_weights.h"
 #include "checkpoint/mxfp4_weights.h"
 
 namespace warploom {
 namespace {
 
-// The most of a file that one reader keeps resident.
-constexpr size_t kChunkBytes = size_t{4} << 20;
 constexpr const char* kMismatchRemedy =
     "check that config.json and the weights come from the same text-generation model";
 
 // Appended to the name of an FP8 weight.
 constexpr std::array kScaleSuffixes = {"_scale", "_scale_inv"};
 // Calibrated scales of activations and of the cache. We take ours from each token's values.
-constexpr std::array kUnusedSuffixes = {".input_scale", ".activation_scale", ".output_scale",
-                                        ".q_scale",     ".k_scale",          ".v_scale",
-                                        ".kv_scale"};
+constexpr std::array kUnusedSuffixes = {".input_scale",  ".activation_scale", ".output_scale",
+                                        ".q_scale",      ".k_scale",          ".v_scale",
+                                        ".kv_scale",     ".input_zero_point", ".output_zero_point",
+                                        ".k_zero_point", ".v_zero_point"};
 
 bool ends_with_any(const std::string& name, const auto& suffixes) {
   return std::ranges::any_of(suffixes, [&](const auto& suffix) { return name.ends_with(suffix); });
+}
+
+bool holds_scales(const std::string& name) {
+  return ends_with_any(name, kScaleSuffixes) || name.ends_with(".scales");
 }
 
 std::vector<uint64_t> stored_shape(const TensorSpec& tensor) {
@@ -45,99 +50,6 @@ std::vector<uint64_t> stored_shape(const TensorSpec& tensor) {
     shape.insert(shape.begin(), tensor.part->slices);
   }
   return shape;
-}
-
-DType dtype_of(const TensorSpec& tensor, const StoredTensor& stored) {
-  const bool may_be_float8 = tensor.kind == TensorSpec::Kind::kMatrix && !tensor.part;
-  if (stored.dtype && (may_be_float8 || stored.dtype != DType::kFloat8)) return *stored.dtype;
-  throw InputError(
-      "{}: {} is stored as {}; use a version of the model that has it in {}BF16, F16 or F32",
-      stored.path.string(), tensor.name, excerpt(stored.dtype_name),
-      may_be_float8 ? "F8_E4M3, " : "");
-}
-
-MatrixSource dense_matrix(const TensorSpec& tensor, const StoredTensor& stored) {
-  const DType from = dtype_of(tensor, stored);
-  const size_t cols = tensor.cols;
-  return {tensor.rows, tensor.cols, [=](int first_row, int rows, DType dtype, void* out) {
-            const size_t total = rows * cols;
-            const size_t step = kChunkBytes / size_of(from);
-            for (size_t done = 0; done < total; done += step) {
-              const size_t count = std::min(step, total - done);
-              const auto chunk = stored.bytes.subspan((first_row * cols + done) * size_of(from),
-                                                      count * size_of(from));
-              convert(chunk.data(), from, static_cast<std::byte*>(out) + done * size_of(dtype),
-                      dtype, count);
-              stored.release(chunk);
-            }
-          }};
-}
-
-// It touches no more of a row than the pages of its columns.
-MatrixSource dense_columns(const TensorSpec& tensor, const StoredTensor& stored, Share cols) {
-  const DType from = dtype_of(tensor, stored);
-  const size_t row_bytes = tensor.cols * size_of(from);
-  return {tensor.rows, cols.count, [=](int first_row, int rows, DType dtype, void* out) {
-            const auto bytes = stored.bytes.subspan(first_row * row_bytes, rows * row_bytes);
-            for (int row = 0; row < rows; ++row) {
-              convert(&bytes[row * row_bytes + cols.first * size_of(from)], from,
-                      static_cast<std::byte*>(out) + size_of(dtype) * cols.count * row, dtype,
-                      cols.count);
-            }
-            stored.release(bytes);
-          }};
-}
-
-// Any row draws on every page of the slice, so it is released once, when the source is dropped.
-class TransposedReader {
- public:
-  TransposedReader(const TensorSpec& tensor, const StoredTensor& stored)
-      : stored_(stored),
-        dtype_(dtype_of(tensor, stored)),
-        rows_(tensor.rows),
-        cols_(tensor.cols),
-        part_(tensor.part.value_or(TensorPart{})) {}
-  ~TransposedReader() { stored_.release(stored_.bytes); }
-  TransposedReader(const TransposedReader&) = delete;
-  TransposedReader& operator=(const TransposedReader&) = delete;
-
-  void read(size_t first_row, size_t rows, DType dtype, std::byte* out) const {
-    constexpr size_t kBlockRows = 64;
-    std::vector<std::byte> column(kBlockRows * part_.period * size_of(dtype));
-    for (size_t done = 0; done < rows; done += kBlockRows) {
-      const size_t count = std::min(kBlockRows, rows - done);
-      for (size_t col = 0; col < cols_; ++col) {
-        const size_t first = (col * rows_ + first_row + done) * part_.period;
-        convert(&stored_.bytes[first * size_of(dtype_)], dtype_, column.data(), dtype,
-                count * part_.period);
-        std::byte* top = out + (done * cols_ + col) * size_of(dtype);
-        size_of(dtype) == 2 ? scatter<2>(column.data(), count, top)
-                            : scatter<4>(column.data(), count, top);
-      }
-    }
-  }
-
- private:
-  template <size_t kBytes>
-  void scatter(const std::byte* column, size_t count, std::byte* top) const {
-    const size_t row_bytes = cols_ * kBytes;
-    const size_t step = part_.period * kBytes;
-    column += part_.phase * kBytes;
-    for (size_t i = 0; i < count; ++i) std::memcpy(top + i * row_bytes, column + i * step, kBytes);
-  }
-
-  StoredTensor stored_;
-  DType dtype_;
-  size_t rows_;
-  size_t cols_;
-  TensorPart part_;
-};
-
-MatrixSource transposed_matrix(const TensorSpec& tensor, const StoredTensor& stored) {
-  const auto reader = std::make_shared<const TransposedReader>(tensor, stored);
-  return {tensor.rows, tensor.cols, [reader](int first_row, int rows, DType dtype, void* out) {
-            reader->read(first_row, rows, dtype, static_cast<std::byte*>(out));
-          }};
 }
 
 }  // namespace
@@ -169,7 +81,7 @@ Checkpoint::Checkpoint(std::filesystem::path origin, StoredTensors tensors, Nami
     }
   }
   for (const auto& [name, stored] : stored_) {  // A matrix waits: it may go straight to a GPU.
-    if (stored.shape.size() != 2 || ends_with_any(name, kScaleSuffixes)) stored.fetch();
+    if (stored.shape.size() != 2 || !stored.dtype || holds_scales(name)) stored.fetch();
   }
 }
 
@@ -235,7 +147,8 @@ NoiseForm Checkpoint::noise_form(const TensorSpec& tensor) const {
 }
 
 bool Checkpoint::holds(const TensorSpec& tensor) const {
-  return find(tensor.name) != nullptr || find(tensor.name + kMxCodesSuffix) != nullptr;
+  return find(tensor.name) != nullptr || find(tensor.name + kMxCodesSuffix) != nullptr ||
+         integer_codes(tensor, std::bind_front(&Checkpoint::find, this)) != nullptr;
 }
 
 void Checkpoint::rename(const std::string& from, const std::string& to) {
@@ -249,7 +162,7 @@ void Checkpoint::rename(const std::string& from, const std::string& to) {
 
 bool Checkpoint::is_float8(const TensorSpec& tensor) const {
   if (is_noise_) return noise_form(tensor).float8 != Scaling::kNone;
-  return !is_mxfp4(tensor) && get(tensor.whole()).dtype == DType::kFloat8;
+  return !is_mxfp4(tensor) && !is_integer(tensor) && get(tensor.whole()).dtype == DType::kFloat8;
 }
 
 bool Checkpoint::is_mxfp4(const TensorSpec& tensor) const {
@@ -258,7 +171,14 @@ bool Checkpoint::is_mxfp4(const TensorSpec& tensor) const {
          find(tensor.name + kMxCodesSuffix) != nullptr;
 }
 
+bool Checkpoint::is_integer(const TensorSpec& tensor) const {
+  if (!is_noise_) return integer_codes(tensor, std::bind_front(&Checkpoint::find, this)) != nullptr;
+  const NoiseForm form = noise_form(tensor);
+  return form.int8 || form.int4_group > 0;
+}
+
 bool Checkpoint::same_bytes(const TensorSpec& a, const TensorSpec& b) const {
+  if (is_integer(a) || is_integer(b)) return false;
   const StoredTensor& first = get(a);
   const StoredTensor& second = get(b);
   bool same = first.dtype == second.dtype && first.shape == second.shape;
@@ -283,6 +203,12 @@ void Checkpoint::account_for(std::span<const TensorSpec> tensors) const {
     if (is_mxfp4(tensor)) {
       matrix(tensor);  // Checks both.
       used.insert({find(tensor.name + kMxCodesSuffix), find(tensor.name + kMxExponentsSuffix)});
+      continue;
+    }
+    if (is_integer(tensor)) {
+      const auto parts =
+          integer_parts(tensor, std::bind_front(&Checkpoint::find, this), naming_.packing);
+      used.insert(parts.begin(), parts.end());
       continue;
     }
     used.insert(&get(tensor));
@@ -312,8 +238,7 @@ uint64_t Checkpoint::digest() const {
 std::optional<DType> Checkpoint::main_dtype() const {
   std::map<DType, size_t> values;
   for (const auto& [name, stored] : stored_) {
-    if (!stored.dtype || stored.dtype == DType::kFloat8 || ends_with_any(name, kScaleSuffixes))
-      continue;
+    if (!stored.dtype || stored.dtype == DType::kFloat8 || holds_scales(name)) continue;
     values[*stored.dtype] += stored.bytes.size() / size_of(*stored.dtype);
   }
   if (values.empty()) return std::nullopt;
@@ -327,7 +252,7 @@ MatrixSource Checkpoint::matrix(const TensorSpec& tensor) const {
                                               {cut.first_row, tensor.rows})
                                    : whole_matrix(tensor);
   const StoredTensor* stored = find(tensor.name);
-  if (stored == nullptr || stored->on_gpu == nullptr) return source;
+  if (stored == nullptr || stored->on_gpu == nullptr || is_integer(tensor)) return source;
   source.read = [fetch = stored->fetch, read = source.read](auto... arguments) {
     fetch();
     read(arguments...);
@@ -344,7 +269,8 @@ MatrixSource Checkpoint::matrix(const TensorSpec& tensor) const {
 
 MatrixSource Checkpoint::columns(const TensorSpec& tensor, Share cols) const {
   MatrixSource part = cut_columns(whole_matrix(tensor), cols);
-  if (is_noise_ || tensor.kind != TensorSpec::Kind::kMatrix || cols.count == tensor.cols) {
+  if (is_noise_ || tensor.kind != TensorSpec::Kind::kMatrix || cols.count == tensor.cols ||
+      is_integer(tensor)) {
     return part;
   }
   // Only codes that are to be scaled must pass through whole rows.
@@ -362,6 +288,9 @@ MatrixSource Checkpoint::whole_matrix(const TensorSpec& tensor) const {
   if (is_mxfp4(tensor)) {
     return stored_mx_matrix(tensor, get(tensor.name + kMxCodesSuffix),
                             get(tensor.name + kMxExponentsSuffix));
+  }
+  if (is_integer(tensor)) {
+    return stored_integer_matrix(tensor, std::bind_front(&Checkpoint::find, this), naming_.packing);
   }
   if (is_float8(tensor)) return scaled_matrix(dense_matrix(tensor, get(tensor)), scales(tensor));
   const StoredTensor stored = slice_of(tensor);

@@ -16,6 +16,12 @@
 
 namespace warploom {
 
+// What only a config can say about the tensors of INT4 weights.
+struct PackingRules {
+  int group = 0;               // Needed where it does not divide the width.
+  bool zeros_less_one = true;  // GPTQ stores them so, but for `gptq_v2`.
+};
+
 // Where a family's files may differ from the tensors that it asks for.
 struct NamingRules {
   std::string optional_prefix;                // A model saved without its head lacks it.
@@ -23,14 +29,15 @@ struct NamingRules {
   std::vector<std::string> ignored_prefixes;  // Of modules that the decoder does not run.
   // Where a multimodal model keeps its text model: a stored prefix, and what stands for it.
   std::vector<std::pair<std::string, std::string>> renamed_prefixes;
+  PackingRules packing;
 
   // What the model calls a stored tensor. None if it is ignored.
   std::optional<std::string> own_name(std::string stored) const;
 };
 
 // A model's weights by name: a folder of safetensors, or noise. A call that needs a tensor throws
-// InputError if it is missing or has another shape or an unsupported dtype. A matrix in FP8 comes
-// with its scales, and one in MXFP4 from its two tensors, which the caller need not name.
+// InputError if it is missing or has another shape or an unsupported dtype. A quantized matrix
+// comes from all of its tensors, which the caller need not name.
 class Checkpoint {
  public:
   Checkpoint(const std::filesystem::path& folder, NamingRules naming);
@@ -41,13 +48,14 @@ class Checkpoint {
   bool holds(const TensorSpec& tensor) const;
   bool is_float8(const TensorSpec& tensor) const;
   bool is_mxfp4(const TensorSpec& tensor) const;
+  bool is_integer(const TensorSpec& tensor) const;  // INT4 or INT8.
   bool same_bytes(const TensorSpec& a, const TensorSpec& b) const;
   // With its scales. Where both are there, `to` stays as it is.
   void rename(const std::string& from, const std::string& to);
 
   // Throws InputError unless the files hold exactly these tensors, and perhaps empty ones.
   void account_for(std::span<const TensorSpec> tensors) const;
-  // The dtype of most values, leaving out FP8 and its scales. None for noise.
+  // The dtype of most values, leaving out codes and their scales. None for noise.
   std::optional<DType> main_dtype() const;
   // Of a few values of every tensor, whatever files hold them.
   uint64_t digest() const;

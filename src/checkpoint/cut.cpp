@@ -4,6 +4,8 @@
 #include <cstring>
 #include <vector>
 
+#include "checkpoint/integer_matrix.h"
+
 namespace warploom {
 namespace {
 
@@ -37,12 +39,37 @@ MatrixSource cut_rows(const MatrixSource& whole, Share rows) {
       read(rows.first + first, count, codes, exponents);
     };
   }
+  if (whole.int4.read) {
+    part.int4 = whole.int4;
+    part.int4.read = [read = whole.int4.read, rows](int first, auto... rest) {
+      read(rows.first + first, rest...);
+    };
+  }
+  if (whole.read_int8) {
+    part.read_int8 = [read = whole.read_int8, rows](int first, auto... rest) {
+      read(rows.first + first, rest...);
+    };
+  }
   return part;
 }
 
 MatrixSource cut_columns(const MatrixSource& whole, Share cols) {
   if (cols.count == whole.cols) return whole;
   const size_t width = whole.cols;
+  if (whole.int4.read) {
+    const std::vector<Int4Column> all = int4_columns(whole.int4, whole.cols);
+    return int4_matrix(whole.rows, cols.count,
+                       int4_of_columns(whole.int4, std::span(all).subspan(cols.first, cols.count)));
+  }
+  if (whole.read_int8) {
+    const auto read = [read_all = whole.read_int8, width, cols](int first, int rows, int8_t* codes,
+                                                                float* scales) {
+      std::vector<int8_t> all(rows * width);
+      read_all(first, rows, all.data(), scales);
+      copy_runs(all.data(), width, cols.first, cols.count, rows, codes);
+    };
+    return int8_matrix(whole.rows, cols.count, read);
+  }
   MatrixSource part{.rows = whole.rows, .cols = cols.count};
   part.read = [read = whole.read, width, cols](int first, int rows, DType dtype, void* out) {
     const size_t size = size_of(dtype);

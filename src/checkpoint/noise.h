@@ -25,6 +25,9 @@ struct NoiseForm {
   Scaling float8 = Scaling::kNone;
   bool mxfp4 = false;
   float gain = 1;  // Multiplies the deviation.
+  bool int8 = false;
+  int int4_group = 0;     // It may exceed the width.
+  bool reorders = false;  // Only beside `int4_group`. Matrices of one width have one order.
 };
 
 MatrixSource noise_matrix(const TensorSpec& tensor, const NoiseForm& form);

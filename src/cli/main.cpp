@@ -4,6 +4,7 @@
 
 #include "cli/batch.h"
 #include "cli/bench.h"
+#include "cli/quantize.h"
 #include "cli/run.h"
 #include "cli/serve.h"
 
@@ -20,6 +21,7 @@ int parse_and_run(int argc, char** argv) {
   warploom::add_serve_command(app);
   warploom::add_batch_command(app);
   warploom::add_bench_command(app);
+  warploom::add_quantize_command(app);
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& help_or_version) {

@@ -63,16 +63,20 @@ class ProgressBar {
 
 }  // namespace
 
-void add_model_arguments(CLI::App& command, ModelArguments& arguments) {
-  EngineOptions& engine = arguments.engine;
+void add_model_name(CLI::App& command, ModelArguments& arguments) {
   command.add_option("MODEL", arguments.model, "A Hugging Face id or a folder")->required();
   command.add_option("--revision", arguments.revision, "The id's branch, tag or commit");
+}
+
+void add_model_arguments(CLI::App& command, ModelArguments& arguments) {
+  EngineOptions& engine = arguments.engine;
+  add_model_name(command, arguments);
   add_choice(command, "--device", engine.device, device_names(),
              "Where to run; auto takes a GPU if there is one");
   add_choice(command, "--dtype", engine.dtype, dtype_names(),
              "Type of the weights and the KV cache");
   add_choice(command, "--quantization", engine.quantization, quantization_names(),
-             "Convert the weights to 8 bits while they load; int8 is for the CPU");
+             "Convert the weights to 8 or 4 bits while they load; int8 is for the CPU");
   add_choice(command, "--kv-cache-dtype", engine.float8_cache, float8_cache_names(),
              "Type of the KV cache; auto is that of --dtype");
   command.add_option("--threads", engine.threads, "CPU threads that run the model, for each rank");

@@ -17,7 +17,9 @@ struct ModelArguments {
   EngineOptions engine;
 };
 
-// Adds MODEL and the engine's flags. `arguments` must outlive the parsing of `command`.
+// Adds MODEL and its revision. `arguments` must outlive the parsing of `command`.
+void add_model_name(CLI::App& command, ModelArguments& arguments);
+// Likewise, with the engine's flags.
 void add_model_arguments(CLI::App& command, ModelArguments& arguments);
 
 // First in each such subcommand. In every process of mpirun but the first, it runs that process's

@@ -21,6 +21,8 @@ constexpr int kDefaultDrafts = 4;
 
 Quantization quantization_of(const EngineOptions& options, const ModelInfo& model) {
   if (options.quantization != Quantization::kNone) return options.quantization;
+  if (model.integers.int4.parameters > 0) return Quantization::kInt4;
+  if (model.integers.int8_parameters > 0) return Quantization::kInt8;
   if (model.float8_parameters > 0) return Quantization::kFloat8;
   return model.mxfp4_parameters > 0 ? Quantization::kMxFloat4 : Quantization::kNone;
 }
@@ -40,7 +42,9 @@ std::vector<TokenId> end_tokens_of(const EngineOptions& options, const ModelInfo
 // "bfloat16", "bfloat16, fp8 weights, fp8 cache", "bfloat16, mxfp4 experts"
 std::string precision_text(const EngineInfo& info) {
   std::string text(name_of(info.dtype));
-  if (info.quantization == Quantization::kFloat8 || info.quantization == Quantization::kInt8)
+  if (info.quantization != Quantization::kInt4 && info.model.integers.int4.parameters > 0)
+    text += ", int4 weights";
+  if (info.quantization != Quantization::kNone && info.quantization != Quantization::kMxFloat4)
     text += fmt::format(", {} weights", name_of(info.quantization));
   if (info.model.mxfp4_parameters > 0) text += ", mxfp4 experts";
   if (info.cache_dtype == DType::kFloat8) text += ", fp8 cache";

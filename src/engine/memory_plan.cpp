@@ -189,20 +189,37 @@ BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model
 
 void check_weights_fit(const ModelInfo& model, DType dtype, Quantization asked, Device device,
                        size_t free_bytes) {
-  // An estimate: it leaves out the scales of 8 bits, and what INT8 saves on the head.
+  // An estimate: it leaves out the scales of 8 bits, and stacks that have to be widened.
+  const IntegerSizes& integers = model.integers;
   const size_t mx = model.mxfp4_parameters;
-  const size_t narrow =
-      asked == Quantization::kNone ? model.float8_parameters : model.layer_parameters - mx;
+  Footprint int4 = integers.int4;
+  size_t narrow = model.layer_parameters - mx - int4.parameters;
+  if (asked == Quantization::kNone) narrow = model.float8_parameters + integers.int8_parameters;
+  if (asked == Quantization::kInt4) {
+    narrow = 0;
+    int4.parameters += integers.converted.parameters;
+    int4.bytes += integers.converted.bytes;
+  }
+  Footprint head = integers.head;
+  if (head.bytes == 0) {
+    const bool converts =
+        conversion_for(asked, device == Device::kCuda).head != Quantization::kNone;
+    head.bytes = head.parameters * (converts ? 1 : size_of(dtype));
+  }
+  const size_t wide = model.parameters - mx - narrow - int4.parameters - head.parameters;
   const size_t bytes =
-      mx / 2 + mx / kMxBlock + narrow + (model.parameters - mx - narrow) * size_of(dtype);
+      mx / 2 + mx / kMxBlock + narrow + int4.bytes + head.bytes + wide * size_of(dtype);
   if (bytes <= free_bytes) return;
   std::string_view shrink;
   if (dtype == DType::kFloat32) {
     shrink = "use --dtype bfloat16, ";
-  } else if (narrow == 0 && mx == 0) {
-    shrink = device == Device::kCuda ? "use --quantization fp8, " : "use --quantization int8, ";
+  } else if (mx == 0 && int4.parameters == 0) {
+    shrink = device == Device::kCuda ? "use --quantization fp8 or int4, "
+                                     : "use --quantization int8 or int4, ";
+    if (narrow > 0) shrink = "use --quantization int4, ";
   }
   std::string_view precision = narrow > 0 ? "8 bits" : name_of(dtype);
+  if (int4.parameters > 0) precision = name_of(Quantization::kInt4);
   if (mx > 0) precision = name_of(Quantization::kMxFloat4);
   throw InputError(
       "the model does not fit: its weights take {} in {}, and {} of {} memory is free; {}{} or "

@@ -34,8 +34,9 @@ inline OptionNames<std::optional<DType>> dtype_names() {
 inline OptionNames<Quantization> quantization_names() {
   return {{{"none", Quantization::kNone},
            {"fp8", Quantization::kFloat8},
-           {"int8", Quantization::kInt8}},
-          "none, fp8 or int8"};
+           {"int8", Quantization::kInt8},
+           {"int4", Quantization::kInt4}},
+          "none, fp8, int8 or int4"};
 }
 
 inline OptionNames<Speculation> speculation_names() {

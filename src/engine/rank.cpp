@@ -77,7 +77,7 @@ Rank::Rank(const EngineOptions& options, const Model& model, const Peers& peers,
   backend_ = std::move(backend);
   check_weights_fit(model.info(), planned.dtype, options.quantization, device,
                     backend_->free_bytes());
-  decoder_ = model.load(*backend_, options.quantization);
+  decoder_ = model.load(*backend_, conversion_for(options.quantization, device == Device::kCuda));
   if (drafter) load_drafter(options, *drafter, device, planned);
   size_t free_bytes = backend_->free_bytes();
   if (drafting_) free_bytes -= std::min(free_bytes, drafting_->backend->bytes_to_start());
@@ -104,7 +104,8 @@ void Rank::load_drafter(const EngineOptions& options, const Model& model, Device
   check_weights_fit(info, planned.dtype, quantization, device, backend_->free_bytes());
   Drafting& own = drafting_.emplace();
   own.backend = device == Device::kCuda ? make_cuda_backend(planned) : make_cpu_backend(planned);
-  own.decoder = model.load(*own.backend, quantization, decoder_.get());
+  own.decoder = model.load(*own.backend, conversion_for(quantization, device == Device::kCuda),
+                           decoder_.get());
   own.readable_tokens = info.target_tokens.empty() ? info.vocabulary : target.vocabulary;
   own.target_tokens = info.target_tokens;
   for (auto token = static_cast<TokenId>(own.target_tokens.size()); token < info.vocabulary;

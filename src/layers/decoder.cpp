@@ -164,11 +164,11 @@ struct Decoder::Packed {
 };
 
 Decoder::Decoder(const ModelSpec& spec, const Checkpoint& checkpoint, Backend& backend,
-                 Quantization quantization, Decoder* target)
+                 Conversion conversion, Decoder* target)
     : placements_(std::make_unique<Placements>()),
-      packed_(
-          std::make_unique<Packed>(spec, Packer(checkpoint, backend, quantization, *placements_),
-                                   backend, target != nullptr ? target->packed_.get() : nullptr)) {}
+      packed_(std::make_unique<Packed>(spec, Packer(checkpoint, backend, conversion, *placements_),
+                                       backend,
+                                       target != nullptr ? target->packed_.get() : nullptr)) {}
 
 Decoder::~Decoder() = default;
 

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "backend/backend.h"
+#include "layers/conversion.h"
 
 namespace warploom {
 
@@ -16,7 +17,7 @@ class Decoder {
   // Packs the weights and allocates the activations. Keeps only `backend`, which must outlive it.
   // So must the `target` of a draft head, which from then on leaves it features in each step.
   Decoder(const ModelSpec& spec, const Checkpoint& checkpoint, Backend& backend,
-          Quantization quantization, Decoder* target = nullptr);
+          Conversion conversion, Decoder* target = nullptr);
   ~Decoder();
   Decoder(const Decoder&) = delete;
   Decoder& operator=(const Decoder&) = delete;

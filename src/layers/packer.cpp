@@ -3,10 +3,21 @@
 #include <utility>
 #include <vector>
 
+#include "checkpoint/rounding.h"
+
 namespace warploom {
 namespace {
 
 Stack up_stack(const MlpSpec& mlp) { return mlp.gate ? Stack{*mlp.gate, mlp.up} : Stack{mlp.up}; }
+
+Quantization held_as(const MatrixSource& weight, Quantization converts, bool keeps_codes) {
+  if (weight.read_mx) return Quantization::kMxFloat4;
+  if (keeps_codes && weight.int4.read) return Quantization::kInt4;
+  if (converts == Quantization::kFloat8 || converts == Quantization::kInt8) return converts;
+  if (keeps_codes && weight.read_int8) return Quantization::kInt8;
+  const bool float8 = keeps_codes && weight.scaling != Scaling::kNone;
+  return float8 ? Quantization::kFloat8 : Quantization::kNone;
+}
 
 }  // namespace
 
@@ -47,46 +58,49 @@ Norm Packer::norm(const std::optional<NormSpec>& spec) const {
 }
 
 const Linear& Packer::head(const TensorSpec& tensor, bool tied) const {
-  const bool int8 = quantization_ == Quantization::kInt8;
   return pack({Stack{ProjectionSpec{tensor}}},
-              {.converts = int8 ? quantization_ : Quantization::kNone, .keeps_codes = !tied});
+              {.converts = conversion_.head, .keeps_codes = !tied});
 }
 
 const Linear& Packer::stack(std::span<const ProjectionSpec> parts) const {
-  return pack({Stack(parts.begin(), parts.end())}, {.converts = quantization_, .adaptable = true});
+  return pack({Stack(parts.begin(), parts.end())},
+              {.converts = conversion_.layers, .adaptable = true});
 }
 
 const Linear& Packer::ending(const ProjectionSpec& projection) const {
-  return pack({Stack{projection}}, {.converts = quantization_, .adds = true, .adaptable = true});
+  return pack({Stack{projection}},
+              {.converts = conversion_.layers, .adds = true, .adaptable = true});
 }
 
 const Linear& Packer::up(const MlpSpec& mlp) const {
-  return pack({up_stack(mlp)}, {.converts = quantization_, .up_of = &mlp, .adaptable = true});
+  return pack({up_stack(mlp)}, {.converts = conversion_.layers, .up_of = &mlp, .adaptable = true});
 }
 
 const Linear& Packer::experts_up(std::span<const MlpSpec> mlps) const {
   std::vector<Stack> stacks;
   for (const MlpSpec& mlp : mlps) stacks.push_back(up_stack(mlp));
   return pack(std::move(stacks),
-              {.converts = quantization_, .up_of = &mlps.front(), .routed = true});
+              {.converts = conversion_.layers, .up_of = &mlps.front(), .routed = true});
 }
 
 const Linear& Packer::experts_down(std::span<const MlpSpec> mlps) const {
   std::vector<Stack> stacks;
   for (const MlpSpec& mlp : mlps) stacks.push_back({mlp.down});
-  return pack(std::move(stacks), {.converts = quantization_, .routed = true});
+  return pack(std::move(stacks), {.converts = conversion_.layers, .routed = true});
 }
 
 const Linear& Packer::pack(std::vector<Stack> stacks, const Form& form) const {
-  std::vector<LinearSource> sources = stacked_sources(checkpoint_, stacks, Absent::kRefused);
+  const auto prepare = [&](const TensorSpec& weight, MatrixSource stored) {
+    if (form.converts != Quantization::kInt4 || stored.int4.read || stored.read_mx) return stored;
+    const std::optional<Int4Form> int4 = int4_form_for(weight.cols, weight.whole().cols);
+    return int4 ? rounded_to_int4(stored, *int4) : stored;
+  };
+  std::vector<LinearSource> sources =
+      stacked_sources(checkpoint_, stacks, Absent::kRefused, prepare);
+  std::vector<Placements::Order> orders;
   for (LinearSource& source : sources) {
-    source.quantization = form.converts;
-    if (source.weight.read_mx) {
-      source.quantization = Quantization::kMxFloat4;
-    } else if (form.converts == Quantization::kNone && form.keeps_codes &&
-               source.weight.scaling != Scaling::kNone) {
-      source.quantization = Quantization::kFloat8;
-    }
+    source.quantization = held_as(source.weight, form.converts, form.keeps_codes);
+    orders.push_back(source.weight.int4.order);
     source.adds = form.adds;
     if (form.adaptable)
       source.adaptable_parts = adapted_parts(stacks.front(), form.up_of != nullptr);
@@ -95,7 +109,7 @@ const Linear& Packer::pack(std::vector<Stack> stacks, const Form& form) const {
     source.gated = form.up_of->gate.has_value();
   }
   const Linear& packed = form.routed ? backend_.pack_experts(sources) : backend_.pack(sources[0]);
-  placements_.linears.push_back({&packed, std::move(stacks), sources[0].gated});
+  placements_.linears.push_back({&packed, std::move(stacks), sources[0].gated, std::move(orders)});
   return packed;
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "layers/conversion.h"
 #include "layers/placements.h"
 
 namespace warploom {
@@ -12,11 +13,11 @@ namespace warploom {
 // Moves weights from a checkpoint into a back end, and notes where they went.
 class Packer {
  public:
-  Packer(const Checkpoint& checkpoint, Backend& backend, Quantization quantization,
+  Packer(const Checkpoint& checkpoint, Backend& backend, Conversion conversion,
          Placements& placements)
       : checkpoint_(checkpoint),
         backend_(backend),
-        quantization_(quantization),
+        conversion_(conversion),
         placements_(placements) {}
 
   // These are never quantized.
@@ -30,7 +31,7 @@ class Packer {
   const float* constants(int count, float value) const;
   Norm norm(const std::optional<NormSpec>& spec) const;
 
-  // INT8 converts it and FP8 does not. If `tied`, it is also read as an embedding.
+  // If `tied`, it is also read as an embedding.
   const Linear& head(const TensorSpec& tensor, bool tied) const;
   // One Linear whose rows are those of `parts`, in order.
   const Linear& stack(std::span<const ProjectionSpec> parts) const;
@@ -48,7 +49,7 @@ class Packer {
  private:
   struct Form {
     Quantization converts = Quantization::kNone;
-    bool keeps_codes = true;  // Of a weight that is stored in FP8.
+    bool keeps_codes = true;  // Of a weight that is stored quantized.
     const MlpSpec* up_of = nullptr;
     bool adds = false;
     bool routed = false;
@@ -59,7 +60,7 @@ class Packer {
 
   const Checkpoint& checkpoint_;
   Backend& backend_;
-  Quantization quantization_;
+  Conversion conversion_;
   Placements& placements_;
 };
 

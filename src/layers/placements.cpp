@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <optional>
 
+#include "checkpoint/integer_matrix.h"
+#include "checkpoint/rounding.h"
+
 namespace warploom {
 namespace {
 
@@ -17,14 +20,52 @@ const TensorSpec* first_given(const Checkpoint& update, const std::vector<Stack>
   return nullptr;
 }
 
+std::string form_text(const Int4Form& form) {
+  return fmt::format("groups of {}{}", form.group,
+                     form.reorders ? fmt::format(" in {} reordered places", form.places) : "");
+}
+
+MatrixSource in_int4_form(const Int4Form& held, const TensorSpec& weight, MatrixSource given) {
+  if (!given.int4.read) {
+    if (!held.reorders) return rounded_to_int4(given, held);
+    throw InputError("{} is held in INT4 with reordered inputs; give it packed, as it was loaded",
+                     weight.name);
+  }
+  if (given.int4.form != held && common_form(given.int4.form, held) != held) {
+    throw InputError("{} is held in INT4 with {}, but is given with {}; quantize it alike",
+                     weight.name, form_text(held), form_text(given.int4.form));
+  }
+  given.int4 = reformed(given.int4, held);
+  return given;
+}
+
+// Rows that are kept have the held order.
+void settle_order(const Placements::Order& held, const Stack& stack, LinearSource& source) {
+  Placements::Order& order = source.weight.int4.order;
+  if (!order) order = held;
+  if (source.weight.int4.read && (!held || source.kept_rows.empty() || *order == *held)) return;
+  throw InputError(
+      "{} and the weights that are fused with it would order their inputs differently; give them "
+      "together, with one g_idx",
+      stack.front().weight.name);
+}
+
 // None if the update leaves it alone.
 std::vector<LinearSource> sources_for(const Placements::PlacedLinear& placed,
                                       const Checkpoint& update) {
   if (first_given(update, placed.stacks, true) == nullptr) return {};
   const Linear& held = *placed.linear;
   const TensorSpec* weight = first_given(update, placed.stacks, false);
-  std::vector<LinearSource> sources = stacked_sources(update, placed.stacks, Absent::kKept);
-  for (LinearSource& source : sources) {
+  const bool int4 = held.quantization == Quantization::kInt4;
+  const auto prepare = [&](const TensorSpec& tensor, MatrixSource given) {
+    return int4 ? in_int4_form(held.int4, tensor, std::move(given)) : given;
+  };
+  std::vector<LinearSource> sources =
+      stacked_sources(update, placed.stacks, Absent::kKept, prepare);
+  for (size_t i = 0; i < sources.size(); ++i) {
+    LinearSource& source = sources[i];
+    if (int4 && weight == nullptr) source.weight.int4 = {held.int4, nullptr, [](auto...) {}};
+    if (int4) settle_order(placed.orders[i], placed.stacks[i], source);
     if (weight != nullptr && held.scaling == Scaling::kBlocks &&
         source.weight.scaling != Scaling::kBlocks) {
       throw InputError(
@@ -109,6 +150,7 @@ void Placements::write(const Checkpoint& update, Backend& backend) const {
   for (const PlacedLinear& placed : linears) {
     const std::vector<LinearSource> sources = sources_for(placed, update);
     if (!sources.empty()) backend.repack(*placed.linear, sources);
+    for (size_t i = 0; i < sources.size(); ++i) placed.orders[i] = sources[i].weight.int4.order;
   }
   for (const auto& [tensor, expansion] : expansions) {
     if (update.holds(tensor)) backend.repack_expansion(*expansion, update.matrix(tensor));

@@ -27,10 +27,13 @@ int adapted_parts(const Stack& stack, bool gated);
 
 // Where a checkpoint's tensors went in a back end, so that they can be changed there.
 struct Placements {
+  using Order = decltype(Int4Source::order);
+
   struct PlacedLinear {
     const Linear* linear = nullptr;
     std::vector<Stack> stacks;  // One for each expert, or one.
     bool gated = false;
+    mutable std::vector<Order> orders;  // Of each stack, as the back end now holds it.
   };
 
   std::vector<PlacedLinear> linears;

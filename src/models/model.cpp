@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <numeric>
 #include <utility>
 
 #include "base/digest.h"
@@ -9,6 +10,7 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/hf_config.h"
 #include "checkpoint/model_file.h"
+#include "checkpoint/rounding.h"
 #include "layers/shard.h"
 #include "models/eagle3.h"
 #include "models/experts_layout.h"
@@ -80,6 +82,38 @@ SamplingParams read_sampling(const HfConfig& config) {
   };
 }
 
+// A back end has about four bytes for a group's scale and zero.
+size_t int4_bytes(size_t rows, const Int4Form& form) {
+  return rows * (form.places / 2 + 4 * form.groups());
+}
+
+IntegerSizes integer_sizes(const ModelSpec& spec, const Checkpoint& checkpoint) {
+  IntegerSizes sizes;
+  const auto add = [](Footprint& sum, const TensorSpec& matrix, const Int4Form& form) {
+    sum.parameters += matrix.values();
+    sum.bytes += int4_bytes(matrix.rows, form);
+  };
+  for (const TensorSpec& matrix : layer_matrices(spec)) {
+    const bool integer = checkpoint.is_integer(matrix);
+    const Int4Source stored = integer ? checkpoint.matrix(matrix).int4 : Int4Source{};
+    if (stored.read) {
+      add(sizes.int4, matrix, stored.form);
+      sizes.int4_group = std::max(sizes.int4_group, stored.form.group);
+      continue;
+    }
+    if (integer) sizes.int8_parameters += matrix.values();
+    const std::optional<Int4Form> form = int4_form_for(matrix.cols, matrix.whole().cols);
+    if (form && !checkpoint.is_mxfp4(matrix)) add(sizes.converted, matrix, *form);
+  }
+  if (!spec.samples || (spec.draft_head && spec.draft_head->borrows_head)) return sizes;
+  sizes.head.parameters = spec.head.values();
+  if (!spec.tied && checkpoint.is_integer(spec.head)) {
+    const Int4Source stored = checkpoint.matrix(spec.head).int4;
+    sizes.head.bytes = stored.read ? int4_bytes(spec.head.rows, stored.form) : spec.head.values();
+  }
+  return sizes;
+}
+
 void measure(const ModelSpec& spec, const Checkpoint& checkpoint, ModelInfo& info) {
   const ModelShape& shape = spec.shape;
   info.cache = cache_of(spec);
@@ -96,6 +130,7 @@ void measure(const ModelSpec& spec, const Checkpoint& checkpoint, ModelInfo& inf
     if (checkpoint.is_float8(matrix)) info.float8_parameters += matrix.values();
     if (checkpoint.is_mxfp4(matrix)) info.mxfp4_parameters += matrix.values();
   }
+  info.integers = integer_sizes(spec, checkpoint);
 }
 
 }  // namespace
@@ -114,6 +149,7 @@ Model::Model(const fs::path& folder, bool random_weights, std::optional<int> con
   ModelSpec spec = describe(config);
   spec.context_tokens = context_tokens.value_or(0);
   const PromisedQuantization promised = read_quantization(config, folder);
+  spec.naming.packing = promised.packing;
   Checkpoint checkpoint =
       random_weights ? random_weights_for(spec, promised) : Checkpoint(folder, spec.naming);
   take_stacked_experts(checkpoint, spec);
@@ -168,7 +204,9 @@ void Model::check(const Parallelism& parallelism) const {
 
 Model Model::shard(const Peers& peers) const {
   const auto& [spec, checkpoint, info, folder, twin] = *opened_;
-  const int mlp_unit = info.float8_parameters > 0 ? kFloat8Block : kMxBlock;
+  // So that a rank's columns are whole blocks or groups. Longer groups are split.
+  int mlp_unit = std::gcd(std::max(info.integers.int4_group, kMxBlock), kFloat8Block);
+  if (info.float8_parameters > 0) mlp_unit = kFloat8Block;
   return measured({shard_of(spec, peers, mlp_unit), checkpoint, info, folder, twin});
 }
 
@@ -194,6 +232,7 @@ Model Model::mtp_head(bool random_weights) const {
   }
   const HfConfig config = open_config(folder);
   ModelSpec spec = deepseek_mtp(config);
+  spec.naming.packing = opened_->spec.naming.packing;
   Checkpoint own = random_weights ? random_weights_for(spec, read_quantization(config, folder))
                                   : Checkpoint(folder, spec.naming);
   if (!random_weights && !own.holds(spec.final_norm.weight)) {
@@ -206,9 +245,9 @@ Model Model::mtp_head(bool random_weights) const {
                    folder});
 }
 
-std::unique_ptr<Decoder> Model::load(Backend& backend, Quantization quantization,
+std::unique_ptr<Decoder> Model::load(Backend& backend, Conversion conversion,
                                      Decoder* target) const {
-  return std::make_unique<Decoder>(opened_->spec, *opened_->checkpoint, backend, quantization,
+  return std::make_unique<Decoder>(opened_->spec, *opened_->checkpoint, backend, conversion,
                                    target);
 }
 

@@ -12,6 +12,19 @@
 
 namespace warploom {
 
+struct Footprint {
+  size_t parameters = 0;
+  size_t bytes = 0;
+};
+
+struct IntegerSizes {
+  size_t int8_parameters = 0;  // These three are of the layers' matrices.
+  Footprint int4;
+  Footprint converted;  // What `--quantization int4` makes of the others.
+  Footprint head;       // It has bytes only if it is stored as integers.
+  int int4_group = 0;   // The largest.
+};
+
 struct ModelInfo {
   std::string family;  // `model_type`
   int vocabulary = 0;
@@ -23,8 +36,9 @@ struct ModelInfo {
   DType stored_dtype = DType::kBFloat16;  // Of most weights; the config's, with random weights.
   size_t parameters = 0;                  // Tied weights count once.
   size_t layer_parameters = 0;            // Of those, in the layers' matrices.
-  size_t float8_parameters = 0;           // And of those, stored in FP8
-  size_t mxfp4_parameters = 0;            // or in MXFP4.
+  size_t float8_parameters = 0;           // And of those, stored in FP8,
+  size_t mxfp4_parameters = 0;            // in MXFP4
+  IntegerSizes integers;                  // or as integers.
   std::vector<TokenId> end_tokens;        // From config.json and generation_config.json.
   SamplingParams default_sampling;        // From generation_config.json.
   bool has_position_table = false;        // So it cannot run past max_positions at all.
@@ -59,7 +73,7 @@ class Model {
   Model mtp_head(bool random_weights) const;
 
   // The decoder does not need the Model afterwards. `target` is as in Decoder.
-  std::unique_ptr<Decoder> load(Backend& backend, Quantization quantization,
+  std::unique_ptr<Decoder> load(Backend& backend, Conversion conversion,
                                 Decoder* target = nullptr) const;
 
  private:

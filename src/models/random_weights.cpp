@@ -1,5 +1,6 @@
 #include "models/random_weights.h"
 
+#include <limits>
 #include <map>
 #include <string>
 #include <utility>
@@ -27,7 +28,14 @@ Checkpoint random_weights_for(const ModelSpec& model, const PromisedQuantization
           "multiples of {}",
           matrix.cols, kMxBlock);
     }
-    forms[matrix.name] = {.float8 = quantization.float8, .mxfp4 = mxfp4};
+    NoiseForm& form = forms[matrix.name] = {.float8 = quantization.float8, .mxfp4 = mxfp4};
+    if (quantization.int4) {
+      const int group = quantization.packing.group;
+      form = {.int4_group = group > 0 ? group : std::numeric_limits<int>::max(),
+              .reorders = quantization.reorders};
+    } else if (quantization.int8) {
+      form = {.int8 = true};
+    }
   }
   for (const LayerSpec& layer : model.layers) {
     if (!layer.experts) continue;

@@ -18,7 +18,7 @@ pub struct Options {
     pub device: Option<String>,
     /// "auto", "bfloat16", "float16" or "float32".
     pub dtype: Option<String>,
-    /// "none", "fp8" or "int8". Weights stored in FP8 need none.
+    /// "none", "fp8", "int8" or "int4". Weights that are stored quantized need none.
     pub quantization: Option<String>,
     /// "auto" or "fp8".
     pub kv_cache_dtype: Option<String>,
