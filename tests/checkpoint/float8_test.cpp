@@ -116,7 +116,7 @@ TEST_F(Float8Weights, RefusesBadScalesByName) {
 
 TEST_F(Float8Weights, RefusesWhatWouldChangeTheMeaningOfTheCodes) {
   const RawTensor scales = scale_pair(1, 1);
-  for (const char* dtype : {"F8_E5M2", "I8", "U8"}) {
+  for (const char* dtype : {"F8_E5M2", "U8"}) {
     EXPECT_TRUE(refused(accounting({{"w", dtype, {2, 4}, "12345678"}, scales}),
                         {"w is stored as", dtype, "F8_E4M3, BF16"}));
   }
@@ -201,13 +201,13 @@ TEST_F(Float8Config, ReadsEachFormatsScaling) {
 TEST_F(Float8Config, RefusesEveryOtherSchemeByName) {
   const std::string tensor = R"("strategy": "tensor")";
   const std::vector<std::pair<std::string, const char*>> cases = {
-      {R"("quant_method": "gptq")", R"(quant_method is "gptq")"},
+      {R"("quant_method": "hqq")", R"(quant_method is "hqq")"},
       {R"("bits": 4)", "quant_method is missing"},
       {R"("quant_method": "fp8", "fmt": "e5m2")", R"(fmt is "e5m2")"},
       {R"("quant_method": "fp8", "weight_block_size": [1, 32])", "weight_block_size is [1,32]"},
       {R"("quant_method": "modelopt", "quant_algo": "NVFP4")", R"(quant_algo is "NVFP4")"},
       {groups(R"("num_bits": 4, "type": "float")"), "group_0.weights.num_bits is 4"},
-      {groups(R"("num_bits": 8, "type": "int")"), R"(weights.type is "int")"},
+      {groups(R"("num_bits": 8, "type": "lut")"), R"(weights.type is "lut")"},
       {float8_groups(R"("symmetric": false)"), "symmetric is false"},
       {float8_groups(R"("strategy": "group")"), R"(strategy is "group")"},
       {float8_groups(R"("strategy": "block", "block_structure": [64, 64])"), "is [64,64]"},

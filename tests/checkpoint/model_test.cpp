@@ -66,7 +66,7 @@ TEST_F(OpenModel, RefusesByNameWhatWeWouldComputeWrongly) {
   const std::vector<std::array<const char*, 3>> cases = {
       {"bert", R"("a": 1)",
        R"(model_type is "bert"; choose a model of a supported type: deepseek_v2, )"},
-      {"llama", R"("quantization_config": {"quant_method": "awq"})", "quant_method is"},
+      {"llama", R"("quantization_config": {"quant_method": "hqq"})", "quant_method is"},
       {"llama", R"("rope_scaling": {"type": "dynamic"})", R"(rope_scaling.type is "dynamic")"},
       {"llama", R"("rope_parameters": {"rope_type": "longrope"})", "rope_parameters.rope_type is"},
       {"llama", R"("rope_parameters": {"full_attention": {"a": 1}})", "full_attention is"},

@@ -99,6 +99,20 @@ TEST(MemoryPlan, CountsAByteForEachQuantizedWeight) {
   EXPECT_NO_THROW(fitting(Quantization::kNone, 9)());
 }
 
+TEST(MemoryPlan, CountsInt4WithItsScalesAndTheHeadAsTheDeviceHoldsIt) {
+  ModelInfo model = llama();
+  const Footprint packed{model.layer_parameters, model.layer_parameters / 128 * 68};
+  model.integers = {.converted = packed, .head = {size_t{128'256} * 4096}};
+  const auto fitting = [&](Quantization asked, Device device) {
+    return [&, asked, device] { check_weights_fit(model, DType::kBFloat16, asked, device, kGiB); };
+  };
+  expect_refusal(fitting(Quantization::kInt4, Device::kCuda), {"5.41 GiB in int4"});
+  expect_refusal(fitting(Quantization::kInt4, Device::kCpu), {"4.92 GiB in int4"});
+  model.integers = {.int4 = packed};
+  expect_refusal(fitting(Quantization::kNone, Device::kCpu), {"5.41 GiB in int4"});
+  expect_refusal(fitting(Quantization::kFloat8, Device::kCuda), {"5.41 GiB in int4"});
+}
+
 TEST(MemoryPlan, CountsMxfp4InFourBitsAndItsExponentsWhateverIsAsked) {
   const ModelInfo gpt_oss{.parameters = 20'914'757'184,
                           .layer_parameters = 19'747'307'520,

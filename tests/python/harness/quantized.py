@@ -56,7 +56,7 @@ def _choose_scales(weight, form, generator):
     return used, scales.to(form.dtype)
 
 
-def _write_like(source, folder, tensors):
+def write_like(source, folder, tensors):
     folder.mkdir(exist_ok=True)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text((source / "config.json").read_text())
@@ -75,8 +75,8 @@ def write_mxfp4(source, folder):
         pair = [part.byte().contiguous() for part in pair]
         tensors[f"{name}_blocks"], tensors[f"{name}_scales"] = pair
         meant[name] = convert_moe_packed_tensors(*pair)
-    _write_like(source, folder, tensors)
-    _write_like(source, source, meant)
+    write_like(source, folder, tensors)
+    write_like(source, source, meant)
     kept = [
         "model.layers.*.self_attn",
         "model.layers.*.mlp.router",
@@ -106,7 +106,7 @@ def write_float8(source, folder, form, modules=LAYER_MATRICES):
         for pattern, extra in form.unused.items():
             if re.search(pattern, module):
                 tensors[re.sub(pattern, extra, module)] = torch.tensor(1e-3)
-    _write_like(source, folder, tensors)
+    write_like(source, folder, tensors)
     if form.key:
         edit_config(folder, **{form.key: form.config})
     else:
