@@ -5,7 +5,6 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
-#include <functional>
 #include <limits>
 #include <vector>
 
@@ -29,11 +28,11 @@ Lanes load(const float* values) {
 }
 
 // These three take a float or Lanes. A NaN in `a` gives `b`.
-constexpr auto lesser = [](auto a, auto b) { return a < b ? a : b; };
-constexpr auto greater = [](auto a, auto b) { return a > b ? a : b; };
-constexpr auto nearest = [](auto value) { return (value + 0x1.8p23F) - 0x1.8p23F; };
+auto lesser(auto a, auto b) { return a < b ? a : b; }
+auto greater(auto a, auto b) { return a > b ? a : b; }
+auto nearest(auto value) { return (value + 0x1.8p23F) - 0x1.8p23F; }
 
-float across(Lanes lanes, const auto& combine) {
+float across(Lanes lanes, float (*combine)(float, float)) {
   return combine(combine(lanes[0], lanes[1]), combine(lanes[2], lanes[3]));
 }
 
@@ -69,7 +68,7 @@ float error_of(const float* values, const float* importance, int count, Grid gri
     const Lanes error = steps(lanes) * grid.scale - lanes;
     sum += error * error * load(importance + i);
   }
-  return across(sum, std::plus());
+  return (sum[0] + sum[1]) + (sum[2] + sum[3]);
 }
 
 Grid best_grid(const float* values, int count, Int4Zeros zeros, float* importance) {
@@ -79,8 +78,8 @@ Grid best_grid(const float* values, int count, Int4Zeros zeros, float* importanc
     lows = lesser(load(values + i), lows);
     highs = greater(load(values + i), highs);
   }
-  const float low = across(lows, lesser);
-  const float high = across(highs, greater);
+  const float low = across(lows, lesser<float, float>);
+  const float high = across(highs, greater<float, float>);
   const float typical = (high - low) / 4;
   for (int i = 0; i < count; ++i) importance[i] = typical + std::abs(values[i]);
 

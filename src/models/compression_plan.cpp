@@ -60,6 +60,7 @@ std::vector<std::string> targets_of(const CompressionPlan& plan, const Compresse
     layers[pattern].insert(layer);
   }
   std::vector<std::string> targets;
+  targets.reserve(layers.size());
   for (const auto& [pattern, numbers] : layers) {
     targets.push_back(fmt::format(R"(re:(.*\.)?(model|language_model)\.layers\.({}){}$)",
                                   fmt::join(numbers, "|"), pattern));

@@ -166,6 +166,7 @@ TEST_F(IntegerWeights, AStackKeepsItsCodesOnlyWithOneOrder) {
 
 TEST_F(IntegerWeights, ARanksExpertsShareAFormWhateverTheirOrders) {
   std::vector<Packed> experts;
+  experts.reserve(6);
   for (unsigned i = 0; i < 6; ++i) {
     experts.emplace_back(Tool::kGptq, std::to_string(i), 8, 1024, 128, i);
   }
