@@ -1,11 +1,13 @@
 #include "cache/page_pool.h"
 
+#include <utility>
+
 #include "base/error.h"
 
 namespace warploom {
 
-PagePool::PagePool(int pages, int idle_budget)
-    : pages_(pages + 1), tree_(pages), idle_budget_(idle_budget) {
+PagePool::PagePool(int pages, int idle_budget, StatePool states)
+    : pages_(pages + 1), tree_(pages), states_(std::move(states)), idle_budget_(idle_budget) {
   free_.reserve(pages);
   pages_[ring()] = {.older = ring(), .newer = ring()};
 }
@@ -22,6 +24,7 @@ PageId PagePool::allocate() {
     page = pages_[ring()].newer;
     unlink_idle(page);
     tree_.erase(page);
+    states_.forget(page);
   }
   pages_[page].references = 1;
   ++in_use_;

@@ -6,6 +6,7 @@
 
 #include "backend/step.h"
 #include "cache/prefix_tree.h"
+#include "cache/state_pool.h"
 
 namespace warploom {
 
@@ -20,7 +21,11 @@ class PagePool {
  public:
   // On a CPU a page is resident from its first use on. The pool touches no more pages than were
   // ever in use at once, plus `idle_budget`.
-  explicit PagePool(int pages, int idle_budget = kUnlimitedPages);
+  explicit PagePool(int pages, int idle_budget = kUnlimitedPages, StatePool states = {});
+
+  // A page that is evicted takes its snapshot along.
+  StatePool& states() { return states_; }
+  const StatePool& states() const { return states_; }
 
   int in_use() const { return in_use_; }
   int available() const { return static_cast<int>(pages_.size()) - 1 - in_use_; }
@@ -58,6 +63,7 @@ class PagePool {
   std::vector<Page> pages_;
   std::vector<PageId> free_;  // A stack, of touched pages only.
   PrefixTree tree_;
+  StatePool states_;
   int idle_budget_;
   int touched_ = 0;  // The pages from this id on have never been used.
   int in_use_ = 0;

@@ -169,13 +169,14 @@ Measured decode_step(Engine& engine, int batch, int length) {
   check_context(info, "--length", length, timed_tokens);
 
   // The steps from the first sequence's first token to the last one's. Each sequence that already
-  // decodes takes a row of every step from the prompts.
+  // decodes takes a row of every step from the prompts, and a cut at a page's end some more.
+  const int cut = info.model.cache.recurrent_layers > 0 ? kPageTokens - 1 : 0;
   int head_start = 0;
   int64_t prefilled = 0;
   while (prefilled < int64_t{batch} * length) {
     const int64_t decoding = prefilled / length;
     if (decoding > 0) ++head_start;
-    prefilled += info.max_num_batched_tokens - decoding;
+    prefilled += std::max<int64_t>(info.max_num_batched_tokens - decoding - cut, 1);
   }
   const int max_tokens = head_start + timed_tokens;
   check_context(info, "--length", length, max_tokens);

@@ -45,23 +45,20 @@ LoadReport Crew::await_loading() {
           "WARPLOOM_CPU_ISA",
           all.device, rank, device);
     }
-    CachePlan& cache = all.plan.cache;
-    cache = {std::min(cache.pages, plan.cache.pages),
-             std::min(cache.context_tokens, plan.cache.context_tokens),
-             std::min(cache.idle_budget, plan.cache.idle_budget)};
+    all.plan.cache = common_plan(all.plan.cache, plan.cache);
     ++rank;
   }
   all.device = fmt::format("{} ranks of {}", reports.size(), all.device);
   return all;
 }
 
-void Crew::start(int pages) { order_and_wait(pack_message(Order::kStart, pages)); }
+void Crew::start(const CachePlan& cache) { order_and_wait(pack_message(Order::kStart, cache)); }
 
-std::vector<std::unique_ptr<CachePort>> Crew::open_caches() {
-  std::vector<std::unique_ptr<CachePort>> ports;
+std::vector<CachePorts> Crew::open_caches() {
+  std::vector<CachePorts> ports;
   for (int rank = 0; rank < options_.parallelism.ranks(); ++rank) {
     if (rank < mesh_.local_ranks()) {
-      ports.push_back(ranks_.backend(rank).open_cache());
+      ports.push_back(ranks_.rank(rank).open_caches());
     } else {
       order(Share{rank, 1}, pack_message(Order::kServeCache));
       ports.push_back(reach_cache(mesh_, rank));

@@ -18,8 +18,8 @@ class Crew {
 
   // In this order. The report is of what all ranks can run; the first rank's error is thrown.
   LoadReport await_loading();
-  void start(int pages);
-  std::vector<std::unique_ptr<CachePort>> open_caches();  // Optional. By rank; they must go first.
+  void start(const CachePlan& cache);
+  std::vector<CachePorts> open_caches();  // Optional. By rank; they must go first.
 
   // As in Worker.
   void submit(int replica, const Step& step);

@@ -32,8 +32,8 @@ struct Engine::Parts {
         steward(std::move(loaded.schema), options.folder, std::move(loaded.each_rank)),
         loop(loaded.scheduling, std::move(loaded.worker), hooks(options)),
         cache(std::move(loaded.cache)) {
-    if (const int pages = loaded.scheduling.host_pages; pages > 0) {
-      mover.emplace(cache.value(), options.parallelism.data, pages,
+    if (const SchedulerOptions& sizes = loaded.scheduling; sizes.host_pages > 0) {
+      mover.emplace(cache.value(), options.parallelism.data, HostSizes{sizes.host_pages, sizes.host_states},
                     std::bind_front(&Loop::end_move, &loop));
     }
   }
@@ -59,7 +59,7 @@ struct Engine::Parts {
   std::optional<std::string> no_upkeep;
   Steward steward;
   Loop loop;
-  std::optional<WholeCache> cache;  // After those two, which own the back ends.
+  std::optional<Caches> cache;  // After those two, which own the back ends.
   std::optional<PageMover> mover;
 };
 
@@ -167,7 +167,7 @@ bool Engine::has_adapter(const std::string& name) const {
 
 std::chrono::steady_clock::duration Engine::stuck_for() const { return parts_->loop.stuck_for(); }
 
-WholeCache& Engine::cache() { return parts_->cache.value(); }
+Caches& Engine::cache() { return parts_->cache.value(); }
 
 void Engine::end_loan(const LoanEnd& end) { parts_->loop.end_loan(end); }
 

@@ -20,7 +20,7 @@
 
 namespace warploom {
 
-class WholeCache;
+struct Caches;
 
 enum class Device { kAuto, kCpu, kCuda };
 
@@ -135,7 +135,7 @@ class Engine {
   bool has_adapter(const std::string& name) const;
 
   // Only with EngineOptions::handover: for the one thread that borrows pages.
-  WholeCache& cache();
+  Caches& cache();
   void end_loan(const LoanEnd& end);
   // For how long a replica has had requests of which none can run until a loan ends, and none has.
   std::chrono::steady_clock::duration stuck_for() const;

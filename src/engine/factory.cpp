@@ -65,7 +65,7 @@ struct Started {
   RankPlan plan;
   std::string device;
   Worker worker;
-  std::vector<std::unique_ptr<CachePort>> ports;  // If it `copies_pages`.
+  std::vector<CachePorts> ports;  // By rank, if it `copies_pages`.
   EachRank each_rank;
 };
 
@@ -76,9 +76,9 @@ bool copies_pages(const EngineOptions& options) {
 // One rank runs on the engine's own thread.
 Started start_alone(const EngineOptions& options, const Model& model) {
   const auto rank = std::make_shared<Rank>(options, model, Peers{}, 0);
-  rank->start(rank->plan().cache.pages);
-  std::vector<std::unique_ptr<CachePort>> ports;
-  if (copies_pages(options)) ports.push_back(rank->backend().open_cache());
+  rank->start(rank->plan().cache);
+  std::vector<CachePorts> ports;
+  if (copies_pages(options)) ports.push_back(rank->open_caches());
   return {rank->plan(),
           rank->backend().description(),
           {.steps_in_flight = rank->plan().steps_in_flight,
@@ -94,8 +94,8 @@ Started start_crew(const EngineOptions& options, std::shared_ptr<const Model> mo
   const Parallelism& parallelism = options.parallelism;
   const auto crew = std::make_shared<Crew>(options, std::move(model));
   const LoadReport all = crew->await_loading();
-  crew->start(all.plan.cache.pages);
-  std::vector<std::unique_ptr<CachePort>> ports;
+  crew->start(all.plan.cache);
+  std::vector<CachePorts> ports;
   if (copies_pages(options)) ports = crew->open_caches();
   return {all.plan,
           all.device,
@@ -109,6 +109,22 @@ Started start_crew(const EngineOptions& options, std::shared_ptr<const Model> mo
            .expert_load = std::bind_front(&Crew::expert_load, crew)},
           std::move(ports),
           std::bind_front(&Crew::each_rank, crew)};
+}
+
+Caches join_caches(std::vector<CachePorts> ranks, const Parallelism& parallelism,
+                   const CacheSpec& spec, const std::string& contents) {
+  const auto join = [&](size_t index, const std::vector<int>& heads) {
+    CachePorts ports;
+    for (CachePorts& own : ranks) ports.push_back(std::move(own.at(index)));
+    return WholeCache(std::move(ports), parallelism, heads, contents);
+  };
+  std::vector<int> kv_heads;
+  for (const KvShape layer : spec.layers) kv_heads.push_back(layer.kv_heads);
+  Caches caches{join(0, kv_heads), std::nullopt};
+  if (spec.recurrent_layers > 0) {
+    caches.states = join(1, std::vector<int>(spec.recurrent_layers, spec.delta.key_heads));
+  }
+  return caches;
 }
 
 }  // namespace
@@ -128,7 +144,8 @@ LoadedModel load_model(const EngineOptions& options) {
   SchedulerOptions scheduling{.limits = plan.limits,
                               .pages = plan.cache.pages,
                               .idle_budget = plan.cache.idle_budget,
-                              .prefix_caching = options.enable_prefix_caching && !plan.recurs,
+.states = plan.cache.states, .idle_states = plan.cache.idle_states,
+                              .prefix_caching = options.enable_prefix_caching,
                               .prompt_context_tokens = plan.prompt_context_tokens,
                               .row_tile = plan.row_tile,
                               .stages = parallelism.pipeline,
@@ -137,7 +154,7 @@ LoadedModel load_model(const EngineOptions& options) {
                               .handover = options.handover,
                               .draft_rows = plan.draft_rows,
                               .adapter_slots = plan.adapters.slots};
-  scheduling.recurs = plan.recurs;
+  scheduling.limits.slots = plan.cache.slots;
   scheduling.limits.sequence_tokens = plan.cache.context_tokens;
   if (options.speculate != Speculation::kNone) {
     scheduling.drafter = drafter_of(options);
@@ -151,24 +168,29 @@ LoadedModel load_model(const EngineOptions& options) {
                   .quantization = quantization_of(options, model->info()),
                   .cache_dtype = plan.cache_dtype,
                   .max_model_len = plan.cache.context_tokens,
-                  .max_num_seqs = parallelism.data * plan.limits.slots,
+                  .max_num_seqs = parallelism.data * plan.cache.slots,
                   .max_num_batched_tokens = plan.limits.rows,
                   .kv_cache_tokens = int64_t{plan.cache.pages} * kPageTokens * parallelism.data,
                   .end_tokens = scheduling.end_tokens,
                   .adapters = plan.adapters};
   log_loaded(options, info,
              std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
-  std::optional<WholeCache> cache;
+  if (plan.cache.states > 0) {
+    log(LogLevel::kInfo, "{} recurrent states of {:.1f} MB, of which {} are always for prefixes",
+        parallelism.data * plan.cache.states,
+        static_cast<double>(info.model.cache.state_bytes()) / 1e6,
+        parallelism.data * (plan.cache.states - plan.cache.slots));
+  }
+  std::optional<Caches> cache;
   if (!ports.empty()) {
-    std::vector<int> kv_heads;
-    for (const KvShape layer : info.model.cache.layers) kv_heads.push_back(layer.kv_heads);
-    cache.emplace(
-        std::move(ports), parallelism, kv_heads,
+    cache = join_caches(
+        std::move(ports), parallelism, info.model.cache,
         fmt::format("{} {:016x}, {}", info.model.family, model->digest(), precision_text(info)));
   }
   if (cache && options.host_cache_gb) {
-    scheduling.host_pages =
-        PageMover::pages_within(*options.host_cache_gb, *cache, parallelism.data);
+    const HostSizes host = PageMover::sizes_within(*options.host_cache_gb, *cache, parallelism.data);
+    scheduling.host_pages = host.pages;
+    scheduling.host_states = host.states;
   }
   return {std::move(worker), std::move(info),      std::move(scheduling),
           std::move(cache),  std::move(each_rank), model->schema()};

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "backend/whole_cache.h"
+#include "cache/caches.h"
 #include "engine/engine.h"
 #include "engine/worker.h"
 #include "scheduler/scheduler.h"
@@ -14,7 +14,7 @@ struct LoadedModel {
   Worker worker;  // It owns them.
   EngineInfo info;
   SchedulerOptions scheduling;
-  std::optional<WholeCache> cache;  // With a handover or a host tier.
+  std::optional<Caches> cache;  // With a handover or a host tier.
   EachRank each_rank;               // It shares the worker's ownership.
   ModelSchema schema;
 };

@@ -5,12 +5,12 @@
 namespace warploom {
 namespace {
 
-// The first part of a message. All but kClose are answered.
+// It follows the port's index in a message. All but kClose are answered.
 enum class Ask : uint8_t { kPassedLayers, kCopy, kClose };
 
 class FarPort final : public CachePort {
  public:
-  FarPort(Mesh& mesh, int rank) : mesh_(mesh), rank_(rank) {
+  FarPort(Mesh& mesh, int rank, size_t index) : mesh_(mesh), rank_(rank), index_(index) {
     formats_.resize(MessageReader(answer()).next<size_t>());
     for (auto& [name, parts, kv_heads, part_bytes] : formats_) {
       MessageReader(answer()).read(name, parts, kv_heads, part_bytes);
@@ -43,32 +43,44 @@ class FarPort final : public CachePort {
 
  private:
   void ask(const auto&... parts) {
-    mesh_.send({0, rank_, Channel::kPages}, pack_message(parts...));
+    mesh_.send({0, rank_, Channel::kPages}, pack_message(index_, parts...));
   }
   Message answer() { return mesh_.receive({rank_, 0, Channel::kPages}); }
 
   Mesh& mesh_;
   int rank_;
+  size_t index_;
   std::vector<PageFormat> formats_;
 };
 
 }  // namespace
 
-std::unique_ptr<CachePort> reach_cache(Mesh& mesh, int rank) {
-  return std::make_unique<FarPort>(mesh, rank);
+CachePorts reach_cache(Mesh& mesh, int rank) {
+  CachePorts ports(MessageReader(mesh.receive({rank, 0, Channel::kPages})).next<size_t>());
+  for (size_t i = 0; i < ports.size(); ++i) ports[i] = std::make_unique<FarPort>(mesh, rank, i);
+  return ports;
 }
 
-void serve_cache(Mesh& mesh, int rank, CachePort& port) {
+void serve_cache(Mesh& mesh, int rank, const CachePorts& ports) {
   const Address back{rank, 0, Channel::kPages};
-  const std::vector<PageFormat> formats = port.formats();
-  mesh.send(back, pack_message(formats.size()));
-  for (const auto& [name, parts, kv_heads, part_bytes] : formats) {
-    mesh.send(back, pack_message(name, parts, kv_heads, part_bytes));
+  mesh.send(back, pack_message(ports.size()));
+  std::vector<std::vector<PageFormat>> all_formats;
+  for (const auto& port : ports) {
+    mesh.send(back, pack_message(all_formats.emplace_back(port->formats()).size()));
+    for (const auto& [name, parts, kv_heads, part_bytes] : all_formats.back()) {
+      mesh.send(back, pack_message(name, parts, kv_heads, part_bytes));
+    }
   }
-  while (true) {
+  for (size_t open = ports.size(); open > 0;) {
     MessageReader message(mesh.receive({0, rank, Channel::kPages}));
+    const auto index = message.next<size_t>();
+    CachePort& port = *ports.at(index);
+    const std::vector<PageFormat>& formats = all_formats[index];
     const auto ask = message.next<Ask>();
-    if (ask == Ask::kClose) return;
+    if (ask == Ask::kClose) {
+      --open;
+      continue;
+    }
     if (ask == Ask::kPassedLayers) {
       mesh.send(back, pack_message(port.passed_layers()));
       continue;

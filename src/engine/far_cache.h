@@ -2,16 +2,19 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include "backend/cache_port.h"
 #include "comm/mesh.h"
 
 namespace warploom {
 
-// In the engine's process, for a rank that runs `serve_cache`.
-std::unique_ptr<CachePort> reach_cache(Mesh& mesh, int rank);
+using CachePorts = std::vector<std::unique_ptr<CachePort>>;
 
-// In the rank's process. Returns once that port is destroyed.
-void serve_cache(Mesh& mesh, int rank, CachePort& port);
+// In the engine's process, for a rank that runs `serve_cache`. One thread at a time uses them all.
+CachePorts reach_cache(Mesh& mesh, int rank);
+
+// In the rank's process. Returns once those ports are destroyed.
+void serve_cache(Mesh& mesh, int rank, const CachePorts& ports);
 
 }  // namespace warploom

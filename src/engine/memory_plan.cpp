@@ -11,7 +11,7 @@
 #include "base/os.h"
 #include "comm/mesh.h"
 #include "engine/drafter.h"
-#include "scheduler/sequence.h"
+#include "scheduler/scheduler.h"
 
 namespace warploom {
 namespace {
@@ -28,6 +28,13 @@ constexpr StepDefaults kCpuStep{.slots = 64, .rows = 512, .outputs = 64, .draft_
 
 // What old prefixes may add to the resident memory, unless the user has sized the cache.
 constexpr size_t kCpuIdleBytes = size_t{64} << 20;
+
+// The like for snapshots, of which a chat and its system prompt need a few however large they are.
+constexpr size_t kCpuIdleStateBytes = size_t{256} << 20;
+constexpr int kFewestIdleStates = 4;
+// Buffers are sized for the slots before it is known how many have room for a state.
+constexpr int kGpuRecurrentSlots = 512;
+constexpr int kSnapshotsForFewSlots = 32;
 
 // Far beyond any use, and low enough that sizes and indices cannot overflow.
 constexpr int kMaxSlots = 1 << 14;
@@ -104,13 +111,70 @@ int context_within(int pages, size_t page_bytes, const EngineOptions& options, i
 
 // The GPU's share is ours already. The host's memory is shared, so take a quarter of what is free,
 // or up to half for the longest sequence.
-int default_pages(const StepLimits& limits, Device device, int64_t free_pages) {
-  const int64_t longest = pages_for(limits.sequence_tokens);
+int default_pages(int slots, int sequence_tokens, Device device, int64_t free_pages) {
+  const int64_t longest = pages_for(sequence_tokens);
   const int64_t share =
       device == Device::kCuda ? free_pages : std::clamp(longest, free_pages / 4, free_pages / 2);
-  const int64_t for_prefixes = std::max(limits.slots / 4, 1) * longest;
+  const int64_t for_prefixes = std::max(slots / 4, 1) * longest;
   return static_cast<int>(
-      std::min({share, limits.slots * longest + for_prefixes, kMaxCacheTokens / kPageTokens}));
+      std::min({share, slots * longest + for_prefixes, kMaxCacheTokens / kPageTokens}));
+}
+
+// A GPU takes a recurrent model's prompts in whole pages, and one must fit beside all that decode.
+void leave_room_for_a_page(const EngineOptions& options, StepLimits& limits) {
+  if (const auto rows = options.max_num_batched_tokens) {
+    const int fewest = options.max_num_seqs.value_or(1) + kRoomForAPage;
+    if (*rows < fewest) {
+      throw InputError(
+          "--max-num-batched-tokens is {}, but with recurrent layers a GPU needs {} more than "
+          "--max-num-seqs; raise it to {}",
+          *rows, kRoomForAPage, fewest);
+    }
+    limits.slots = std::min(limits.slots, *rows - kRoomForAPage);
+  }
+  limits.rows = std::max(limits.rows, limits.slots + kRoomForAPage);
+  limits.outputs = std::max(limits.outputs, limits.slots + kRoomForAPage);
+}
+
+// Sets the slots and states. The GPU gives them half of its share, or all that a given number of
+// pages leaves, and the host a quarter of what is free. By default a quarter of that is snapshots.
+CachePlan plan_states(const EngineOptions& options, const BackendOptions& backend, Device device,
+                      size_t free_bytes, size_t page_bytes) {
+  const size_t state_bytes = backend.cache.state_bytes();
+  if (state_bytes == 0) return {.slots = backend.limits.slots};
+  const auto states_in = [&](size_t bytes) {
+    return static_cast<int>(std::min<size_t>(bytes / state_bytes, size_t{4} * kMaxSlots));
+  };
+  const bool snapshots = options.enable_prefix_caching || options.handover != Handover::kNone;
+  const int spare = snapshots ? kFewestSnapshots : 0;
+  if (free_bytes < (1 + spare) * state_bytes + page_bytes) {
+    throw InputError(
+        "the model does not fit: it leaves {} for the cache, where one sequence's states take {}; "
+        "{} or choose a smaller model",
+        size_text(free_bytes), size_text((1 + spare) * state_bytes), how_to_get_memory(device));
+  }
+  // Pages that were asked for come first. If even one sequence leaves too few, plan_cache says so.
+  const size_t asked_bytes =
+      page_bytes *
+      requested_pages(options.kv_cache_tokens.value_or(options.max_model_len.value_or(1)));
+  const int most = std::max(states_in(free_bytes - std::min(asked_bytes, free_bytes)), 1 + spare);
+  if (options.max_num_seqs > most - spare) {
+    throw InputError(
+        "--max-num-seqs is {}, but each sequence has a state of {}, and the model leaves {} for "
+        "those and the KV cache; lower it to {}",
+        backend.limits.slots, size_text(state_bytes), size_text(free_bytes), most - spare);
+  }
+  const size_t gpu_share = options.kv_cache_tokens ? free_bytes : free_bytes / 2;
+  const int share = std::min(most, states_in(device == Device::kCuda ? gpu_share : free_bytes / 4));
+  const int by_default = std::max(snapshots ? share * 3 / 4 : share, options.least_num_seqs);
+  const int slots =
+      options.max_num_seqs.value_or(std::min({by_default, most - spare, backend.limits.slots}));
+  const int useful = snapshots ? std::max(2 * slots, kSnapshotsForFewSlots) : 0;
+  return {.slots = slots,
+          .states = std::clamp(share, slots + spare, slots + useful),
+          .idle_states = device == Device::kCuda || options.kv_cache_tokens
+                             ? kUnlimitedStates
+                             : std::max(states_in(kCpuIdleStateBytes), kFewestIdleStates)};
 }
 
 }  // namespace
@@ -146,7 +210,9 @@ int draft_rows(Device device) { return (device == Device::kCuda ? kGpuStep : kCp
 
 BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model, Device device) {
   check_options(options, model);
-  const StepDefaults defaults = device == Device::kCuda ? kGpuStep : kCpuStep;
+  StepDefaults defaults = device == Device::kCuda ? kGpuStep : kCpuStep;
+  const bool recurs_on_gpu = device == Device::kCuda && model.cache.recurrent_layers > 0;
+  if (recurs_on_gpu) defaults.slots = kGpuRecurrentSlots;
   const int slots =
       options.max_num_seqs.value_or(std::clamp(options.least_num_seqs, defaults.slots, kMaxSlots));
   const bool narrows = device == Device::kCuda && model.stored_dtype == DType::kFloat32;
@@ -178,6 +244,7 @@ BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model
       .reports_layers = options.gives_early,
       .can_release = options.can_sleep()};
   if (device == Device::kCuda) planned.cache.head_multiple = kGpuHeadMultiple;
+  if (recurs_on_gpu) leave_room_for_a_page(options, planned.limits);
   if (options.kv_cache_tokens) {
     int& longest = planned.limits.sequence_tokens;
     longest = context_within(requested_pages(*options.kv_cache_tokens),
@@ -215,19 +282,22 @@ CachePlan plan_cache(const EngineOptions& options, const BackendOptions& backend
                      size_t free_bytes, const CacheSpec& drafter) {
   const size_t page_bytes =
       backend.cache.page_bytes(backend.cache_dtype()) + drafter.page_bytes(backend.cache_dtype());
+  CachePlan plan = plan_states(options, backend, device, free_bytes, page_bytes);
+  free_bytes -= plan.states * backend.cache.state_bytes();
   const auto free_pages = static_cast<int64_t>(free_bytes / page_bytes);
   const int longest = backend.limits.sequence_tokens;
 
   if (options.kv_cache_tokens) {
-    const int pages = requested_pages(*options.kv_cache_tokens);
-    if (pages <= free_pages) return {pages, longest};
+    const int pages = plan.pages = requested_pages(*options.kv_cache_tokens);
+    plan.context_tokens = longest;
+    if (pages <= free_pages) return plan;
     throw InputError(
         "--kv-cache-tokens is {}, which takes {}, but the model leaves {} free; lower it to {}",
         *options.kv_cache_tokens, size_text(pages * page_bytes), size_text(free_bytes),
         tokens_of(free_pages));
   }
 
-  const int pages = default_pages(backend.limits, device, free_pages);
+  const int pages = plan.pages = default_pages(plan.slots, longest, device, free_pages);
   if (pages == 0) {
     throw InputError(
         "the model does not fit: it leaves {} for the KV cache, where {} tokens take {}; {} or "
@@ -236,10 +306,19 @@ CachePlan plan_cache(const EngineOptions& options, const BackendOptions& backend
   }
   const std::string_view remedy =
       device == Device::kCuda ? how_to_get_memory(device) : "set --kv-cache-tokens";
-  return {.pages = pages,
-          .context_tokens = context_within(pages, page_bytes, options, longest, remedy),
-          .idle_budget = device == Device::kCuda ? kUnlimitedPages
-                                                 : static_cast<int>(kCpuIdleBytes / page_bytes)};
+  plan.context_tokens = context_within(pages, page_bytes, options, longest, remedy);
+  if (device != Device::kCuda) plan.idle_budget = static_cast<int>(kCpuIdleBytes / page_bytes);
+  return plan;
+}
+
+CachePlan common_plan(const CachePlan& one, const CachePlan& other) {
+  if ((one.states > 0) != (other.states > 0)) {
+    throw InputError("--pipeline-parallel-size leaves a stage without recurrent layers; lower it");
+  }
+  const auto least = [&](int CachePlan::* size) { return std::min(one.*size, other.*size); };
+  return {least(&CachePlan::pages), least(&CachePlan::context_tokens),
+          least(&CachePlan::idle_budget), least(&CachePlan::slots),
+          least(&CachePlan::states), least(&CachePlan::idle_states)};
 }
 
 }  // namespace warploom

@@ -27,10 +27,16 @@ struct CachePlan {
   int pages = 0;
   int context_tokens = 0;             // At most limits.sequence_tokens, and what the pages hold.
   int idle_budget = kUnlimitedPages;  // See PagePool.
+  int slots = 0;  // At most limits.slots, and what has states.
+  int states = 0;  // These two are as in SchedulerOptions.
+  int idle_states = kUnlimitedStates;
 };
 
 // `free_bytes` is what the weights and activations have left.
 CachePlan plan_cache(const EngineOptions& options, const BackendOptions& backend, Device device,
                      size_t free_bytes, const CacheSpec& drafter = {});
+
+// What two ranks both have room for.
+CachePlan common_plan(const CachePlan& one, const CachePlan& other);
 
 }  // namespace warploom

@@ -53,11 +53,11 @@ class Obeyer {
     if (order == Order::kStop) return false;
     Backend& backend = rank_.value().backend();
     if (order == Order::kStart) {
-      rank_->start(message.next<int>());
+      rank_->start(message.next<CachePlan>());
       report({});
     } else if (order == Order::kServeCache) {
-      cache_thread_ = std::jthread([this, port = backend.open_cache()] {
-        run_or_fail(mesh_, number_, [&] { serve_cache(mesh_, number_, *port); });
+      cache_thread_ = std::jthread([this, ports = rank_->open_caches()] {
+        run_or_fail(mesh_, number_, [&] { serve_cache(mesh_, number_, ports); });
       });
     } else if (order == Order::kStep) {
       visit_parts(step_, [&](auto&... parts) { message.read(parts...); });

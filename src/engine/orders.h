@@ -18,7 +18,7 @@ namespace warploom {
 
 // The first part of a message.
 enum class Order : uint8_t {
-  kStart,       // Then the pages.
+  kStart,       // Then the CachePlan.
   kServeCache,  // As in far_cache.h, on a second thread.
   kStep,        // Then `visit_parts`.
   kMasks,       // Then the words.
@@ -53,7 +53,7 @@ class LocalRanks {
  public:
   LocalRanks(Mesh& mesh, const EngineOptions& options, const Model& model);
 
-  Backend& backend(int local_rank) const { return ranks_[local_rank].value().backend(); }
+  const Rank& rank(int local_rank) const { return ranks_[local_rank].value(); }
 
  private:
   std::vector<std::optional<Rank>>

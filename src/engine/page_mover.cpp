@@ -8,22 +8,34 @@
 
 namespace warploom {
 
-int PageMover::pages_within(double gigabytes, const WholeCache& cache, int replicas) {
-  const double page = static_cast<double>(cache.page_bytes()) * cache.layers() * replicas / 1e9;
+// States get half, and at least one.
+HostSizes PageMover::sizes_within(double gigabytes, const Caches& caches, int replicas) {
+  const auto size_of_one = [&](const WholeCache& cache) {
+    return static_cast<double>(cache.page_bytes()) * cache.layers() * replicas / 1e9;
+  };
+  const double page = size_of_one(caches.pages);
+  const double state = caches.states ? size_of_one(*caches.states) : 0;
   const double free = static_cast<double>(available_memory_bytes()) / 1e9;
-  if (!(gigabytes >= page && gigabytes <= free)) {
+  if (!(gigabytes >= page + state && gigabytes <= free)) {
     throw InputError(
-        "--host-cache-gb is {}; set it between {:.3g}, which holds one page, and the {:.1f} GB "
+        "--host-cache-gb is {}; set it between {:.3g}, which holds one page{}, and the {:.1f} GB "
         "that are free",
-        gigabytes, page, free);
+        gigabytes, page + state, caches.states ? " and its state" : "", free);
   }
-  return static_cast<int>(std::min(gigabytes / page, 1e9));
+  const auto count = [](double ratio) { return static_cast<int>(std::clamp(ratio, 1.0, 1e9)); };
+  const int states = caches.states ? count(std::min(gigabytes / 2, gigabytes - page) / state) : 0;
+  return {count((gigabytes - states * state) / page), states};
 }
 
-PageMover::PageMover(WholeCache& cache, int replicas, int pages, Done done)
-    : cache_(cache),
-      pages_(pages),
-      memory_(cache.allocate_staging(cache.page_bytes() * pages * cache.layers() * replicas)),
+PageMover::Store::Store(WholeCache& whole, int replicas, int count)
+    : cache(whole),
+      size(count),
+      memory(cache.allocate_staging(cache.page_bytes() * size * cache.layers() * replicas)) {}
+
+PageMover::PageMover(Caches& caches, int replicas, HostSizes sizes, Done done)
+    : pages_(caches.pages, replicas, sizes.pages),
+      states_(caches.states ? std::make_optional<Store>(*caches.states, replicas, sizes.states)
+                            : std::nullopt),
       done_(std::move(done)),
       thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
@@ -41,7 +53,8 @@ void PageMover::run(const std::stop_token& stop) {
     lock.unlock();
     std::exception_ptr failure;
     try {
-      copy(move);
+      pages_.copy(move, move.pages, move.host_pages);
+      if (states_) states_->copy(move, move.states, move.host_states);
     } catch (const std::exception&) {
       failure = std::current_exception();
     }
@@ -51,18 +64,18 @@ void PageMover::run(const std::stop_token& stop) {
 }
 
 // Each copy waits for the device, so pages that are neighbours on the host go together.
-void PageMover::copy(const PageMove& move) {
+void PageMover::Store::copy(const PageMove& move, std::span<const PageId> pages, std::span<const PageId> host_pages) const {
   std::map<PageId, PageId> by_host_page;
-  for (size_t i = 0; i < move.pages.size(); ++i) by_host_page[move.host_pages[i]] = move.pages[i];
+  for (size_t i = 0; i < pages.size(); ++i) by_host_page[host_pages[i]] = pages[i];
   for (auto next = by_host_page.begin(); next != by_host_page.end();) {
     const PageId first = next->first;
     std::vector<PageId> run;
     for (; next != by_host_page.end() && next->first == first + std::ssize(run); ++next) {
       run.push_back(next->second);
     }
-    for (int layer = 0; layer < cache_.layers(); ++layer) {
-      const size_t place = pages_ * (move.replica * cache_.layers() + layer) + first;
-      cache_.copy(move.replica, move.way, layer, run, memory_.get() + place * cache_.page_bytes());
+    for (int layer = 0; layer < cache.layers(); ++layer) {
+      const size_t place = size * (move.replica * cache.layers() + layer) + first;
+      cache.copy(move.replica, move.way, layer, run, memory.get() + place * cache.page_bytes());
     }
   }
 }

@@ -6,33 +6,49 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <span>
 #include <thread>
 
-#include "backend/whole_cache.h"
+#include "cache/caches.h"
 #include "scheduler/host_tier.h"
 
 namespace warploom {
+
+struct HostSizes {
+  int pages = 0;
+  int states = 0;
+};
 
 // The host tier's memory, and the thread that copies pages to and from it while steps run.
 class PageMover {
  public:
   using Done = std::function<void(int replica, std::exception_ptr failure)>;
 
-  // For each replica. Throws InputError if that is no page, or more memory than is free.
-  static int pages_within(double gigabytes, const WholeCache& cache, int replicas);
+  // For each replica. Throws InputError if that is no prefix, or more memory than is free.
+  static HostSizes sizes_within(double gigabytes, const Caches& caches, int replicas);
 
   // `done` is called on that thread after each move. The cache must outlive it.
-  PageMover(WholeCache& cache, int replicas, int pages, Done done);
+  PageMover(Caches& caches, int replicas, HostSizes sizes, Done done);
 
   void start(PageMove move);
 
  private:
-  void run(const std::stop_token& stop);
-  void copy(const PageMove& move);
+  // Of pages, or of states.
+  struct Store {
+    Store(WholeCache& whole, int replicas, int count);
+    void copy(const PageMove& move, std::span<const PageId> pages,
+              std::span<const PageId> host_pages) const;
 
-  WholeCache& cache_;
-  size_t pages_;
-  std::shared_ptr<std::byte> memory_;  // [replicas, layers, pages, page bytes]
+    WholeCache& cache;
+    size_t size;
+    std::shared_ptr<std::byte> memory;  // [replicas, layers, size, page bytes]
+  };
+
+  void run(const std::stop_token& stop);
+
+  Store pages_;
+  std::optional<Store> states_;
   Done done_;
   std::mutex mutex_;
   std::condition_variable_any has_moves_;

@@ -90,8 +90,7 @@ Rank::Rank(const EngineOptions& options, const Model& model, const Peers& peers,
            .steps_in_flight = backend_->steps_in_flight(),
            .prompt_context_tokens = backend_->prompt_context_tokens(),
            .row_tile = backend_->row_tile(),
-           .draft_rows = draft_rows(device),
-           .recurs = planned.cache.recurrent_layers > 0};
+           .draft_rows = draft_rows(device)};
 }
 
 void Rank::load_drafter(const EngineOptions& options, const Model& model, Device device,
@@ -113,11 +112,18 @@ void Rank::load_drafter(const EngineOptions& options, const Model& model, Device
   }
 }
 
-void Rank::start(int pages) {
-  if (plan_.recurs) backend_->allocate_states(plan_.limits.slots);
-  backend_->start(pages, [&decoder = *decoder_] { decoder.forward(); });
+void Rank::start(const CachePlan& cache) {
+  if (cache.states > 0) backend_->allocate_states(cache.states);
+  backend_->start(cache.pages, [&decoder = *decoder_] { decoder.forward(); });
   if (!drafting_) return;
-  drafting_->backend->start(pages, [&decoder = *drafting_->decoder] { decoder.forward(); });
+  drafting_->backend->start(cache.pages, [&decoder = *drafting_->decoder] { decoder.forward(); });
+}
+
+CachePorts Rank::open_caches() const {
+  CachePorts ports;
+  ports.push_back(backend_->open_cache());
+  if (plan_.cache.states > 0) ports.push_back(backend_->open_states());
+  return ports;
 }
 
 void Rank::submit(const Step& step) {

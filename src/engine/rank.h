@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "engine/far_cache.h"
 #include "engine/memory_plan.h"
 
 namespace warploom {
@@ -17,7 +18,6 @@ struct RankPlan {
   int prompt_context_tokens = 0;
   int row_tile = 1;
   int draft_rows = 0;
-  bool recurs = false;
 };
 
 // A model, or one rank's shard of it, on a device.
@@ -27,7 +27,8 @@ class Rank {
   Rank(const EngineOptions& options, const Model& model, const Peers& peers, int local_rank);
 
   const RankPlan& plan() const { return plan_; }
-  void start(int pages);
+  void start(const CachePlan& cache);
+  CachePorts open_caches() const;  // Of its pages, and then of its states if it has any.
   Backend& backend() const { return *backend_; }
   const Placements& placements() const { return decoder_->placements(); }
 

@@ -27,7 +27,8 @@ void fill_in_samples(Follower::Run& run, std::span<const SampleResult> samples) 
 // Every sequence that is `due` is left its row.
 int Scheduler::drafts_for_each(int due) const {
   const StepLimits& limits = options_.limits;
-  const int rows = std::min({options_.draft_rows, limits.rows, limits.outputs});
+  const int rows = 
+      std::min(options_.draft_rows, std::min(limits.rows, limits.outputs) - room_for_prompt());
   return std::min(options_.draft_tokens, rows / std::max(due, 1) - 1);
 }
 
@@ -86,7 +87,7 @@ void Scheduler::retire_drafts(Sequence& sequence, std::span<const SampleResult> 
   int accepted = 0;
   while (accepted < sequence.checked_drafts && !events_.back().event.finish &&
          sequence.tokens.back() == sequence.drafts[accepted]) {
-    if (sequence.slot != Sequence::kNoSlot) ++sequence.planned_rows;
+    if (sequence.slot != Sequence::kNoSlot && !recurs()) ++sequence.planned_rows;
     Event event{.cached_tokens = sequence.cached_tokens};
     if (sequence.known_tokens() == sequence.total_rows()) event.finish = FinishReason::kLength;
     take_sample(sequence, samples[accepted++], event);

@@ -14,8 +14,11 @@ void Scheduler::lend(Sequence& sequence, int end, int64_t steps, bool is_last) {
   for (int index = first; index < end; ++index) {
     const PageId page = sequence.pages[index];
     pool_.retain(page);
-    lent_[sequence.id].push_back(page);
+    lent_[sequence.id].pages.push_back(page);
     loan.pages.push_back(page);
+  }
+  if (const auto [state, pages] = sequence.states.moving; end > first && end == pages) {
+    loan.state = lent_[sequence.id].state = pool_.states().retain(state);
   }
   sequence.borrower(std::move(loan));
   if (is_last) sequence.borrower = nullptr;
@@ -25,16 +28,33 @@ void Scheduler::stop_lending(Sequence& sequence) { lend(sequence, sequence.lent_
 
 // While a step is planned, which has rows of the sequence.
 void Scheduler::give_pages(Sequence& sequence) {
-  const int all = (sequence.prompt_tokens - 1) / kPageTokens;
+  const int all = sequence.reusable_prompt_pages();
   const int end = std::min(sequence.planned_rows / kPageTokens, all);
   if (end > sequence.lent_pages || end == all) lend(sequence, end, planned_steps_ + 1, end == all);
+  if (end == all) pool_.states().release(std::exchange(sequence.states.moving, {}).state);
 }
 
 // At its admission. The steps before may still use the pages for their last owners.
-void Scheduler::ask_for_pages(Sequence& sequence, int end) {
+void Scheduler::ask_for_pages(Sequence& sequence) {
+  const int end = sequence.reusable_rows() / kPageTokens;
   sequence.lent_pages = sequence.published_pages;
-  if (end > sequence.lent_pages) sequence.arrival = Sequence::Arrival::kPending;
+  if (end > sequence.lent_pages) {
+    sequence.arrival = Sequence::Arrival::kPending;
+    await_state(sequence, end);
+  }
   lend(sequence, end, planned_steps_, true);
+}
+
+// Likewise.
+void Scheduler::ask_host(Sequence& sequence) {
+  HostTier& host = host_.value();
+  const std::vector<PageId> found = host.find(prefix_of(sequence, sequence.reusable_rows()));
+  const auto end = static_cast<int>(found.size());
+  if (end <= sequence.published_pages) return;
+  sequence.arrival = Sequence::Arrival::kPending;
+  host.restore(found,
+               {sequence.id, sequence.pages, sequence.published_pages, await_state(sequence, end)},
+               planned_steps_);
 }
 
 // The samples of one prompt take its pages once, and then find them cached.
@@ -59,14 +79,19 @@ bool Scheduler::plan_arrived(int rows) {
 }
 
 void Scheduler::end_loan(RequestId id, int written_pages) {
-  if (const auto lent = lent_.extract(id)) pool_.release(lent.mapped());
+  if (const auto lent = lent_.extract(id)) {
+    pool_.release(lent.mapped().pages);
+    pool_.states().release(lent.mapped().state);
+  }
   const auto found = sequences_.find(id);
   if (found == sequences_.end()) return;
   Sequence& sequence = *found->second;
   sequence.borrower = nullptr;
-  if (sequence.arrival != Sequence::Arrival::kPending) return;
+  if (sequence.arrival != Sequence::Arrival::kPending) {
+    return pool_.states().release(std::exchange(sequence.states.moving, {}).state);
+  }
   sequence.arrival = Sequence::Arrival::kDone;
-  sequence.planned_rows += written_pages * kPageTokens;
+  sequence.planned_rows += receive_state(sequence, written_pages) * kPageTokens;
   if (!sequence.was_preempted) sequence.cached_tokens = sequence.planned_rows;
   publish_pages(sequence);
   release_duplicates();

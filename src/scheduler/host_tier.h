@@ -1,4 +1,4 @@
-// Copies of cache pages in host memory, with a prefix tree of their own.
+// Copies of cache pages and their snapshots in host memory, with a prefix tree of their own.
 #pragma once
 
 #include <deque>
@@ -18,20 +18,31 @@ struct PageMove {
   PageCopy::Way way = PageCopy::Way::kToHost;
   std::vector<PageId> pages;
   std::vector<PageId> host_pages;  // One for each.
+  std::vector<StateId> states;
+  std::vector<StateId> host_states;  // Likewise.
 };
 
 // Pages are saved when their request ends, not when they are evicted, so that no allocation has to
 // wait for a copy. A move holds its pages, and their ancestors, in both pools.
 class HostTier {
  public:
-  HostTier(int replica, int pages, PagePool& device_pool)
-      : replica_(replica), pool_(pages), device_pool_(device_pool) {}
+  struct Destination {
+    RequestId request = 0;
+    std::span<const PageId> pages;
+    int cached = 0;  // So many of them are right already.
+    StateId state = kNoState;
+  };
+
+  HostTier(int replica, int pages, int states, PagePool& device_pool)
+      : replica_(replica),
+        pool_(pages, kUnlimitedPages, StatePool(states)),
+        device_pool_(device_pool) {}
 
   // `pages` are the first of `prefix`, and may be copied once so many `steps` have retired.
-  void save(const Prefix& prefix, std::span<const PageId> pages, int64_t steps);
-  // Into `pages` after the first `cached`. Returns whether the host has any of those.
-  bool restore(const Prefix& prefix, std::span<const PageId> pages, int cached, int64_t steps,
-               RequestId request);
+  void save(Prefix prefix, std::span<const PageId> pages, int64_t steps);
+  // The host's pages that `prefix` begins with, as far as a sequence can go on from them.
+  std::vector<PageId> find(const Prefix& prefix) const;
+  void restore(std::span<const PageId> found, const Destination& to, int64_t steps);
 
   std::optional<PageMove> next_move(int64_t retired_steps);
   // Of the oldest. For a restore, it tells the request and the pages written.
@@ -45,7 +56,11 @@ class HostTier {
     int first = 0;  // The pages before are only held.
     int64_t steps = 0;
     std::optional<RequestId> restores;
+    std::vector<StateId> states;
+    std::vector<StateId> host_states;
   };
+
+  void save_snapshots(std::span<const PageId> pages, Hold& hold);
 
   int replica_;
   PagePool pool_;

@@ -1,7 +1,7 @@
 // How a prompt's pages get from one engine to another. Each lends them to a thread that copies.
 //
 // Only the full pages before a prompt's last token are handed over, as that token's row has to be
-// computed for its logits.
+// computed for its logits. With recurrent layers they are of use only with the state at their end.
 #pragma once
 
 #include <cstdint>
@@ -31,6 +31,7 @@ struct Loan {
   std::vector<PageId> pages;
   int64_t steps = 0;  // A layer may be copied once so many of the replica's steps have passed it.
   bool is_last = false;
+  StateId state = kNoState;  // At the end of the prompt's last full page, so only in the last news.
 
   int end_page() const { return first_page + static_cast<int>(pages.size()); }
 };
@@ -41,7 +42,8 @@ using Borrower = std::function<void(Loan)>;
 struct LoanEnd {
   int replica = 0;
   RequestId id = 0;
-  int written_pages = 0;  // From the first that was lent. The request computes the others.
+  // From the first that was lent. The request computes the others. With a state: all, or none.
+  int written_pages = 0;
 };
 
 }  // namespace warploom

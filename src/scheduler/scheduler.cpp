@@ -55,7 +55,7 @@ ScoredToken scored_token(const SampleResult& result, int top_logprobs) {
 
 Scheduler::Scheduler(SchedulerOptions options)
     : options_(std::move(options)),
-      pool_(options_.pages, options_.idle_budget),
+      pool_(0),
       free_slots_(options_.limits.slots),
       rota_(options_.stages == 1 ? options_.row_tile : 1) {
   const StepLimits& limits = options_.limits;
@@ -69,8 +69,23 @@ Scheduler::Scheduler(SchedulerOptions options)
     throw Error("a step with {} tokens of prompts cannot run one of {}", bound,
                 limits.sequence_tokens);
   }
+  const bool moves = options_.host_pages > 0 || options_.handover != Handover::kNone;
+  if (recurs() && options_.states < limits.slots + (moves ? kFewestSnapshots : 0)) {
+    throw Error("{} states cannot serve {} slots", options_.states, limits.slots);
+  }
+  if (cuts_at_pages() && std::min(limits.rows, limits.outputs) < limits.slots + kRoomForAPage) {
+    throw Error("{} rows and {} outputs have no room for a page beside {} slots", limits.rows,
+                limits.outputs, limits.slots);
+  }
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
-  if (options_.host_pages > 0) host_.emplace(options_.replica, options_.host_pages, pool_);
+  empty_pools(true);
+}
+
+void Scheduler::empty_pools(bool on_host_too) {
+  pool_ = PagePool(options_.pages, options_.idle_budget,
+                   StatePool(options_.states, options_.idle_states));
+  if (options_.host_pages == 0 || !on_host_too) return;
+  host_.emplace(options_.replica, options_.host_pages, options_.host_states, pool_);
 }
 
 void Scheduler::add(RequestId id, Request request) {
@@ -94,8 +109,7 @@ std::optional<Event> Scheduler::cancel(RequestId id) {
 
 void Scheduler::forget_prefixes(bool on_host_too) {
   if (!idle() || is_moving()) throw Error("the cache was reset while it was in use");
-  pool_ = PagePool(options_.pages, options_.idle_budget);
-  if (host_ && on_host_too) host_.emplace(options_.replica, options_.host_pages, pool_);
+  empty_pools(on_host_too);
 }
 
 bool Scheduler::uses_adapter(AdapterId adapter) const {
@@ -131,6 +145,7 @@ Step* Scheduler::plan() {
   }
   if (plan_running() || running_.empty()) plan_waiting();
   release_duplicates();
+  release_states_of_step();
   if (planned_.chunks.empty()) return nullptr;
   if (options_.drafter != Drafter::kNgram) plan_following();
   last_step_decoded_alone_ = step_.tokens.size() == step_.sequences.size();
@@ -159,9 +174,13 @@ bool Scheduler::plan_running() {
     if (!sequence.decoding) return plan_prefill(sequence);
     if (rota_.rests(index++) || count(step_.sequences) == most) continue;
     if (options_.stages > 1 && sequence.planned_rows >= sequence.known_tokens()) continue;
-    if (!make_room(sequence)) return false;
-    plan_rows(sequence, 1);
-    if (drafts > 0) plan_drafts(sequence, drafts);
+    // It has more than one row if it catches up on drafts. Each that is still due keeps its own.
+    const int room =
+        std::max(options_.limits.rows - room_for_prompt() - count(step_.tokens) - (due - index), 1);
+    const int rows = std::clamp(sequence.known_tokens() - sequence.planned_rows, 1, room);
+    if (!make_room(sequence, rows)) return false;
+    plan_rows(sequence, rows);
+    if (drafts > 0 && room > rows) plan_drafts(sequence, std::min(drafts, room - rows));
   }
   return true;
 }
@@ -171,11 +190,20 @@ void Scheduler::plan_waiting() {
   if (!plan_arrived(rows) || waiting_.empty() || free_slots_.empty()) return;
   forecast_running();
   auto next = waiting_.begin();
-  while (next != waiting_.end() && !free_slots_.empty() && count(step_.tokens) < rows) {
+  int passed = 0;
+  while (next != waiting_.end() && count(free_slots_) > passed && count(step_.tokens) < rows) {
     const auto sequence = next++;
     if (twin_is_arriving(*sequence)) continue;
     // Preempted with a result in flight: its last token, or its end, is not known yet.
-    if (sequence->steps_in_flight > 0 || !admit(*sequence)) return;
+    if (sequence->steps_in_flight > 0 || !has_slot_for(sequence->adapter)) return;
+    pool_.match(prefix_of(*sequence, sequence->reusable_rows()), matched_);
+    const StateId snapshot = recurs() ? match_snapshot(*sequence) : kNoState;
+    if (is_being_saved(snapshot)) {
+      if (sequence->was_preempted) return;
+      ++passed;
+      continue;
+    }
+    if (!admit(*sequence, snapshot)) return;
     if (sequence->arrival == Sequence::Arrival::kPending) {
       arriving_.splice(arriving_.end(), waiting_, sequence);
     } else if (!start(waiting_, sequence)) {
@@ -191,10 +219,10 @@ bool Scheduler::start(Queue& queue, Queue::iterator sequence) {
   return plan_prefill(*sequence);
 }
 
-// Finds a page for the next row. Returns false if the sequence itself had to go. No victim is in
+// Finds a page for the next rows. Returns false if the sequence itself had to go. No victim is in
 // the step yet, since steps are filled oldest first.
-bool Scheduler::make_room(Sequence& sequence) {
-  if (sequence.planned_rows < count(sequence.pages) * kPageTokens) return true;
+bool Scheduler::make_room(Sequence& sequence, int rows) {
+  if (sequence.planned_rows + rows <= count(sequence.pages) * kPageTokens) return true;
   while (pool_.available() == 0) {
     Sequence& youngest = running_.back();
     stop_lending(youngest);
@@ -234,14 +262,9 @@ bool Scheduler::has_slot_for(AdapterId adapter) const {
   return count(others) < options_.adapter_slots;
 }
 
-// A refused sequence stays in the forecast, so no other may be tried in this step.
-bool Scheduler::admit(Sequence& sequence) {
-  if (!has_slot_for(sequence.adapter)) return false;
-  // Rows that want logits cannot come from the cache: the last, and those still to be scored.
-  const int reusable_rows =
-      sequence.score_from < sequence.score_end ? sequence.score_from : sequence.known_tokens() - 1;
-  pool_.match(prefix_of(sequence, reusable_rows), matched_);
-
+// With `matched_`. A refused sequence stays in the forecast, so no other may be tried in this step.
+bool Scheduler::admit(Sequence& sequence, StateId snapshot) {
+  if (!has_states_for(sequence, snapshot)) return false;
   const int pages = pages_for(sequence.known_tokens());
   const auto shared = static_cast<int>(
       std::ranges::count_if(matched_, [&](PageId page) { return pool_.is_in_use(page); }));
@@ -267,11 +290,11 @@ bool Scheduler::admit(Sequence& sequence) {
     if (options_.prefix_caching) totals_.queried_tokens += sequence.prompt_tokens;
     totals_.cached_tokens += sequence.planned_rows;
   }
+  take_states(sequence, snapshot);
   if (sequence.borrower && options_.handover == Handover::kTakes) {
-    ask_for_pages(sequence, reusable_rows / kPageTokens);
-  } else if (host_ && host_->restore(prefix_of(sequence, reusable_rows), sequence.pages,
-                                     count(matched_), planned_steps_, sequence.id)) {
-    sequence.arrival = Sequence::Arrival::kPending;
+    ask_for_pages(sequence);
+  } else if (host_) {
+    ask_host(sequence);
   }
   return true;
 }
@@ -281,7 +304,7 @@ bool Scheduler::plan_prefill(Sequence& sequence) {
   const StepLimits& limits = options_.limits;
   const int known = sequence.known_tokens();
   int end = std::min(known, sequence.planned_rows + limits.rows - count(step_.tokens));
-  end = end_within_prompt_context(sequence, end);
+  end = end_with_one_snapshot(sequence, end_within_prompt_context(sequence, end));
 
   int spare_outputs = limits.outputs - count(step_.outputs);
   const int scores = std::max(std::min(end, sequence.score_end) - sequence.score_from, 0);
@@ -291,15 +314,14 @@ bool Scheduler::plan_prefill(Sequence& sequence) {
   const bool history_fits =
       !sequence.sampling.has_penalties() || count(step_.history) + known <= limits.sequence_tokens;
   if (end == known && sequence.max_tokens > 0 && (spare_outputs == 0 || !history_fits)) --end;
+  if (cuts_at_pages() && end < sequence.prompt_tokens) end -= end % kPageTokens;
 
   if (end > sequence.planned_rows) plan_rows(sequence, end - sequence.planned_rows);
   return end == known;
 }
 
 int Scheduler::end_within_prompt_context(const Sequence& sequence, int end) const {
-  if (options_.prompt_context_tokens == 0 || sequence.planned_rows >= sequence.prompt_tokens) {
-    return end;
-  }
+  if (!roles_differ() || sequence.planned_rows >= sequence.prompt_tokens) return end;
   const int room = (options_.prompt_context_tokens / kPageTokens - prompt_pages_) * kPageTokens;
   return std::min(end, sequence.prompt_tokens) <= room ? end : room;
 }
@@ -315,10 +337,6 @@ void Scheduler::plan_rows(Sequence& sequence, int rows) {
                             .prompt_rows = prompt_rows};
   const int end = placed.first_position + rows;
   step_.sequences.push_back(placed);
-  if (options_.recurs) {
-    step_.states.push_back(
-        {placed.first_position > 0 ? placed.slot : kNoState, {placed.slot, rows}});
-  }
   if (sequence.adapter != kNoAdapter || !step_.adapters.empty()) {
     step_.adapters.resize(step_.sequences.size(), kNoAdapter);
     step_.adapters.back() = sequence.adapter;
@@ -341,6 +359,7 @@ void Scheduler::plan_rows(Sequence& sequence, int rows) {
   planned_.chunks.push_back(chunk);
   ++sequence.steps_in_flight;
   publish_pages(sequence);
+  plan_states(sequence, placed);
   if (sequence.borrower) give_pages(sequence);
 }
 
@@ -464,7 +483,7 @@ Prefix Scheduler::prefix_of(const Sequence& sequence, int tokens) const {
   Prefix prefix{.tokens = std::span(sequence.tokens).first(tokens),
                 .salt = sequence.cache_salt,
                 .adapter = sequence.adapter};
-  if (options_.prompt_context_tokens != 0) prefix.generated_from = sequence.prompt_tokens;
+  if (roles_differ()) prefix.generated_from = sequence.prompt_tokens;
   return prefix;
 }
 
@@ -482,6 +501,7 @@ void Scheduler::publish_pages(Sequence& sequence) {
     pool_.retain(published);
     duplicates_.push_back(std::exchange(page, published));
   }
+  tie_snapshot(sequence);
 }
 
 // Not while a step is being planned: it may still write them.
@@ -494,6 +514,7 @@ void Scheduler::vacate(Sequence& sequence) {
   free_slots_.push_back(std::exchange(sequence.slot, Sequence::kNoSlot));
   pool_.release(sequence.pages);
   sequence.pages.clear();
+  release_states(sequence);
   sequence.published_pages = 0;
   sequence.planned_rows = 0;
   sequence.decoding = false;
@@ -505,6 +526,7 @@ void Scheduler::remove(Queue::iterator sequence) {
   if (sequence->slot == Sequence::kNoSlot) {
     waiting_.erase(sequence);
   } else {
+    if (roles_differ()) forget_latest_snapshot(*sequence);
     if (const int pages = sequence->published_pages; host_) {
       host_->save(prefix_of(*sequence, pages * kPageTokens),
                   std::span(sequence->pages).first(pages), planned_steps_);

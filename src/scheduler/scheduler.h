@@ -34,6 +34,10 @@
 //             with its slot and pages until the loan ends, and starts ahead of all that wait. Lent
 //             pages cannot be preempted, so even the oldest sequence may have to wait for them.
 // Host tier:  a sequence whose prefix is longer there stands aside likewise, until it is copied.
+// States:     states.cpp has their policy. A sequence waits a step for a snapshot that is being
+//             saved; others may pass it, but leave it a slot. Drafts never enter a state, so those
+//             that were right are computed again, ahead of the sequence's next row. Where roles
+//             differ, prompts are cut only at page ends, and a step always has room for one page.
 #pragma once
 
 #include <deque>
@@ -55,12 +59,20 @@
 
 namespace warploom {
 
+inline constexpr int kFewestSnapshots = 2;  // One to start from, and one that moves.
+// Where prompts are cut only at page ends, a step has so many more rows and outputs than slots.
+inline constexpr int kRoomForAPage = kPageTokens - 1;
+
 struct SchedulerOptions {
   StepLimits limits{};
   int pages = 0;                      // Enough for limits.sequence_tokens.
   int idle_budget = kUnlimitedPages;  // See PagePool.
+  // Not zero if any layer is recurrent: one for each slot, and kFewestSnapshots if any are taken.
+  int states = 0;
+  int idle_states = kUnlimitedStates;  // See StatePool.
   bool prefix_caching = true;
-  int host_pages = 0;             // Of the host tier, which needs prefix caching and no handover.
+  int host_pages = 0;  // Of the host tier, which needs prefix caching and no handover.
+  int host_states = 0;
   int prompt_context_tokens = 0;  // As in Backend,
   int row_tile = 1;               // and so is this.
   int stages = 1;
@@ -72,7 +84,6 @@ struct SchedulerOptions {
   int draft_tokens = 0;               // The most for one sequence in a step.
   int draft_rows = 0;                 // Drafts fill a step up to so many rows.
   int adapter_slots = 0;              // The most adapters among the sequences that have started.
-  bool recurs = false;
 };
 
 struct RequestEvent {
@@ -124,6 +135,7 @@ class Scheduler {
     return running_.empty() && !sequences_.empty() && (!lent_.empty() || is_moving());
   }
   SchedulerStats stats() const;
+  int states_in_use() const { return pool_.states().in_use(); }
 
  private:
   using Queue = std::list<Sequence>;  // In the order above.
@@ -150,12 +162,23 @@ class Scheduler {
     bool is_followers = false;
   };
 
+  struct Lent {
+    std::vector<PageId> pages;
+    StateId state = kNoState;
+  };
+
+  bool recurs() const { return options_.states > 0; }
+  bool roles_differ() const { return options_.prompt_context_tokens != 0; }
+  bool cuts_at_pages() const { return recurs() && roles_differ(); }
+  int room_for_prompt() const { return cuts_at_pages() ? kRoomForAPage : 0; }
+
+  void empty_pools(bool on_host_too);
   bool plan_running();
   void plan_waiting();
-  bool make_room(Sequence& sequence);
+  bool make_room(Sequence& sequence, int rows);
   void forecast_running();
   bool has_slot_for(AdapterId adapter) const;
-  bool admit(Sequence& sequence);
+  bool admit(Sequence& sequence, StateId snapshot);
   bool start(Queue& queue, Queue::iterator sequence);
   bool plan_prefill(Sequence& sequence);
   int end_within_prompt_context(const Sequence& sequence, int end) const;
@@ -176,9 +199,25 @@ class Scheduler {
   void lend(Sequence& sequence, int end, int64_t steps, bool is_last);
   void stop_lending(Sequence& sequence);
   void give_pages(Sequence& sequence);
-  void ask_for_pages(Sequence& sequence, int end);
+  void ask_for_pages(Sequence& sequence);
+  void ask_host(Sequence& sequence);
   bool twin_is_arriving(const Sequence& sequence) const;
   bool plan_arrived(int rows);
+
+  // In states.cpp.
+  StateId match_snapshot(Sequence& sequence);
+  bool is_being_saved(StateId snapshot) const;
+  bool has_states_for(const Sequence& sequence, StateId snapshot) const;
+  void take_states(Sequence& sequence, StateId snapshot);
+  StateId await_state(Sequence& sequence, int pages);
+  int receive_state(Sequence& sequence, int written_pages);
+  int end_with_one_snapshot(const Sequence& sequence, int end) const;
+  void plan_states(Sequence& sequence, const StepSequence& placed);
+  PageEndState choose_snapshot(Sequence& sequence, const StepSequence& placed);
+  void forget_latest_snapshot(Sequence& sequence);
+  void tie_snapshot(Sequence& sequence);
+  void release_states_of_step();
+  void release_states(Sequence& sequence);
 
   Event retire_chunk(Sequence& sequence, const Chunk& chunk, std::span<const SampleResult> results);
   void take_sample(Sequence& sequence, const SampleResult& sample, Event& event);
@@ -197,7 +236,7 @@ class Scheduler {
   Queue waiting_;
   Queue arriving_;  // Those with an Arrival.
   std::unordered_map<RequestId, Queue::iterator> sequences_;
-  std::unordered_map<RequestId, std::vector<PageId>> lent_;
+  std::unordered_map<RequestId, Lent> lent_;
   std::deque<PlannedStep> in_flight_;
   int64_t planned_steps_ = 0;  // Also those without rows.
   Rota rota_;
@@ -210,6 +249,8 @@ class Scheduler {
   PlannedStep planned_;   // Of step_, while it is planned.
   int prompt_pages_ = 0;  // Of step_, towards prompt_context_tokens.
   int draft_masks_ = 0;   // Of step_.
+  std::vector<StateId> read_states_;  // The snapshots of step_, each with a reference.
+  std::vector<StateId> saved_states_;
   PageForecast forecast_;
   std::vector<RequestId> started_;
   std::vector<RequestEvent> events_;

@@ -16,6 +16,22 @@ namespace warploom {
 
 constexpr int pages_for(int tokens) { return ceil_div(tokens, kPageTokens); }
 
+// The state after a sequence's first `pages`.
+struct PageEndState {
+  StateId state = kNoState;
+  int pages = 0;
+};
+
+// See states.cpp. The sequence has a reference to each.
+struct SequenceStates {
+  StateId own = kNoState;
+  StateId from = kNoState;  // The snapshot that it starts from, until it has rows.
+  PageEndState untied;      // A snapshot whose page is not published yet.
+  PageEndState moving;      // One that it has yet to lend, or that is on its way here.
+  int fork_pages = 0;
+  int latest_pages = 0;  // Of the snapshot that its next replaces. It outlasts a preemption.
+};
+
 // A request inside the scheduler. The row at position p reads token p and predicts token p + 1.
 struct Sequence {
   static constexpr int kNoSlot = -1;
@@ -28,6 +44,10 @@ struct Sequence {
   int known_tokens() const { return static_cast<int>(tokens.size()); }
   // The last token generated is never read, so it has no row.
   int total_rows() const { return prompt_tokens + std::max(max_tokens - 1, 0); }
+  // Its last token's row has to be computed, for the logits.
+  int reusable_prompt_pages() const { return (prompt_tokens - 1) / kPageTokens; }
+  // Rows that want logits cannot come from the cache: the last, and those still to be scored.
+  int reusable_rows() const { return score_from < score_end ? score_from : known_tokens() - 1; }
   bool stops_at(TokenId token) const { return std::ranges::binary_search(stop_tokens, token); }
 
   RequestId id;
@@ -67,6 +87,7 @@ struct Sequence {
   // What it holds from admission until it finishes or is preempted.
   int slot = kNoSlot;
   std::vector<PageId> pages;
+  SequenceStates states;
   int published_pages = 0;
   int planned_rows = 0;   // Cached, or in a planned step. Every planned step does run.
   bool decoding = false;  // A sample is planned, so the slot has its last token and its counts.

@@ -32,7 +32,8 @@ struct Offer {
   std::optional<Side::Clock::time_point> whole_since;  // Its last loan.
   std::optional<Claim> claim;
   int layer = 0;       // How far the first of `unsent` has got:
-  int sent_pages = 0;  // these of that layer.
+  int sent_pages = 0;  // these of that layer,
+  int state_layer = 0;  // and its state.
 };
 
 // Its offer may still be in the engine's mail, or on its way from a router that calls both servers
@@ -141,7 +142,7 @@ class Giver final : public Side {
 
   // Each layer goes as soon as the loan's step has passed it. Returns whether all have gone.
   bool send_loan(Offer& offer, const Claim& claim, const Loan& loan) {
-    WholeCache& cache = means_.cache;
+    WholeCache& cache = means_.cache.pages;
     const int first = std::max(loan.first_page, claim.asked.first_page);
     const int end = std::min(loan.end_page(), claim.asked.end_page);
     if (first >= end) return true;
@@ -166,8 +167,28 @@ class Giver final : public Side {
         offer.sent_pages += count;
       }
     }
+    if (loan.state != kNoState && end == loan.end_page() && !send_state(offer, claim, loan)) {
+      return false;
+    }
     offer.layer = 0;
     means_.counts.pages += end - first;
+    return true;
+  }
+
+  bool send_state(Offer& offer, const Claim& claim, const Loan& loan) {
+    WholeCache& states = means_.cache.states.value();
+    for (int& layer = offer.state_layer; layer < states.layers(); ++layer) {
+      if (!states.has_passed(offer.replica, loan.steps, layer)) {
+        awaits_layers_ = true;
+        return false;
+      }
+      const auto fill = [&](std::byte* buffer) {
+        states.copy(offer.replica, PageCopy::Way::kToHost, layer, {&loan.state, 1}, buffer);
+      };
+      const WireHeader header{WireHeader::Kind::kState, layer, 0, loan.end_page(),
+                              claim.asked.claim};
+      if (!means_.network.send_piece(claim.link, header, states.page_bytes(), fill)) return false;
+    }
     return true;
   }
 

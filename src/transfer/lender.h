@@ -3,7 +3,7 @@
 #include <chrono>
 #include <functional>
 
-#include "backend/whole_cache.h"
+#include "cache/caches.h"
 #include "scheduler/loan.h"
 
 namespace warploom {
@@ -12,7 +12,7 @@ namespace warploom {
 struct Lender {
   Handover handover;
   bool gives_early;
-  WholeCache& cache;
+  Caches& cache;
   std::function<void(const LoanEnd&)> end_loan;
   std::function<std::chrono::steady_clock::duration()> stuck_for;
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <future>
 #include <map>
+#include <optional>
 #include <utility>
 
 #include "base/excerpt.h"
@@ -34,6 +35,7 @@ struct Pull {
   bool has_called_peers = false;
   LinkId link = 0;  // From its claim on.
   std::string failure;
+  int state_layers = 0;  // That have come.
 };
 
 class Taker final : public Side {
@@ -56,6 +58,7 @@ class Taker final : public Side {
     Pull& pull = found->second;
     pull.news = Clock::now();
     if (header.kind == WireHeader::Kind::kPiece) return store(pull, header, body);
+    if (header.kind == WireHeader::Kind::kState) return store_state(pull, header, body);
     pull.end_page = std::clamp(header.end_page, pull.loan.first_page, pull.end_page);
   }
 
@@ -79,8 +82,7 @@ class Taker final : public Side {
       Pull& pull = (next++)->second;
       if (pull.link == 0) claim(pull);
       if (Clock::now() > pull.news + means_.timeout) pull.failure = "--kv-timeout has passed";
-      const bool is_whole = pull.link != 0 && pull.loan.first_page + written(pull) >= pull.end_page;
-      if (is_whole || !pull.failure.empty()) {
+      if ((pull.link != 0 && has_all_that_may_come(pull)) || !pull.failure.empty()) {
         finish(pull);
       } else if (pull.link == 0) {
         polls = true;
@@ -134,6 +136,13 @@ class Taker final : public Side {
     return nullptr;
   }
 
+  bool is_in_use(const Loan& loan) {
+    const auto uses = [&](WholeCache& cache) {
+      return !cache.has_passed(loan.replica, loan.steps, cache.layers() - 1);
+    };
+    return uses(means_.cache.pages) || (means_.cache.states && uses(*means_.cache.states));
+  }
+
   // Pieces are stored as they come, so it waits until no step can still be using the pages.
   void claim(Pull& pull) {
     const Peer* giver = find_giver(pull);
@@ -144,8 +153,7 @@ class Taker final : public Side {
       pull.failure = fmt::format("{} runs {}, and this server {}", giver->place.text(),
                                  excerpt(giver->fingerprint), means_.fingerprint);
       end_page = loan.first_page;
-    } else if (!loan.pages.empty() &&
-               !means_.cache.has_passed(loan.replica, loan.steps, means_.cache.layers() - 1)) {
+    } else if (!loan.pages.empty() && is_in_use(loan)) {
       return;
     }
     const Prompt& prompt = pull.errand->prompt;
@@ -156,7 +164,7 @@ class Taker final : public Side {
   }
 
   void store(Pull& pull, const WireHeader& piece, std::span<std::byte> body) {
-    WholeCache& cache = means_.cache;
+    WholeCache& cache = means_.cache.pages;
     const Loan& loan = pull.loan;
     if (piece.layer < 0 || piece.layer >= cache.layers() || piece.first_page < loan.first_page ||
         piece.end_page < piece.first_page || piece.end_page > loan.end_page() ||
@@ -170,10 +178,32 @@ class Taker final : public Side {
     for (int& layers : std::span(pull.layers).subspan(first, count)) ++layers;
   }
 
+  void store_state(Pull& pull, const WireHeader& piece, std::span<std::byte> body) {
+    std::optional<WholeCache>& states = means_.cache.states;
+    const Loan& loan = pull.loan;
+    if (!states || loan.state == kNoState || piece.layer < 0 || piece.layer >= states->layers() ||
+        piece.end_page != loan.end_page() || body.size() != states->page_bytes()) {
+      throw Error("it sent a state that was not claimed");
+    }
+    states->copy(loan.replica, PageCopy::Way::kToCache, piece.layer, {&loan.state, 1}, body.data());
+    ++pull.state_layers;
+  }
+
+  // The pages that are of use.
   int written(const Pull& pull) const {
     const auto lacking = std::ranges::find_if(
-        pull.layers, [&](int layers) { return layers != means_.cache.layers(); });
+        pull.layers, [&](int layers) { return layers != means_.cache.pages.layers(); });
+    if (pull.loan.state != kNoState &&
+        (lacking != pull.layers.end() || pull.state_layers != means_.cache.states.value().layers())) {
+      return 0;
+    }
     return static_cast<int>(lacking - pull.layers.begin());
+  }
+
+  bool has_all_that_may_come(const Pull& pull) const {
+    const Loan& loan = pull.loan;
+    if (loan.state != kNoState && pull.end_page < loan.end_page()) return true;
+    return loan.first_page + written(pull) >= pull.end_page;
   }
 
   void finish(const Pull& pull) {

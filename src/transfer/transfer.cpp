@@ -51,13 +51,13 @@ std::string name_at(const HostAndPort& place) {
 }  // namespace
 
 struct Transfer::State {
-  State(Handover way, const TransferOptions& options, WholeCache& cache)
+  State(Handover way, const TransferOptions& options, Caches& caches)
       : handover(way),
         place(options.place),
         timeout(std::chrono::duration_cast<Network::Duration>(
             std::chrono::duration<double>(options.timeout_seconds))),
-        staging_bytes(Network::kBuffers * std::max(kPieceBytes, cache.page_bytes())),
-        staging(cache.allocate_staging(staging_bytes)),
+        staging_bytes(Network::kBuffers * std::max({kPieceBytes, caches.pages.page_bytes(), caches.states ? caches.states->page_bytes() : 0})),
+        staging(caches.pages.allocate_staging(staging_bytes)),
         network({staging.get(), staging_bytes}, timeout) {}
 
   void run(const std::stop_token& stop) {
@@ -91,7 +91,7 @@ struct Transfer::State {
 Transfer::Transfer(const TransferOptions& options, Lender lender)
     : state_(std::make_unique<State>(lender.handover, options, lender.cache)) {
   State& state = *state_;
-  std::string fingerprint = "Warploom " WARPLOOM_VERSION " with " + lender.cache.fingerprint();
+  std::string fingerprint = "Warploom " WARPLOOM_VERSION " with " + lender.cache.pages.fingerprint();
   Side::Means means{std::move(lender), state.network, state.counts, std::move(fingerprint),
                     state.timeout};
   if (state.handover == Handover::kGives) {

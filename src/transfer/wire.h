@@ -13,7 +13,7 @@
 
 namespace warploom {
 
-inline constexpr size_t kPieceBytes = size_t{4} << 20;  // Unless one layer of a page is larger.
+inline constexpr size_t kPieceBytes = size_t{4} << 20;  // Unless one layer of a page or state is larger.
 
 // A message is this, and a body.
 struct WireHeader {
@@ -22,6 +22,7 @@ struct WireHeader {
     kClaim,  // For these pages, or none, of an offer. The body has the Prompt's salt and tokens.
     kPiece,  // The body is one layer of these pages, as in WholeCache.
     kShort,  // The claim's pages from `end_page` on will not come.
+    kState,  // The body is one recurrent layer of the state at the claim's end.
   };
 
   Kind kind = Kind::kHello;

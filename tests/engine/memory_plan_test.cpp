@@ -64,6 +64,51 @@ TEST(MemoryPlan, LimitsIdlePagesOnlyInTheCpusDefaultCache) {
   EXPECT_EQ(cache_for({}, Device::kCuda, kGiB).idle_budget, kUnlimitedPages);
 }
 
+// Qwen3.5-9B, whose pages take 2 MiB and whose states take 50.25 MiB.
+CachePlan hybrid_cache(const EngineOptions& options, Device device, size_t free_bytes) {
+  ModelInfo model = llama();
+  model.cache = {8, 4, 256};
+  model.cache.recurrent_layers = 24;
+  model.cache.delta = {16, 32, 128, 128, 4};
+  const BackendOptions backend = plan_backend(options, model, device);
+  const CachePlan plan = plan_cache(options, backend, device, free_bytes);
+  EXPECT_LE(plan.pages * (size_t{2} << 20) + plan.states * (size_t{201} << 18), free_bytes);
+  if (device == Device::kCuda) {
+    EXPECT_GE(std::min(backend.limits.rows, backend.limits.outputs), plan.slots + kPageTokens - 1);
+  }
+  return plan;
+}
+
+TEST(MemoryPlan, StatesTakeHalfOfTheGpuAndDecideTheDefaultSequences) {
+  const CachePlan plan = hybrid_cache({}, Device::kCuda, 50 * kGiB);
+  EXPECT_EQ(plan.states, 509);
+  EXPECT_EQ(plan.slots, 381);
+  EXPECT_EQ(plan.pages, 12811);
+  EXPECT_EQ(hybrid_cache({.enable_prefix_caching = false}, Device::kCuda, 50 * kGiB).slots, 509);
+  EXPECT_EQ(hybrid_cache({.least_num_seqs = 800}, Device::kCuda, 50 * kGiB).slots, 800);
+  EXPECT_EQ(hybrid_cache({.max_num_seqs = 900}, Device::kCuda, 50 * kGiB).states, 902);
+  EXPECT_EQ(hybrid_cache({.max_num_batched_tokens = 100}, Device::kCuda, 50 * kGiB).slots, 37);
+  EXPECT_EQ(hybrid_cache({.kv_cache_tokens = 32768 * 49}, Device::kCuda, 50 * kGiB).states, 20);
+  EXPECT_EQ(hybrid_cache({}, Device::kCpu, 40 * kGiB).idle_states, 5);
+
+  const CachePlan common = common_plan(plan, hybrid_cache({}, Device::kCuda, 10 * kGiB));
+  EXPECT_EQ(common.states, 101);
+  EXPECT_EQ(common.slots, 75);
+  expect_refusal([&] { common_plan(plan, cache_for({}, Device::kCuda, kGiB)); },
+                 {"--pipeline-parallel-size"});
+}
+
+TEST(MemoryPlan, RefusesWhatLeavesStatesNoRoom) {
+  const auto refuses = [](const EngineOptions& options, size_t bytes, const std::string& part) {
+    expect_refusal([&] { hybrid_cache(options, Device::kCuda, bytes); }, {part});
+  };
+  refuses({.max_num_seqs = 2048}, 50 * kGiB, "--max-num-seqs is 2048");
+  refuses({.max_num_seqs = 64, .max_num_batched_tokens = 100}, 50 * kGiB, "raise it to 127");
+  refuses({.kv_cache_tokens = 32768}, kGiB, "--kv-cache-tokens is 32768");
+  refuses({.max_model_len = 32768}, kGiB, "--max-model-len is 32768");
+  refuses({}, kGiB / 8, "does not fit");
+}
+
 TEST(MemoryPlan, LowersTheDefaultContextToWhatTheCacheHolds) {
   EXPECT_EQ(cache_for({}, Device::kCuda, kGiB).context_tokens, 8192);
   EXPECT_EQ(cache_for({.kv_cache_tokens = 1000}, Device::kCpu, kGiB).context_tokens, 1024);

@@ -46,7 +46,74 @@ FakeDevice::FakeDevice(StepLimits limits, int pages, int prompt_context_tokens)
       cells_(pages * kPageTokens),
       slots_(limits.slots) {}
 
+FakeDevice::FakeDevice(const SchedulerOptions& options)
+    : FakeDevice(options.limits, options.pages, options.prompt_context_tokens) {
+  states_.resize(options.states, 1);
+  host_cells_.resize(size_t{kPageTokens} * options.host_pages);
+  host_states_.resize(options.host_states, 1);
+}
+
+void FakeDevice::check_states(const Step& step) const {
+  ASSERT_EQ(step.states.size(), states_.empty() ? 0 : step.sequences.size());
+  std::set<StateId> saved;
+  for (size_t i = 0; const auto& [from, kept, snapshot] : step.states) {
+    const StepSequence& sequence = step.sequences[i++];
+    ASSERT_GE(kept.rows, std::max(sequence.prompt_rows, 1));
+    ASSERT_LE(kept.rows, sequence.rows);
+    ASSERT_TRUE(saved.insert(kept.state).second);
+    if (prompt_context_tokens_ != 0 && sequence.prompt_rows > 0) {
+      ASSERT_EQ(sequence.first_position % kPageTokens, 0);
+    }
+    if (snapshot.state == kNoState) continue;
+    ASSERT_TRUE(saved.insert(snapshot.state).second);
+    ASSERT_GT(snapshot.rows, 0);
+    ASSERT_LE(snapshot.rows, kept.rows);
+    ASSERT_EQ((sequence.first_position + snapshot.rows) % kPageTokens, 0);
+  }
+  for (const StateUse& use : step.states) {
+    ASSERT_TRUE(use.from == use.kept.state || !saved.contains(use.from));
+  }
+}
+
+void FakeDevice::recur(const Step& step) {
+  for (size_t i = 0; const auto& [from, kept, snapshot] : step.states) {
+    const StepSequence& sequence = step.sequences[i++];
+    uint64_t state = from == kNoState ? 0 : states_.at(from);
+    for (int rows = 1; rows <= sequence.rows; ++rows) {
+      Cell& stored = cell(step, sequence, sequence.first_position + rows - 1);
+      stored.second_layer = state = fold(state, stored.first_layer);
+      for (const StateUse::Save save : {kept, snapshot}) {
+        if (save.state != kNoState && save.rows == rows) states_.at(save.state) = state;
+      }
+    }
+  }
+}
+
+void FakeDevice::put_state(StateId state, std::span<const TokenId> prompt, int index) {
+  states_.at(state) = page_of(prompt, index).back().second_layer;
+}
+
+bool FakeDevice::has_state(StateId state, std::span<const TokenId> prompt, int index) const {
+  return states_.at(state) == page_of(prompt, index).back().second_layer;
+}
+
+void FakeDevice::move(const PageMove& move) {
+  const auto copy = [&](auto& here, auto& on_host) {
+    move.way == PageCopy::Way::kToHost ? on_host = here : here = on_host;
+  };
+  for (size_t i = 0; i < move.pages.size() * kPageTokens; ++i) {
+    const auto at = [&](const auto& pages) {
+      return size_t{kPageTokens} * pages[i / kPageTokens] + i % kPageTokens;
+    };
+    copy(cells_.at(at(move.pages)), host_cells_.at(at(move.host_pages)));
+  }
+  for (size_t i = 0; i < move.states.size(); ++i) {
+    copy(states_.at(move.states[i]), host_states_.at(move.host_states[i]));
+  }
+}
+
 void FakeDevice::check(const Step& step) const {
+  check_states(step);
   ASSERT_FALSE(step.sequences.empty());
   ASSERT_LE(std::ssize(step.tokens), limits_.rows);
   ASSERT_LE(std::ssize(step.outputs), limits_.outputs);
@@ -124,7 +191,10 @@ std::vector<uint64_t> FakeDevice::forward(const Step& step) {
     }
   };
   std::vector<uint64_t> logits(step.tokens.size());
-  attend(&Cell::first_layer, [](Cell& stored, int, uint64_t out) { stored.second_layer = out; });
+  if (states_.empty()) {
+    attend(&Cell::first_layer, [](Cell& stored, int, uint64_t out) { stored.second_layer = out; });
+  }
+  recur(step);
   attend(&Cell::second_layer, [&](Cell&, int row, uint64_t out) { logits[row] = out; });
   return logits;
 }

@@ -1,6 +1,7 @@
 // A device whose model is two layers of hashing. A row's "logits" hash what its page table really
 // holds, so a page that was reused, published or shared wrongly changes the tokens.
 // With `prompt_context_tokens` (see Backend), a token's value also depends on its role.
+// With states, the first layer is recurrent. It gives the same hashes, but only from the right ones.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +12,7 @@
 
 #include "backend/step.h"
 #include "scheduler/reply.h"
-#include "scheduler/request.h"
+#include "scheduler/scheduler.h"
 
 namespace warploom {
 
@@ -21,6 +22,7 @@ inline constexpr int kFakeVocabulary = 200;
 class FakeDevice {
  public:
   FakeDevice(StepLimits limits, int pages, int prompt_context_tokens = 0);
+  explicit FakeDevice(const SchedulerOptions& options);
 
   // Its first stage cannot see the slots, and its last takes a step's masks at once.
   void act_as_pipeline() { is_pipeline_ = true; }
@@ -32,6 +34,10 @@ class FakeDevice {
   // For page `index` of a prompt, as another device would compute it.
   void put_page(PageId page, std::span<const TokenId> prompt, int index);
   bool has_page(PageId page, std::span<const TokenId> prompt, int index) const;
+  // Likewise, for the state at its end.
+  void put_state(StateId state, std::span<const TokenId> prompt, int index);
+  bool has_state(StateId state, std::span<const TokenId> prompt, int index) const;
+  void move(const PageMove& move);
 
  private:
   struct Cell {
@@ -46,6 +52,8 @@ class FakeDevice {
 
   static std::vector<Cell> page_of(std::span<const TokenId> prompt, int index);
   void check(const Step& step) const;
+  void check_states(const Step& step) const;
+  void recur(const Step& step);
   Cell& cell(const Step& step, const StepSequence& sequence, int position);
   std::vector<uint64_t> forward(const Step& step);
   void sample(const Step& step, std::span<const MaskWord> masks);
@@ -54,6 +62,9 @@ class FakeDevice {
   int prompt_context_tokens_;
   std::vector<Cell> cells_;
   std::vector<Slot> slots_;
+  std::vector<uint64_t> states_;
+  std::vector<Cell> host_cells_;
+  std::vector<uint64_t> host_states_;
   bool is_pipeline_ = false;
   int steps_ = 0;
   std::vector<uint64_t> logits_;

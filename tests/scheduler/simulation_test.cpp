@@ -1,6 +1,7 @@
 // Random requests and cancellations against random limits, on a fake device.
 #include <gtest/gtest.h>
 
+#include <limits>
 #include <map>
 #include <random>
 
@@ -19,16 +20,16 @@ enum class Load : uint8_t { kMixed, kFixedLengths, kCrowd, kPipeline };
 class Simulation {
  public:
   explicit Simulation(int seed, Load load = Load::kMixed, Handover handover = Handover::kNone,
-                      bool speculates = false)
+                      bool speculates = false, bool recurs = false)
       : speculates_(speculates),
         only_fixed_lengths_(load == Load::kFixedLengths),
         crowd_(load == Load::kCrowd),
         handover_(handover),
         random_(seed),
         stages_(load == Load::kPipeline ? between(2, 4) : 1),
-        options_(crowd_ ? crowd_options() : random_options()),
+        options_(with_states(crowd_ ? crowd_options() : random_options(), recurs)),
         scheduler_(options_),
-        device_(options_.limits, options_.pages, options_.prompt_context_tokens),
+        device_(options_),
         steps_in_flight_(stages_ > 1 ? stages_ : between(1, only_fixed_lengths_ ? 2 : 3)) {
     if (stages_ > 1) device_.act_as_pipeline();
   }
@@ -48,21 +49,24 @@ class Simulation {
       }
       if (scheduler_.idle()) continue;
       if (scheduler_.steps_in_flight() == 0 && scheduler_.awaits_loans()) {
-        end_a_loan();
+        scheduler_.is_moving() ? make_a_move() : end_a_loan();
         continue;
       }
+      if (scheduler_.is_moving() && one_in(2)) make_a_move();
       if (!loans_.empty() && one_in(4)) end_a_loan();
       // This throws if requests wait and nothing was planned.
       for (const auto& [id, event] : scheduler_.retire(device_.wait())) note(id, event);
       if (one_in(300)) cancel_one();
       give_masks_if_due();
-      if (!loans_.empty()) steps_since_oldest_advanced_ = 0;
+      if (!loans_.empty() || scheduler_.is_moving()) steps_since_oldest_advanced_ = 0;
       EXPECT_LE(++steps_since_oldest_advanced_, options_.limits.sequence_tokens + steps_in_flight_)
           << "the oldest request starves";
       if (testing::Test::HasFailure()) return {};
     }
     for (const auto& [id, loan] : loans_) EXPECT_TRUE(loan.is_last);
     while (!loans_.empty()) end_a_loan();
+    while (scheduler_.is_moving()) make_a_move();
+    EXPECT_EQ(scheduler_.states_in_use(), 0);
     for (RequestId id = 0; id < requests_.size(); ++id) check_reply(id);
     EXPECT_EQ(scheduler_.stats().pages_in_use, 0);
     return scheduler_.stats();
@@ -103,6 +107,30 @@ class Simulation {
     options.pages += between(35, 60);
     options.row_tile = between(2, 4);
     return options;
+  }
+
+  SchedulerOptions with_states(SchedulerOptions options, bool recurs) {
+    if (!recurs) return options;
+    StepLimits& limits = options.limits;
+    if (handover_ == Handover::kNone && options.prefix_caching && one_in(2)) {
+      options.host_pages = between(1, 40);
+      options.host_states = between(1, 12);
+    }
+    const bool moves = handover_ != Handover::kNone || options.host_pages > 0;
+    options.states = limits.slots + (moves ? kFewestSnapshots : 0) + (one_in(3) ? 0 : between(1, 20));
+    if (one_in(3)) options.idle_states = between(0, 4);
+    if (options.prompt_context_tokens == 0) return options;
+    options.prompt_context_tokens = std::numeric_limits<int>::max();
+    limits.rows = std::max(limits.rows, limits.slots + kRoomForAPage);
+    limits.outputs = std::max(limits.outputs, limits.slots + kRoomForAPage);
+    return options;
+  }
+
+  void make_a_move() {
+    const std::optional<PageMove> move = scheduler_.next_move();
+    if (!move) return;
+    device_.move(*move);
+    scheduler_.end_move();
   }
 
   Reply reply_alone(const Request& request, int context_tokens) const {
@@ -174,6 +202,8 @@ class Simulation {
     EXPECT_EQ(loan.end_page(), news.first_page);
     loan.pages.insert(loan.pages.end(), news.pages.begin(), news.pages.end());
     loan.is_last = news.is_last;
+    loan.state = news.state;
+    EXPECT_EQ(news.state != kNoState, options_.states > 0 && news.is_last && !news.pages.empty());
     if (news.pages.empty()) return;
     EXPECT_EQ(news.steps, submitted_ + (handover_ == Handover::kGives ? 1 : 0));
   }
@@ -194,6 +224,12 @@ class Simulation {
         const std::vector<TokenId> other(prompt.size());
         device_.put_page(loan.pages[i], i < written ? prompt : other, loan.first_page + i);
       }
+    }
+    if (loan.state != kNoState && handover_ == Handover::kGives) {
+      EXPECT_TRUE(device_.has_state(loan.state, prompt, loan.end_page() - 1));
+    } else if (loan.state != kNoState) {
+      device_.put_state(loan.state, written == lent ? prompt : std::vector<TokenId>(prompt.size()),
+                        loan.end_page() - 1);
     }
     moved_pages_ += lent;
     loans_.erase(any);
@@ -316,6 +352,30 @@ TEST(Simulation, DraftsChangeNoToken) {
   EXPECT_GT(all.preemptions, 50);
   EXPECT_GT(all.accepted_draft_tokens, 10'000);
   EXPECT_GT(all.draft_tokens - all.accepted_draft_tokens, 10'000);
+}
+
+TEST(Simulation, StatesChangeNoTokenAndNoneIsLost) {
+  SchedulerStats all;
+  int moved_pages = 0;
+  for (int seed = 0; seed < 3000 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    const Handover handover = seed % 5 < 3    ? Handover::kNone
+                              : seed % 5 == 3 ? Handover::kGives
+                                              : Handover::kTakes;
+    const Load load = seed % 4 == 0 ? Load::kPipeline : seed % 28 == 1 ? Load::kCrowd : Load::kMixed;
+    Simulation simulation(seed, load, handover, seed % 3 == 0, true);
+    const SchedulerStats stats = simulation.run();
+    all.preemptions += stats.preemptions;
+    all.cached_tokens += stats.cached_tokens;
+    all.host_cached_tokens += stats.host_cached_tokens;
+    all.accepted_draft_tokens += stats.accepted_draft_tokens;
+    moved_pages += simulation.moved_pages();
+  }
+  EXPECT_GT(all.preemptions, 100);
+  EXPECT_GT(all.cached_tokens, 200 * kPageTokens);
+  EXPECT_GT(all.host_cached_tokens, 100 * kPageTokens);
+  EXPECT_GT(all.accepted_draft_tokens, 5'000);
+  EXPECT_GT(moved_pages, 500);
 }
 
 TEST(Stages, EachHasAStepOfItsShareOfTheSequences) {

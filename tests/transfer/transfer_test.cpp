@@ -53,7 +53,7 @@ class Server {
       }
       ports.push_back(std::make_unique<cpu::HostCachePort>(memory, rank.passed));
     }
-    cache_.emplace(std::move(ports), parallelism, std::vector<int>(kLayers, kHeads), contents);
+    cache_ = Caches{{std::move(ports), parallelism, std::vector<int>(kLayers, kHeads), contents}};
     const auto end_loan = [this](const LoanEnd& end) {
       const std::scoped_lock lock(mutex_);
       ended_[end.id] = end.written_pages;
@@ -112,7 +112,7 @@ class Server {
   }
 
   std::deque<Rank> ranks_;
-  std::optional<WholeCache> cache_;
+  std::optional<Caches> cache_;
   std::mutex mutex_;
   std::map<RequestId, int> ended_;
 
