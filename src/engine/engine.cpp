@@ -33,7 +33,8 @@ struct Engine::Parts {
         loop(loaded.scheduling, std::move(loaded.worker), hooks(options)),
         cache(std::move(loaded.cache)) {
     if (const SchedulerOptions& sizes = loaded.scheduling; sizes.host_pages > 0) {
-      mover.emplace(cache.value(), options.parallelism.data, HostSizes{sizes.host_pages, sizes.host_states},
+      mover.emplace(cache.value(), options.parallelism.data,
+                    HostSizes{sizes.host_pages, sizes.host_states},
                     std::bind_front(&Loop::end_move, &loop));
     }
   }

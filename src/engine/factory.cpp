@@ -144,7 +144,8 @@ LoadedModel load_model(const EngineOptions& options) {
   SchedulerOptions scheduling{.limits = plan.limits,
                               .pages = plan.cache.pages,
                               .idle_budget = plan.cache.idle_budget,
-.states = plan.cache.states, .idle_states = plan.cache.idle_states,
+                              .states = plan.cache.states,
+                              .idle_states = plan.cache.idle_states,
                               .prefix_caching = options.enable_prefix_caching,
                               .prompt_context_tokens = plan.prompt_context_tokens,
                               .row_tile = plan.row_tile,
@@ -188,7 +189,8 @@ LoadedModel load_model(const EngineOptions& options) {
         fmt::format("{} {:016x}, {}", info.model.family, model->digest(), precision_text(info)));
   }
   if (cache && options.host_cache_gb) {
-    const HostSizes host = PageMover::sizes_within(*options.host_cache_gb, *cache, parallelism.data);
+    const HostSizes host =
+        PageMover::sizes_within(*options.host_cache_gb, *cache, parallelism.data);
     scheduling.host_pages = host.pages;
     scheduling.host_states = host.states;
   }

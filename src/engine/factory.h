@@ -15,7 +15,7 @@ struct LoadedModel {
   EngineInfo info;
   SchedulerOptions scheduling;
   std::optional<Caches> cache;  // With a handover or a host tier.
-  EachRank each_rank;               // It shares the worker's ownership.
+  EachRank each_rank;           // It shares the worker's ownership.
   ModelSchema schema;
 };
 

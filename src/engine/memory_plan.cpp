@@ -169,12 +169,13 @@ CachePlan plan_states(const EngineOptions& options, const BackendOptions& backen
   const int by_default = std::max(snapshots ? share * 3 / 4 : share, options.least_num_seqs);
   const int slots =
       options.max_num_seqs.value_or(std::min({by_default, most - spare, backend.limits.slots}));
+  const size_t idle_bytes = std::max(kCpuIdleStateBytes, options.kv_cache_tokens ? asked_bytes : 0);
   const int useful = snapshots ? std::max(2 * slots, kSnapshotsForFewSlots) : 0;
   return {.slots = slots,
           .states = std::clamp(share, slots + spare, slots + useful),
-          .idle_states = device == Device::kCuda || options.kv_cache_tokens
+          .idle_states = device == Device::kCuda
                              ? kUnlimitedStates
-                             : std::max(states_in(kCpuIdleStateBytes), kFewestIdleStates)};
+                             : std::max(states_in(idle_bytes), kFewestIdleStates)};
 }
 
 }  // namespace
@@ -316,9 +317,9 @@ CachePlan common_plan(const CachePlan& one, const CachePlan& other) {
     throw InputError("--pipeline-parallel-size leaves a stage without recurrent layers; lower it");
   }
   const auto least = [&](int CachePlan::* size) { return std::min(one.*size, other.*size); };
-  return {least(&CachePlan::pages), least(&CachePlan::context_tokens),
+  return {least(&CachePlan::pages),       least(&CachePlan::context_tokens),
           least(&CachePlan::idle_budget), least(&CachePlan::slots),
-          least(&CachePlan::states), least(&CachePlan::idle_states)};
+          least(&CachePlan::states),      least(&CachePlan::idle_states)};
 }
 
 }  // namespace warploom

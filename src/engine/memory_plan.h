@@ -27,8 +27,8 @@ struct CachePlan {
   int pages = 0;
   int context_tokens = 0;             // At most limits.sequence_tokens, and what the pages hold.
   int idle_budget = kUnlimitedPages;  // See PagePool.
-  int slots = 0;  // At most limits.slots, and what has states.
-  int states = 0;  // These two are as in SchedulerOptions.
+  int slots = 0;                      // At most limits.slots, and what has states.
+  int states = 0;                     // These two are as in SchedulerOptions.
   int idle_states = kUnlimitedStates;
 };
 

@@ -64,7 +64,8 @@ void PageMover::run(const std::stop_token& stop) {
 }
 
 // Each copy waits for the device, so pages that are neighbours on the host go together.
-void PageMover::Store::copy(const PageMove& move, std::span<const PageId> pages, std::span<const PageId> host_pages) const {
+void PageMover::Store::copy(const PageMove& move, std::span<const PageId> pages,
+                            std::span<const PageId> host_pages) const {
   std::map<PageId, PageId> by_host_page;
   for (size_t i = 0; i < pages.size(); ++i) by_host_page[host_pages[i]] = pages[i];
   for (auto next = by_host_page.begin(); next != by_host_page.end();) {

@@ -27,7 +27,7 @@ void fill_in_samples(Follower::Run& run, std::span<const SampleResult> samples) 
 // Every sequence that is `due` is left its row.
 int Scheduler::drafts_for_each(int due) const {
   const StepLimits& limits = options_.limits;
-  const int rows = 
+  const int rows =
       std::min(options_.draft_rows, std::min(limits.rows, limits.outputs) - room_for_prompt());
   return std::min(options_.draft_tokens, rows / std::max(due, 1) - 1);
 }

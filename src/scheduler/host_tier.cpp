@@ -57,11 +57,12 @@ std::vector<PageId> HostTier::find(const Prefix& prefix) const {
 }
 
 void HostTier::restore(std::span<const PageId> found, const Destination& to, int64_t steps) {
-  Hold& hold = holds_.emplace_back(Hold{.pages = retained(device_pool_, to.pages.first(found.size())),
-                                        .host_pages = retained(pool_, found),
-                                        .first = to.cached,
-                                        .steps = steps,
-                                        .restores = to.request});
+  Hold& hold =
+      holds_.emplace_back(Hold{.pages = retained(device_pool_, to.pages.first(found.size())),
+                               .host_pages = retained(pool_, found),
+                               .first = to.cached,
+                               .steps = steps,
+                               .restores = to.request});
   if (to.state == kNoState) return;
   hold.states = {device_pool_.states().retain(to.state)};
   hold.host_states = {pool_.states().retain(pool_.states().snapshot_of(found.back()))};

@@ -246,9 +246,9 @@ class Scheduler {
 
   // Kept between calls for their capacity.
   Step step_;
-  PlannedStep planned_;   // Of step_, while it is planned.
-  int prompt_pages_ = 0;  // Of step_, towards prompt_context_tokens.
-  int draft_masks_ = 0;   // Of step_.
+  PlannedStep planned_;               // Of step_, while it is planned.
+  int prompt_pages_ = 0;              // Of step_, towards prompt_context_tokens.
+  int draft_masks_ = 0;               // Of step_.
   std::vector<StateId> read_states_;  // The snapshots of step_, each with a reference.
   std::vector<StateId> saved_states_;
   PageForecast forecast_;

@@ -31,8 +31,8 @@ struct Offer {
   int end_page = 0;                                    // Of all that was lent.
   std::optional<Side::Clock::time_point> whole_since;  // Its last loan.
   std::optional<Claim> claim;
-  int layer = 0;       // How far the first of `unsent` has got:
-  int sent_pages = 0;  // these of that layer,
+  int layer = 0;        // How far the first of `unsent` has got:
+  int sent_pages = 0;   // these of that layer,
   int state_layer = 0;  // and its state.
 };
 

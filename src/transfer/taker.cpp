@@ -194,7 +194,8 @@ class Taker final : public Side {
     const auto lacking = std::ranges::find_if(
         pull.layers, [&](int layers) { return layers != means_.cache.pages.layers(); });
     if (pull.loan.state != kNoState &&
-        (lacking != pull.layers.end() || pull.state_layers != means_.cache.states.value().layers())) {
+        (lacking != pull.layers.end() ||
+         pull.state_layers != means_.cache.states.value().layers())) {
       return 0;
     }
     return static_cast<int>(lacking - pull.layers.begin());

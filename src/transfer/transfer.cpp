@@ -56,7 +56,9 @@ struct Transfer::State {
         place(options.place),
         timeout(std::chrono::duration_cast<Network::Duration>(
             std::chrono::duration<double>(options.timeout_seconds))),
-        staging_bytes(Network::kBuffers * std::max({kPieceBytes, caches.pages.page_bytes(), caches.states ? caches.states->page_bytes() : 0})),
+        staging_bytes(Network::kBuffers *
+                      std::max({kPieceBytes, caches.pages.page_bytes(),
+                                caches.states ? caches.states->page_bytes() : 0})),
         staging(caches.pages.allocate_staging(staging_bytes)),
         network({staging.get(), staging_bytes}, timeout) {}
 
@@ -91,7 +93,8 @@ struct Transfer::State {
 Transfer::Transfer(const TransferOptions& options, Lender lender)
     : state_(std::make_unique<State>(lender.handover, options, lender.cache)) {
   State& state = *state_;
-  std::string fingerprint = "Warploom " WARPLOOM_VERSION " with " + lender.cache.pages.fingerprint();
+  std::string fingerprint =
+      "Warploom " WARPLOOM_VERSION " with " + lender.cache.pages.fingerprint();
   Side::Means means{std::move(lender), state.network, state.counts, std::move(fingerprint),
                     state.timeout};
   if (state.handover == Handover::kGives) {

@@ -13,7 +13,8 @@
 
 namespace warploom {
 
-inline constexpr size_t kPieceBytes = size_t{4} << 20;  // Unless one layer of a page or state is larger.
+inline constexpr size_t kPieceBytes = size_t{4}
+                                      << 20;  // Unless one layer of a page or state is larger.
 
 // A message is this, and a body.
 struct WireHeader {

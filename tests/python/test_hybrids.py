@@ -16,8 +16,8 @@ HYBRID, EXPERTS = "qwen3_5-multimodal", "qwen3_next-dense-between-old"
 GEMMA = "gemma4-multimodal-shared-keys"
 SYSTEM = prompt(135)
 PROMPTS = [SYSTEM + prompt(70), SYSTEM + prompt(75), SYSTEM + prompt(9), prompt(5), prompt(128)]
-# Few tokens, so that drafts are often right. Each reply crosses a page's end.
-REPLY = {"allowed_token_ids": [0, 1], "temperature": 100, "max_tokens": 70}
+# Few tokens, so that drafts are often right. Each reply outgrows the page that is foreseen.
+REPLY = {"logit_bias": {"0": 100, "1": 100}, "temperature": 5, "max_tokens": 130}
 TIGHT = ["--max-num-seqs", 4, "--max-num-batched-tokens", 100, "--kv-cache-tokens", 448]
 ADMIN = ["--enable-admin", "--enable-sleep-mode"]
 FROM_HOST = "vllm:external_prefix_cache_hits_total"

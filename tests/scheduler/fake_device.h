@@ -1,7 +1,8 @@
 // A device whose model is two layers of hashing. A row's "logits" hash what its page table really
 // holds, so a page that was reused, published or shared wrongly changes the tokens.
 // With `prompt_context_tokens` (see Backend), a token's value also depends on its role.
-// With states, the first layer is recurrent. It gives the same hashes, but only from the right ones.
+// With states, the first layer is recurrent. It gives the same hashes, but only from the right
+// ones.
 #pragma once
 
 #include <cstdint>

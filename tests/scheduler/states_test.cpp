@@ -69,7 +69,9 @@ class Rig {
     while (!scheduler.idle()) step();
     return first;
   }
-  int start_of(Tokens prompt) { return start_of(Request{.prompt = std::move(prompt), .max_tokens = 1}); }
+  int start_of(Tokens prompt) {
+    return start_of(Request{.prompt = std::move(prompt), .max_tokens = 1});
+  }
 
   Scheduler scheduler;
   Step last;
@@ -87,7 +89,8 @@ TEST(States, ARepeatStartsAtTheLastPageEndBeforeItsLastToken) {
     EXPECT_EQ(run.start_of(prompt_of(length, length % 100)), 0);
     EXPECT_EQ(run.start_of(prompt_of(length, length % 100)), start);
   }
-  EXPECT_EQ(run.start_of(Request{.prompt = prompt_of(200), .max_tokens = 1, .cache_salt = "other"}), 0);
+  EXPECT_EQ(run.start_of(Request{.prompt = prompt_of(200), .max_tokens = 1, .cache_salt = "other"}),
+            0);
   run.scheduler.forget_prefixes(true);
   EXPECT_EQ(run.start_of(prompt_of(200)), 0);
 }
@@ -167,7 +170,8 @@ TEST(States, WhereRolesDifferAPromptGetsAPageBesideAllThatDecode) {
   Rig run(options);
   for (const TokenId tail : {1, 2, 3}) run.add({tail}, 20);
   run.add_request({.prompt = prompt_of(150), .max_tokens = 1, .prompt_logprobs = true});
-  for (const auto& rows : Ranges{{0, 64}, {64, 128}, {128, 150}}) EXPECT_EQ(run.step().back(), rows);
+  for (const auto& rows : Ranges{{0, 64}, {64, 128}, {128, 150}})
+    EXPECT_EQ(run.step().back(), rows);
 
   --options.limits.rows;
   EXPECT_THROW(Scheduler{options}, Error);
