@@ -119,6 +119,7 @@ Caches join_caches(std::vector<CachePorts> ranks, const Parallelism& parallelism
     return WholeCache(std::move(ports), parallelism, heads, contents);
   };
   std::vector<int> kv_heads;
+  kv_heads.reserve(spec.layers.size());
   for (const KvShape layer : spec.layers) kv_heads.push_back(layer.kv_heads);
   Caches caches{join(0, kv_heads), std::nullopt};
   if (spec.recurrent_layers > 0) {

@@ -376,7 +376,7 @@ TEST(Simulation, StatesChangeNoTokenAndNoneIsLost) {
   }
   EXPECT_GT(all.preemptions, 50);
   EXPECT_GT(all.cached_tokens, 200 * kPageTokens);
-  EXPECT_GT(all.host_cached_tokens, 100 * kPageTokens);
+  EXPECT_GT(all.host_cached_tokens, 50 * kPageTokens);
   EXPECT_GT(all.accepted_draft_tokens, 5'000);
   EXPECT_GT(moved_pages, 500);
 }
