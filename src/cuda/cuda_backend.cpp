@@ -459,8 +459,12 @@ class CudaBackend final : public Backend {
 
   // A product with integers cannot overlap with transfers.
   PackedLinear& keep(const PackedLinear& loaded, Rows rows) {
+    PackedLinear* last = linears_.empty() ? nullptr : &linears_.back();
     PackedLinear& weight = linears_.emplace_back(loaded);
     if (!weight.has_integers()) return weight;
+    if (last != nullptr && last->has_integers() && last->experts + weight.experts == 0) {
+      last->next = &weight;
+    }
     options_.overlap_rows = 0;
     forms_ = mix_bits(forms_ + linears_.size());
     if (const size_t bytes = prepared_bytes(weight, capacity_of(rows)); bytes > 0) {

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cstdlib>
 #include <span>
 #include <vector>
 
@@ -21,33 +20,31 @@ namespace {
 constexpr std::array kInt4Tiles{WARPLOOM_INT4_TILES(WARPLOOM_TILE)};
 constexpr std::array kInt8Tiles{WARPLOOM_INT8_TILES(WARPLOOM_TILE)};
 
-constexpr int kPrepareBlocks = 4;  // For each multiprocessor.
-
-int knob(const char* name, int otherwise) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : otherwise;
-}
+constexpr int kPrepareBlocks = 4;          // For each multiprocessor.
+constexpr int kLookaheadBytes = 24 << 20;  // Half of L2.
+constexpr double kLookaheadShare = 0.8;    // Of memory's bandwidth.
 
 // No choice here changes a bit of the result.
 struct Plan {
   IntegerTile tile;
-  int warpgroups;
+  int runs;
   int slot_bytes;
   int tiles;
   int stages = 0;
 
-  int stage_bytes() const { return tile.x_bytes() + warpgroups * slot_bytes; }
+  int stage_bytes() const { return tile.x_bytes() + runs * slot_bytes; }
 };
 
 // A multiprocessor's clock cycles for each chunk, over all its tiles. A scheduler has one warp of
-// each warpgroup, which unfolds while the others multiply.
+// each warpgroup, which unfolds while the others multiply, or hands its sums on.
 double cost_of(const Plan& plan, bool is_int8, int multiprocessors) {
   const double unfold = is_int8 ? 70 : 85;
   const double multiply = 2.0 * plan.tile.tokens;
-  const double busy = std::max(plan.warpgroups * std::max(unfold, multiply), unfold + multiply);
+  const double alone = plan.tile.turns > 1 ? multiply + 90 : multiply + 2 * unfold;
+  const double busy = std::max(plan.runs * std::max(unfold, multiply), alone);
   const double from_l2 = plan.stage_bytes() / 40.0 / plan.tile.chunks;
   return ceil_div(plan.tiles, multiprocessors) *
-         (std::max(busy, from_l2) + 0.1 * from_l2 + 30.0 / plan.tile.chunks + plan.tile.warpgroups);
+         (std::max(busy, from_l2) + 0.1 * from_l2 + 30.0 / plan.tile.chunks + plan.tile.runs);
 }
 
 Plan plan_for(const Product& product, const IntegerLayout& layout) {
@@ -58,19 +55,30 @@ Plan plan_for(const Product& product, const IntegerLayout& layout) {
                                                   : std::span<const IntegerTile>(kInt4Tiles)) {
     const int down = ceil_div(shape.max_rows, tile.tokens);
     if (product.weight.experts > 0 && down > 1) continue;
-    if (knob("WL_TOKENS", tile.tokens) != tile.tokens) continue;
-    for (int warpgroups = tile.trades_registers() ? tile.warpgroups : 1;
-         warpgroups <= tile.warpgroups; ++warpgroups) {
-      plans.push_back({tile, warpgroups, layout.bytes_of(tile.chunks),
-                       shape.spans * down * ceil_div(runs, warpgroups)});
+    for (int own = tile.trades_registers() ? tile.runs : 1; own <= tile.runs; ++own) {
+      plans.push_back(
+          {tile, own, layout.bytes_of(tile.chunks), shape.spans * down * ceil_div(runs, own)});
     }
   }
   Plan plan = std::ranges::min(plans, {}, [&](const Plan& one) {
     return cost_of(one, layout.is_int8(), Gpu::use().multiprocessors());
   });
-  const int bytes = knob("WL_KB", kGemmSharedBytes / 1024) * 1024;
-  plan.stages = std::min((bytes - shape.spare_shared_bytes) / plan.stage_bytes(), kGemmMaxStages);
+  plan.stages = std::min(
+      (kGemmSharedBytes - shape.spare_shared_bytes - plan.tile.relay_bytes()) / plan.stage_bytes(),
+      kGemmMaxStages);
   return plan;
+}
+
+// For blocks that have one tile each, whenever there are rows.
+Lookahead lookahead_of(const PackedLinear& next, int blocks) {
+  const int run_bytes = integer_layout(next).run_bytes();
+  const int runs = ceil_div(next.weight_rows, kRunRows);
+  const int pieces = std::min(run_bytes, kLookaheadBytes / runs) / Lookahead::kPieceBytes;
+  const double seconds =
+      blocks * Lookahead::kPieceBytes / (kLookaheadShare * Gpu::use().memory_bytes_s());
+  // The ends of the runs, as the next product's own ring takes their beginnings.
+  return {next.weight + run_bytes - pieces * Lookahead::kPieceBytes, run_bytes, runs, pieces * runs,
+          static_cast<int>(seconds * 1e9)};
 }
 
 bool prepares(const Linear& weight) {
@@ -113,13 +121,14 @@ void launch_integer_gemm(Stream& stream, const Product& product) {
                            std::countr_zero(unsigned(layout.scale_places / kInt4Unit)),
                            layout.run_bytes(),
                            plan.slot_bytes,
-                           plan.warpgroups,
+                           plan.runs,
                            changes.values != nullptr && !prepares(weight)};
   params.chunks = layout.chunks();
   params.stages = plan.stages;
-  params.handover = handover_of(shape, plan.tiles, plan.warpgroups * plan.slot_bytes);
-  params.handover.pace_ns = params.handover.pace_ns * knob("WL_PACE", 100) / 100;
-  params.handover.lead_steps = params.handover.lead_steps * knob("WL_LEAD", 100) / 100;
+  params.handover = handover_of(shape, plan.tiles, plan.runs * plan.slot_bytes);
+  if (params.handover.pace_ns > 0 && weight.next != nullptr && shape.max_rows <= plan.tile.tokens) {
+    params.ahead = lookahead_of(*weight.next, plan.tiles);
+  }
   params.stream_weights = shape.expert_spans * ceil_div(shape.max_rows, plan.tile.tokens) == 1;
   const Extent box{plan.tile.tokens, plan.tile.chunks};
   if (prepares(weight)) {
@@ -129,13 +138,12 @@ void launch_integer_gemm(Stream& stream, const Product& product) {
                        size_t{kGemmChunkBytes} * params.chunks, {max_rows, params.chunks}, box);
   } else {
     const auto chunks = static_cast<int>(weight.stride * size_of(in.dtype) / kGemmChunkBytes);
-    params.x = map_of_operand(in.data, in.stride * size_of(in.dtype), {max_rows, chunks}, box);
+    params.x = map_of_operand(in.data, in.stride * size_of(in.dtype), {in.rows, chunks}, box);
   }
-  stream.launch(fmt::format("gemm_{}_{}_{}_{}", name_of(weight.quantization), plan.tile.warpgroups,
+  stream.launch(fmt::format("gemm_{}_{}_{}_{}", name_of(weight.quantization), plan.tile.runs,
                             plan.tile.tokens, name_of(weight.dtype)),
-                {std::min(plan.tiles, Gpu::use().multiprocessors()),
-                 plan.tile.threads() - 128 * (plan.tile.warpgroups - plan.warpgroups),
-                 plan.stages * plan.stage_bytes()},
+                {std::min(plan.tiles, Gpu::use().multiprocessors()), plan.tile.threads(plan.runs),
+                 plan.stages * plan.stage_bytes() + plan.tile.relay_bytes()},
                 params);
   if (out.codes.data != nullptr) launch_quantize(stream, rows, max_rows, out);
 }

@@ -31,6 +31,8 @@ struct PackedLinear : Linear {
 
   int32_t* order = nullptr;       // If it reorders: as in PrepareInputsParams.
   std::byte* prepared = nullptr;  // Scratch of `prepared_bytes`, which other weights share.
+  // If both are integers without experts: the one packed next, which is likely to run next.
+  const PackedLinear* next = nullptr;
 
   bool has_integers() const {
     return quantization == Quantization::kInt4 || quantization == Quantization::kInt8;

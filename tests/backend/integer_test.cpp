@@ -405,7 +405,9 @@ TEST_EACH_STORAGE(TakesAnAdapter) {
                             }};
   trial.backend().adapt(1, {&change, 1});
   const std::vector<float> actual = trial.run(kRows, 1);
-  ErrorBound errors(2 * BackendTest::rounding());  // Also between the adapter's two products.
+  // It also rounds between the adapter's two products. A GPU holds their result in BF16 whatever
+  // the dtype, as cuda/kernels/low_rank.h says.
+  ErrorBound errors(BackendTest::rounding() + (has_gpu() ? 0x1p-8 : BackendTest::rounding()));
   for (int row = 0; row < kRows; ++row) {
     const auto x = trial.input(row);
     std::vector<double> expected = up.times(down.times({x.begin(), x.end()}));

@@ -2,13 +2,12 @@
 #include "cuda/kernels/integer_weights.cuh"
 
 namespace warploom::cuda {
-namespace {
 
-template <typename T, bool kInt8, int kMostWarpgroups, int kTokens, int kChunks>
+template <typename T, bool kInt8, int kMostRuns, int kTokens, int kChunks, int kTurns>
 class IntegerGemm {
  public:
   __device__ static void run(const IntegerGemmParams& params) {
-    __shared__ uint64_t barriers[2 * kGemmMaxStages + 1];
+    __shared__ uint64_t barriers[2 * kGemmMaxStages + 2];
     extern __shared__ __align__(1024) char ring[];
     IntegerGemm(params, Barrier::first_of(barriers), warp_uniform(shared_address(ring))).run();
   }
@@ -16,10 +15,7 @@ class IntegerGemm {
  private:
   using Weights = std::conditional_t<kInt8, Int8Weights<kChunks>, Int4Weights<T, kChunks>>;
 
-  __device__ static constexpr IntegerTile shape() { return {kMostWarpgroups, kTokens, kChunks}; }
-  // Chunks whose products start together. A lone warp needs two to cover their latency.
-  static constexpr int kBatch = kMostWarpgroups == 2 && kChunks == 4 ? 2 : 1;
-  static constexpr int kUnrolled = kChunks == 4 ? 4 : 2;
+  __device__ static constexpr IntegerTile shape() { return {kMostRuns, kTokens, kChunks, kTurns}; }
 
   struct Tile {
     int row;
@@ -34,20 +30,22 @@ class IntegerGemm {
   __device__ void run() {
     const int warp = warp_index();
     const int lane = threadIdx.x % 32;
-    const int producer = 4 * p_.warpgroups;
+    const int producer = 4 * kTurns * p_.tile_runs;
     if (warp == producer && lane < p_.stages) {
-      full_[lane].init(1);
-      empty_[lane].init(4 * p_.warpgroups);
+      full_[lane].init(2);
+      empty_[lane].init(4 * p_.tile_runs);
       Barrier::publish();
     }
     if (warp == 0 && elect_one()) {
       x_exists().init(1);
+      has_summed().init(1);
       prefetch_map(p_.x);
     }
     __syncthreads();
     if (warp >= producer) {
       if constexpr (shape().trades_registers()) shrink_registers<40>();
-      if (warp == producer && elect_one()) produce();
+      if (warp == producer && elect_one()) load_weights();
+      if (warp == producer + 1 && elect_one()) load_x();
     } else {
       if constexpr (shape().trades_registers()) grow_registers<232>();
       consume(warp);
@@ -56,6 +54,22 @@ class IntegerGemm {
 
   // The kernel ahead has finished.
   __device__ Barrier x_exists() const { return full_[2 * kGemmMaxStages]; }
+
+  // The block's first tile is about to end.
+  __device__ Barrier has_summed() const { return x_exists()[1]; }
+
+  __device__ void look_ahead() const {
+    const Lookahead& ahead = p_.ahead;
+    uint32_t due = nanoseconds();
+#pragma unroll 1
+    for (int piece = blockIdx.x; piece < ahead.pieces; piece += gridDim.x, due += ahead.pace_ns) {
+      if (has_summed().is_complete(0)) return;
+      prefetch_bulk(ahead.first + int64_t{piece % ahead.runs} * ahead.run_bytes +
+                        piece / ahead.runs * Lookahead::kPieceBytes,
+                    Lookahead::kPieceBytes);
+      if (const int left = static_cast<int>(due - nanoseconds()); left > 0) __nanosleep(left);
+    }
+  }
 
   __device__ int runs() const { return ceil_div(p_.weight_rows, kRunRows); }
 
@@ -67,14 +81,14 @@ class IntegerGemm {
     if (spans != nullptr && !p_.stack.spans_are_settled) wait_for_previous_kernel();
     const int count = load_past_l1(p_.rows);
     const int down = spans != nullptr ? count : ceil_div(count, kTokens);
-    const int across = ceil_div(runs(), p_.warpgroups);
+    const int across = ceil_div(runs(), p_.tile_runs);
     const int band = spans != nullptr ? 1 : max(kBandRows / kTokens, 1);
     for (int index = blockIdx.x; index < down * across; index += gridDim.x) {
       const int edge = index / (band * across) * band;
       const int thickness = min(band, down - edge);
       const int within = index - edge * across;
       const int over = edge + within % thickness;
-      Tile tile{over * kTokens, count, within / thickness * p_.warpgroups, 0};
+      Tile tile{over * kTokens, count, within / thickness * p_.tile_runs, 0};
       if (spans != nullptr) {
         const int4 span = load_past_l1(reinterpret_cast<const int4*>(spans + over));
         tile = {span.y, span.z, tile.run, span.x * runs()};
@@ -83,81 +97,83 @@ class IntegerGemm {
     }
   }
 
-  // The ring has the stages' x, and then their runs.
+  // The ring has the stages' x, then their runs, and then the sums that are handed on.
   __device__ uint32_t x_at(int stage) const { return ring_ + stage * shape().x_bytes(); }
   __device__ uint32_t slot_at(int stage, int warpgroup) const {
-    return x_at(p_.stages) + (stage * p_.warpgroups + warpgroup) * p_.slot_bytes;
+    return x_at(p_.stages) + (stage * p_.tile_runs + warpgroup) * p_.slot_bytes;
   }
 
-  __device__ void produce() const {
-    const uint64_t kept = l2_policy(false), of_weights = l2_policy(p_.stream_weights);
-    const int steps = p_.chunks / kChunks;
-    // A tile that ends past the last run repeats it.
-    const auto load_weights = [&](Tile tile, int step, int stage) {
-      int offset = step * p_.slot_bytes, bytes = p_.slot_bytes;
-      if (!kInt8 && kChunks == 1) {
-        offset -= step / 2 * p_.scale_bytes;
-        bytes -= step % 2 * p_.scale_bytes;
-      }
-      full_[stage].arrive_expecting(shape().x_bytes() + p_.warpgroups * bytes);
+  // Weights never change, so they fill the ring while the kernel ahead still runs. A tile that
+  // ends past the last run repeats it.
+  __device__ void load_weights() const {
+    const uint64_t policy = l2_policy(p_.stream_weights);
+    RingCursor ring;
+    bool paces = p_.handover.pace_ns > 0;
+    uint32_t due = nanoseconds();
+    for_each_tile([&](Tile tile) {
+      const std::byte* from = p_.runs + int64_t{tile.first_run + tile.run} * p_.run_bytes;
+      const int last_run = runs() - 1 - tile.run;
 #pragma unroll 1
-      for (int i = 0; i < p_.warpgroups; ++i) {
-        const int64_t run = tile.first_run + min(tile.run + i, runs() - 1);
-        copy_bulk(slot_at(stage, i), p_.runs + run * p_.run_bytes + offset, bytes, full_[stage],
-                  of_weights);
+      for (int chunk = 0; chunk < p_.chunks; chunk += kChunks, ring.advance(p_.stages)) {
+        while (paces && static_cast<int>(nanoseconds() - due) < 0)
+          paces = !x_exists().is_complete(0);
+        due += p_.handover.pace_ns;
+        const int bytes = p_.slot_bytes - (kChunks == 1 ? chunk % 2 * p_.scale_bytes : 0);
+        empty_[ring.stage].wait(ring.lap ^ 1);
+        full_[ring.stage].arrive_expecting(p_.tile_runs * bytes);
+#pragma unroll
+        for (int i = 0; i < kMostRuns; ++i) {
+          if (i > 0 && i >= p_.tile_runs) break;
+          copy_bulk(slot_at(ring.stage, i), from + min(i, last_run) * p_.run_bytes, bytes,
+                    full_[ring.stage], policy);
+        }
+        from += bytes;
       }
-    };
-    const auto load_x = [&](Tile tile, int step, int stage) {
-      copy_box(x_at(stage), p_.x, {0, tile.row, step * kChunks}, full_[stage], kept, 1);
-    };
+      look_ahead();
+    });
+  }
 
+  __device__ void load_x() const {
+    const uint64_t policy = l2_policy(false);
     RingCursor ring;
     bool waited = false;
     for_each_tile([&](Tile tile) {
-      int step = 0;
-      if (!waited && !p_.x_is_ready) {
-        int early = 0;
-#pragma unroll 1
-        for (uint32_t due = nanoseconds(); early < min(p_.stages, steps);) {
-          if (x_exists().is_complete(0)) break;
-          if (static_cast<int>(nanoseconds() - due) < 0) continue;
-          load_weights(tile, early, early);
-          ++early;
-          due += p_.handover.pace_ns;
-        }
-        wait_for_previous_kernel();
+      if (!waited) {
+        if (!p_.x_is_ready) wait_for_previous_kernel();
+        x_exists().arrive();
         waited = true;
-#pragma unroll 1
-        for (; step < early; ++step, ring.advance(p_.stages)) load_x(tile, step, step);
       }
 #pragma unroll 1
-      for (; step < steps; ++step, ring.advance(p_.stages)) {
-        if (step + p_.handover.lead_steps >= steps) let_next_kernel_start();
+      for (int chunk = 0; chunk < p_.chunks; chunk += kChunks, ring.advance(p_.stages)) {
+        if (chunk + kChunks * p_.handover.lead_steps >= p_.chunks) let_next_kernel_start();
         empty_[ring.stage].wait(ring.lap ^ 1);
-        load_weights(tile, step, ring.stage);
-        load_x(tile, step, ring.stage);
+        full_[ring.stage].arrive_expecting(shape().x_bytes());
+        copy_box(x_at(ring.stage), p_.x, {0, tile.row, chunk}, full_[ring.stage], policy, 1);
       }
     });
     let_next_kernel_start();
-    if (!waited && blockIdx.x == 0) wait_for_previous_kernel();
+    if (blockIdx.x == 0) wait_for_previous_kernel();
   }
 
   __device__ void consume(int warp) const {
     RingCursor ring;
     bool is_first = true;
+    int turn = 0;
     for_each_tile([&](Tile tile) {
-      if (is_first && warp == 0 && !p_.x_is_ready) {
-        wait_for_previous_kernel();
-        if (elect_one()) x_exists().arrive();
-      }
-      is_first = false;
       uint32_t words[kTokens / 2] = {};
-      sum_chain(words, ring, warp / 4);
+      bool has_sums = true;
+      if constexpr (kTurns > 1) {
+        has_sums = sum_in_turns(words, ring, turn, warp / 4, is_first);
+      } else {
+        sum_chain(words, ring, warp / 4);
+      }
+      if (is_first && warp == 0 && elect_one()) has_summed().arrive();
+      is_first = false;
 
-      const int weight_row = tile.run * kRunRows + 16 * warp;
+      const int weight_row = tile.run * kRunRows + 16 * (kTurns > 1 ? warp % 4 : warp);
       const IntegerFinish<T, kTokens> finish(p_, tile.row, tile.end_row, weight_row,
                                              tile.first_run * kRunRows + weight_row);
-      if (!finish.has_work()) return;
+      if (!has_sums || !finish.has_work()) return;
       if (kInt8 || p_.changes != nullptr) wait_for_previous_kernel();
       float sums[kTokens / 2];
 #pragma unroll
@@ -170,56 +186,102 @@ class IntegerGemm {
     });
   }
 
-  // While one batch's products run, the next is unfolded. ptxas allows that only if the wait for
-  // the batch before directly follows the commit.
+  __device__ static void start_chunk(uint32_t (&sums)[kTokens / 2], ChunkOperand& a, uint64_t x,
+                                     int chunk) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      add_to_words<typename Weights::Operand>(
+          sums, a + 4 * i, offset_by(x, chunk * kTokens * kGemmChunkBytes + 32 * i));
+    }
+  }
+
+  // While one chunk's products run, the next is unfolded. ptxas allows that only if the wait for
+  // the chunk before directly follows the commit.
   __device__ void sum_chain(uint32_t (&sums)[kTokens / 2], RingCursor& ring, int warpgroup) const {
+    constexpr int kUnrolled = kChunks == 4 ? 4 : 2;
     Weights weights(p_);
-    ChunkOperand operands[2][kBatch];
+    ChunkOperand operands[2];
     const uint32_t slots = warp_uniform(slot_at(0, warpgroup));
-    const int slots_apart = warp_uniform(p_.warpgroups * p_.slot_bytes);
+    const int slots_apart = warp_uniform(p_.tile_runs * p_.slot_bytes);
     int previous = 0;
-    const auto release = [&] {
-      if (elect_one()) empty_[previous].arrive();
-    };
     full_[ring.stage].wait(ring.lap);
     weights.fetch(slots + ring.stage * slots_apart, 0);
     pin(sums);
 #pragma unroll 1
     for (int first = 0; first < p_.chunks; first += kUnrolled) {
 #pragma unroll
-      for (int batch = 0; batch < kUnrolled; batch += kBatch) {
+      for (int i = 0; i < kUnrolled; ++i) {
         const int stage = ring.stage;
-        const uint64_t x = describe(x_at(stage) + batch % kChunks * kTokens * kGemmChunkBytes);
-        ChunkOperand(&a)[kBatch] = operands[batch / kBatch % 2];
-#pragma unroll
-        for (int i = batch; i < batch + kBatch; ++i) {
-          weights.hold(i);
-          if ((i + 1) % kChunks == 0) {
-            ring.advance(p_.stages);
-            // After the last chunk it fetches whatever is there, and drops it.
-            if (first + i + 1 < p_.chunks) full_[ring.stage].wait(ring.lap);
-          }
-          weights.fetch(slots + ring.stage * slots_apart, (i + 1) % kUnrolled);
-          weights.unfold(i, a[i - batch]);
-          pin(a[i - batch]);
+        weights.hold(i);
+        if ((i + 1) % kChunks == 0) {
+          ring.advance(p_.stages);
+          // After the last chunk it fetches whatever is there, and drops it.
+          if (first + i + 1 < p_.chunks) full_[ring.stage].wait(ring.lap);
         }
+        weights.fetch(slots + ring.stage * slots_apart, (i + 1) % kUnrolled);
+        weights.unfold(i, operands[i % 2]);
+        pin(operands[i % 2]);
         begin_products();
-#pragma unroll
-        for (int i = 0; i < 4 * kBatch; ++i) {
-          add_to_words<typename Weights::Operand>(
-              sums, a[i / 4] + i % 4 * 4,
-              offset_by(x, i / 4 * kTokens * kGemmChunkBytes + i % 4 * 32));
-        }
+        start_chunk(sums, operands[i % 2], describe(x_at(stage)), i % kChunks);
         commit_products();
         wait_for_products<1>();
-        if (batch % kChunks != 0) continue;
-        if (first + batch > 0) release();
+        if (i % kChunks != 0) continue;
+        if (first + i > 0) release(previous);
         previous = stage;
       }
     }
     wait_for_products<0>();
     pin(sums);
-    release();
+    release(previous);
+  }
+
+  // A warpgroup unfolds a whole stage before its turn comes. Returns whether it had the last.
+  __device__ bool sum_in_turns(uint32_t (&sums)[kTokens / 2], RingCursor& ring, int& turn,
+                               int warpgroup, bool is_first_tile) const {
+    Weights weights(p_);
+    auto* handed = &in_shared<uint4>(slot_at(p_.stages, 0)) + threadIdx.x % 128;
+    bool is_own = false;
+#pragma unroll 1
+    for (int first = 0; first < p_.chunks; first += kChunks, ring.advance(p_.stages)) {
+      is_own = turn == warpgroup;
+      turn = turn + 1 == kTurns ? 0 : turn + 1;
+      if (!is_own) continue;
+      ChunkOperand operands[kChunks];
+      full_[ring.stage].wait(ring.lap);
+#pragma unroll
+      for (int i = 0; i < kChunks; ++i) {
+        weights.fetch(slot_at(ring.stage, 0), i);
+        weights.hold(i);
+        weights.unfold(i, operands[i]);
+        pin(operands[i]);
+      }
+      const uint64_t x = describe(x_at(ring.stage));
+
+      if (first > 0 || !is_first_tile) take_turn(warpgroup);
+#pragma unroll
+      for (int i = 0; i < kTokens / 2; i += 4) {
+        const uint4 four = first > 0 ? handed[32 * i] : uint4{};
+        sums[i] = four.x, sums[i + 1] = four.y, sums[i + 2] = four.z, sums[i + 3] = four.w;
+      }
+      pin(sums);
+      begin_products();
+#pragma unroll
+      for (int i = 0; i < kChunks; ++i) start_chunk(sums, operands[i], x, i);
+      commit_products();
+      wait_for_products<0>();
+      pin(sums);
+#pragma unroll
+      for (int i = 0; i < kTokens / 2; i += 4) {
+        handed[32 * i] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+      }
+      asm volatile("bar.arrive %0, 256;" ::"r"(1 + turn) : "memory");
+      release(ring.stage);
+    }
+    return is_own;
+  }
+
+  __device__ void release(int stage) const {
+    if (elect_one()) empty_[stage].arrive();
   }
 
   const IntegerGemmParams& p_;
@@ -227,6 +289,8 @@ class IntegerGemm {
   Barrier empty_;
   uint32_t ring_;
 };
+
+namespace {
 
 template <typename T>
 __device__ void prepare_row(const PrepareInputsParams& p, int64_t row, int expert) {
@@ -282,12 +346,12 @@ __device__ void prepare_inputs(const PrepareInputsParams& p) {
 
 }  // namespace
 
-#define WL_INTEGER_GEMM(T, bits, warpgroups, tokens, chunks)                                   \
-  extern "C" __global__ __launch_bounds__((IntegerTile{warpgroups, tokens, chunks}.threads()), \
-                                          1) void                                              \
-      gemm_int##bits##_##warpgroups##_##tokens##_##T(                                          \
-          const __grid_constant__ IntegerGemmParams params) {                                  \
-    IntegerGemm<T, bits == 8, warpgroups, tokens, chunks>::run(params);                        \
+#define WL_INTEGER_GEMM(T, bits, runs, tokens, chunks, turns)                                    \
+  extern "C" __global__ __launch_bounds__(                                                       \
+      (IntegerTile{runs, tokens, chunks, turns}.threads(runs)),                                  \
+      1) void gemm_int##bits##_##runs##_##tokens##_##T(const __grid_constant__ IntegerGemmParams \
+                                                           params) {                             \
+    IntegerGemm<T, bits == 8, runs, tokens, chunks, turns>::run(params);                         \
   }
 #define WL_INT4(...) \
   WL_INTEGER_GEMM(float16, 4, __VA_ARGS__) WL_INTEGER_GEMM(bfloat16, 4, __VA_ARGS__)

@@ -5,12 +5,12 @@
 //
 // Work:   a persistent grid takes tiles of 8 to 256 tokens by a run for each warpgroup. The weights
 //         are wgmma's left operand, which comes from registers: so each is unfolded once, and few
-//         tokens cost few operations. `prepare_inputs` comes first if x must be quantized, or its
-//         columns reordered.
+//         tokens cost few operations. A lone warpgroup unfolds at half the rate of several, so
+//         where runs are few, several take turns at one and hand its sums on through shared memory.
+//         `prepare_inputs` comes first if x must be quantized, or its columns reordered.
 // Order:  every output is one chain of wgmma steps, from place 0 upwards. INT8's sums are exact.
-// Launch: as in gemm.h.
-// Floor:  weight bytes / memory bandwidth, or operations / tensor rate. With few rows, also 15
-//         instructions of one warp for every 16 places of INT4.
+// Launch: as in gemm.h, but one thread copies the weights and another x.
+// Floor:  weight bytes / memory bandwidth, or operations / tensor rate.
 // Needs:  sm_90a; rows of x padded with zeros to whole chunks.
 #pragma once
 
@@ -20,22 +20,26 @@
 
 namespace warploom::cuda {
 
-// X(most warpgroups, tokens, chunks in a stage)
+// X(most runs, tokens, chunks in a stage, warpgroups that take turns at a run)
 // clang-format off
-#define WARPLOOM_INT4_TILES(X)                                                  \
-  X(2, 8, 4) X(4, 8, 4) X(2, 16, 4) X(4, 16, 4) X(2, 32, 4) X(4, 32, 2)         \
-  X(3, 64, 2) X(2, 128, 1) X(2, 256, 1)
-#define WARPLOOM_INT8_TILES(X) X(4, 16, 1) X(3, 64, 1) X(2, 128, 1) X(2, 256, 1)
+#define WARPLOOM_INT4_TILES(X)                                                    \
+  X(1, 8, 4, 3) X(1, 16, 4, 3) X(1, 32, 4, 3) X(1, 64, 4, 3)                      \
+  X(4, 8, 4, 1) X(4, 16, 4, 1) X(4, 32, 2, 1) X(3, 64, 2, 1) X(2, 128, 1, 1) X(2, 256, 1, 1)
+#define WARPLOOM_INT8_TILES(X) X(4, 16, 1, 1) X(3, 64, 1, 1) X(2, 128, 1, 1) X(2, 256, 1, 1)
 // clang-format on
 
 struct IntegerTile {
-  int warpgroups;
+  int runs;
   int tokens;
   int chunks;
+  int turns;
 
   constexpr bool trades_registers() const { return tokens > 128; }
-  constexpr int threads() const { return 128 * warpgroups + (trades_registers() ? 128 : 32); }
+  constexpr int threads(int own_runs) const {
+    return 128 * own_runs * turns + (trades_registers() ? 128 : 64);
+  }
   constexpr int x_bytes() const { return chunks * tokens * kGemmChunkBytes; }  // Of a stage.
+  constexpr int relay_bytes() const { return turns > 1 ? 4 * 64 * tokens : 0; }
 };
 
 inline constexpr int kRunRows = 64;
@@ -74,6 +78,18 @@ struct IntegerLayout {
 // The bits of 1,024 or 128. With a code for its last four, it is that much more.
 constexpr uint16_t code_base(bool is_float16) { return is_float16 ? 0x6400 : 0x4300; }
 
+// With few rows, a product takes longer than its weights take to arrive. So once a block has asked
+// for all its own, it asks L2 for those of the next product, until it ends.
+struct Lookahead {
+  static constexpr int kPieceBytes = 4096;
+
+  const std::byte* first;  // Of the first run's pieces.
+  int32_t run_bytes;
+  int32_t runs;
+  int32_t pieces;   // Of all runs, which take turns. 0: none.
+  int32_t pace_ns;  // Between a block's pieces.
+};
+
 // Of GemmParams, it reads what describes x, the rows, the ring, the stack and the finish.
 struct IntegerGemmParams : GemmParams {
   const std::byte* runs;
@@ -82,8 +98,9 @@ struct IntegerGemmParams : GemmParams {
   int32_t scale_shift;  // From a count of 32 places to one of scales.
   int32_t run_bytes;
   int32_t slot_bytes;  // Of one run in one stage.
-  int32_t warpgroups;
+  int32_t tile_runs;
   bool x_is_ready;  // The kernel ahead only computes `changes`.
+  Lookahead ahead;
 };
 
 inline constexpr int kInputsThreads = 512;
