@@ -56,7 +56,8 @@ std::vector<uint64_t> stored_shape(const TensorSpec& tensor) {
 
 std::optional<std::string> NamingRules::own_name(std::string stored) const {
   for (const auto& [from, to] : renamed_prefixes) {
-    if (stored.starts_with(from)) stored.replace(0, from.size(), to);
+    // Some trainers wrap a module twice.
+    while (stored.starts_with(from)) stored.replace(0, from.size(), to);
   }
   const auto starts_it = [&](const std::string& prefix) {
     return stored.starts_with(prefix) || (optional_prefix + stored).starts_with(prefix);

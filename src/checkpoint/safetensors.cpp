@@ -23,9 +23,9 @@ constexpr const char* kSingleFile = "model.safetensors";
 constexpr const char* kIndexFile = "model.safetensors.index.json";
 
 // The modules of a multimodal model that text never passes, with or without "model." before them.
-constexpr std::array kTowers = {
-    "audio_tower.",  "embed_audio.",  "embed_vision.", "multi_modal_projector.",
-    "vision_model.", "vision_tower.", "visual."};
+constexpr std::array kTowers = {"audio_tower.",           "embed_audio.",     "embed_vision.",
+                                "multi_modal_projector.", "vision_embedder.", "vision_model.",
+                                "vision_tower.",          "visual."};
 
 [[noreturn]] void damaged(const fs::path& path, std::string_view problem) {
   throw InputError("{} {}; download or copy it again", path.string(), problem);

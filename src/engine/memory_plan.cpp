@@ -92,6 +92,13 @@ void check_options(const EngineOptions& options, const ModelInfo& model) {
   }
 }
 
+// Only a GPU holds the residual in the dtype.
+DType default_dtype(const ModelInfo& model, Device device) {
+  if (device != Device::kCuda) return model.stored_dtype;
+  if (model.outgrows_float16) return DType::kBFloat16;
+  return model.stored_dtype == DType::kFloat32 ? DType::kFloat16 : model.stored_dtype;
+}
+
 int tokens_of(int64_t pages) { return static_cast<int>(pages * kPageTokens); }
 
 int requested_pages(int64_t tokens) { return pages_for(static_cast<int>(tokens)); }
@@ -216,8 +223,7 @@ BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model
   if (recurs_on_gpu) defaults.slots = kGpuRecurrentSlots;
   const int slots =
       options.max_num_seqs.value_or(std::clamp(options.least_num_seqs, defaults.slots, kMaxSlots));
-  const bool narrows = device == Device::kCuda && model.stored_dtype == DType::kFloat32;
-  const DType dtype = options.dtype.value_or(narrows ? DType::kFloat16 : model.stored_dtype);
+  const DType dtype = options.dtype.value_or(default_dtype(model, device));
   const int host_ranks =
       options.parallelism.ranks() / options.launch.processes * options.launch.on_this_host;
   // Each rank has room for the routed rows of all replicas that share its experts.

@@ -206,7 +206,8 @@ struct ModelSpec {
   std::optional<DraftHeadSpec> draft_head;
   std::optional<RopeSpec> sliding_rope;  // Of the layers that slide, where theirs differs.
   float embedding_scale = 1;
-  float logit_cap = 0;  // 0: none.
+  bool outgrows_float16 = false;  // Its trained residual does.
+  float logit_cap = 0;            // 0: none.
   std::optional<LayerInputsSpec> layer_inputs;
   int context_tokens = 0;  // The longest sequence that is admitted. 0: as long as the model allows.
 

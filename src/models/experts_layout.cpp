@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "models/settings.h"
 
 namespace warploom {
@@ -45,6 +46,13 @@ void take_stacked_experts(const Checkpoint& checkpoint, ModelSpec& model) {
                         TensorSpec::Kind::kMatrix, rows, cols,
                         TensorPart{slice, static_cast<int>(mlps.size())}};
     };
+    if (const TensorSpec packed = stacked("gate_up_proj_packed", 0, 0, 0);
+        checkpoint.holds(packed)) {
+      throw InputError(
+          "{} holds quantized experts in one stack; choose a copy of the model that has a tensor "
+          "for each expert",
+          packed.name);
+    }
     if (!checkpoint.holds(stacked("gate_up_proj", 0, 0, 0))) continue;
     for (int index = 0; MlpSpec& mlp : mlps) {
       const int width = mlp.up.weight.rows;

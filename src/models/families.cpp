@@ -20,6 +20,7 @@ constexpr std::array kFamilies = {
     Family{"gemma2", gemma2},
     Family{"gemma3_text", gemma3, "gemma3"},
     Family{"gemma4_text", gemma4, "gemma4"},
+    Family{"gemma4_unified_text", gemma4_unified, "gemma4_unified"},
     Family{"gpt2", gpt2},
     Family{"gpt_oss", gpt_oss},
     Family{"llama", llama},
@@ -55,7 +56,7 @@ void look_past_towers(NamingRules& naming) {
                              {"model.language_model.", "model."},
                              {"language_model.", "model."}};
   for (const char* module : {"vision_tower", "audio_tower", "visual", "multi_modal_projector",
-                             "embed_vision", "embed_audio"}) {
+                             "embed_vision", "embed_audio", "vision_embedder"}) {
     naming.ignored_prefixes.push_back(fmt::format("model.{}.", module));
   }
 }
@@ -73,7 +74,7 @@ ModelSpec describe(const HfConfig& config) {
   if (text.has("model_type") && &family_of(text) != &family) {
     text.refuse("model_type", fmt::format("choose a model in which it is {}", family.model_type));
   }
-  if (family.describe != gemma4 && text.section("per_layer_config")) {
+  if (!family.model_type.starts_with("gemma4") && text.section("per_layer_config")) {
     text.refuse("per_layer_config", "layers must share their sizes, so choose another model");
   }
   text.require("is_causal", true);

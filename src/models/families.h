@@ -12,6 +12,7 @@ ModelSpec deepseek_mtp(const HfConfig& config);  // A deepseek_v3's own draft he
 ModelSpec gemma2(const HfConfig& config);
 ModelSpec gemma3(const HfConfig& config);
 ModelSpec gemma4(const HfConfig& config);
+ModelSpec gemma4_unified(const HfConfig& config);
 ModelSpec gpt2(const HfConfig& config);
 ModelSpec gpt_oss(const HfConfig& config);
 ModelSpec llama(const HfConfig& config);

@@ -41,6 +41,7 @@ ModelSpec gemma_layout(const HfConfig& config, LlamaLayout& layout) {
   layout.qkv_bias = layout.output_bias = config.get_bool("attention_bias", false);
   ModelSpec model = llama_layout(config, layout);
   const int hidden = model.shape.hidden;
+  model.outgrows_float16 = true;
   model.embedding_scale = static_cast<float>(std::sqrt(hidden));
   model.logit_cap = read_cap(config, "final_logit_softcapping", 0);
   for (int i = 0; LayerSpec& layer : model.layers) {

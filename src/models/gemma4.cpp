@@ -142,30 +142,37 @@ void add_experts(const HfConfig& config, ModelSpec& model) {
   }
 }
 
-}  // namespace
-
-ModelSpec gemma4(const HfConfig& config) {
+ModelSpec gemma4_layout(const HfConfig& config, int max_positions, int window) {
   if (constexpr const char* kKey = "use_bidirectional_attention";
-      config.get_string(kKey, "vision") != "vision") {
+      config.is_on(kKey) && config.get_string(kKey) != "vision") {
     config.refuse(kKey, "only causal models generate text, so choose another model");
   }
   LlamaLayout layout{.vocabulary = 262'144,
-                     .max_positions = 131'072,
+                     .max_positions = max_positions,
                      .layers = 30,
                      .rope = {1e6, ProportionalScaling{0.25, 1}},
                      .rope_keys = {RopeKeys::Layers::kFull},
                      .head_norms = true};
   ModelSpec model = gemma_layout(config, layout);
-  apply_sliding_window(config, {.first_layer = 5, .period = 6, .size = 512, .inverted = true},
+  apply_sliding_window(config, {.first_layer = 5, .period = 6, .size = window, .inverted = true},
                        model);
   read_attention(config, layout, model);
   share_late_keys(config, model);
-  add_layer_inputs(config, model);
-  if (config.get_bool("enable_moe_block", false)) add_experts(config, model);
   for (int i = 0; LayerSpec& layer : model.layers) {
     layer.scale = {(layer_path(i++) / "layer_scalar").name(), TensorSpec::Kind::kScale, 1, 1};
   }
   return model;
 }
+
+}  // namespace
+
+ModelSpec gemma4(const HfConfig& config) {
+  ModelSpec model = gemma4_layout(config, 131'072, 512);
+  add_layer_inputs(config, model);
+  if (config.get_bool("enable_moe_block", false)) add_experts(config, model);
+  return model;
+}
+
+ModelSpec gemma4_unified(const HfConfig& config) { return gemma4_layout(config, 262'144, 1024); }
 
 }  // namespace warploom

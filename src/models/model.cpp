@@ -122,6 +122,7 @@ void measure(const ModelSpec& spec, const Checkpoint& checkpoint, ModelInfo& inf
   info.vocabulary = shape.vocabulary;
   info.max_positions = shape.max_positions;
   info.experts = shape.experts;
+  info.outgrows_float16 = spec.outgrows_float16;
   info.has_position_table = spec.position_embedding.has_value();
   info.parameters = info.layer_parameters = info.float8_parameters = info.mxfp4_parameters = 0;
   for (const TensorSpec& tensor : tensors_of(spec)) info.parameters += tensor.values();

@@ -41,8 +41,9 @@ struct ModelInfo {
   IntegerSizes integers;                  // or as integers.
   std::vector<TokenId> end_tokens;        // From config.json and generation_config.json.
   SamplingParams default_sampling;        // From generation_config.json.
-  bool has_position_table = false;        // So it cannot run past max_positions at all.
-  std::vector<TokenId> target_tokens;     // Of a draft head with a vocabulary of its own.
+  bool outgrows_float16 = false;
+  bool has_position_table = false;     // So it cannot run past max_positions at all.
+  std::vector<TokenId> target_tokens;  // Of a draft head with a vocabulary of its own.
 };
 
 // A checkpoint folder, opened and checked against its family. No weight has been read yet.

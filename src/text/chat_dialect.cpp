@@ -175,8 +175,14 @@ struct ChatDialect::State {
         harmony(find_harmony(chat_template, tokenizer)),
         needs(Prober(chat_template, harmony.has_value()).needs()) {
     if (harmony) return;
-    if (tokenizer != nullptr && !needs.calls->end_token.empty()) {
-      end_of_calls = tokenizer->find_piece(needs.calls->end_token);
+    const auto add_end = [&](std::string_view piece) {
+      if (tokenizer == nullptr || piece.empty()) return;
+      if (const std::optional<TokenId> token = tokenizer->find_piece(piece)) ends.push_back(*token);
+    };
+    add_end(needs.calls->end_token);
+    // Gemma's and Phi's configs do not always list what ends a turn.
+    for (const char* piece : {"<end_of_turn>", "<turn|>", "<|end|>"}) {
+      if (chat_template.mentions(piece)) add_end(piece);
     }
     for (const ReasoningFormat& format : reasoning_formats()) {
       if (chat_template.mentions(format.open) || chat_template.mentions(format.close)) {
@@ -189,7 +195,7 @@ struct ChatDialect::State {
   std::optional<HarmonyTokens> harmony;
   TemplateNeeds needs;
   const ReasoningFormat* reasoning = nullptr;
-  std::optional<TokenId> end_of_calls;
+  std::vector<TokenId> ends;  // Besides those of the configs.
 };
 
 ChatDialect::ChatDialect(const std::filesystem::path& folder, const Tokenizer* tokenizer)
@@ -201,7 +207,7 @@ bool ChatDialect::has_template() const { return state_->chat_template.exists(); 
 
 void ChatDialect::correct_end_tokens(std::vector<TokenId>& end_tokens) const {
   if (const auto& harmony = state_->harmony) harmony->correct_end_tokens(end_tokens);
-  if (const auto& token = state_->end_of_calls) end_tokens.push_back(*token);
+  end_tokens.insert(end_tokens.end(), state_->ends.begin(), state_->ends.end());
 }
 
 std::string ChatDialect::render(const Chat& chat) const {

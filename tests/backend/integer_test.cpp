@@ -71,6 +71,7 @@ class DenseTrial {
     LinearSource source = weight_.source();
     source.adaptable_parts = options.adapters.slots;
     linear_ = &backend_->pack(source);
+    if (has_gpu()) backend_->pack(weight_.source());  // For the product to look ahead to.
     in_ = backend_->input_for(*linear_,
                               backend_->allocate(Rows::kTokens, shape.inputs, Role::kLinearInput),
                               Writer::kNorm);

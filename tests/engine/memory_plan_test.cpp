@@ -43,6 +43,9 @@ TEST(MemoryPlan, KeepsTheStoredDtypeUnlessTheGpuCannotRunIt) {
   model.stored_dtype = DType::kFloat32;
   EXPECT_EQ(plan_backend({}, model, Device::kCpu).dtype, DType::kFloat32);
   EXPECT_EQ(plan_backend({}, model, Device::kCuda).dtype, DType::kFloat16);
+  ModelInfo gemma = model;
+  gemma.outgrows_float16 = true;
+  EXPECT_EQ(plan_backend({}, gemma, Device::kCuda).dtype, DType::kBFloat16);
   EXPECT_EQ(plan_backend({.dtype = DType::kBFloat16}, model, Device::kCuda).dtype,
             DType::kBFloat16);
 }

@@ -2,10 +2,11 @@
 
 import functools
 import json
+import shutil
 
 import pytest
 import torch
-from harness.checkpoints import TINY, edit_config
+from harness.checkpoints import TINY, edit_config, write_tiny
 from harness.families import CASES, write_family
 from harness.parity import (
     PROMPT_LENGTHS,
@@ -70,6 +71,19 @@ def test_fp8_weights_and_cache_stay_near(warploom, tmp_path, device, case, repor
     theirs = (run.reference_logprobs("bfloat16") - run.exact).abs().mean().item()
     report(error=run.errors.mean().item(), ratio=run.errors.mean().item() / theirs)
     assert run.errors.mean() <= 16 * theirs
+
+
+def test_gemma4_unified_under_a_doubled_prefix(warploom, tmp_path, report):
+    settings = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 48}
+    source = write_tiny(tmp_path / "source", "gemma4_unified", global_head_dim=128, **settings)
+    folder = shutil.copytree(source, tmp_path / "doubled")
+    tensors = load_file(folder / "model.safetensors")
+    doubled = {
+        name.replace("language_model.", "language_model." * 2): tensors[name] for name in tensors
+    }
+    assert doubled.keys() != tensors.keys()
+    save_file(doubled, folder / "model.safetensors")
+    check_float32(run_with(warploom, folder, source=source), report)
 
 
 def test_a_short_context_takes_the_short_factors(warploom, tmp_path, report):

@@ -137,6 +137,14 @@ TEST_F(Harmony, AReplyEndsAtACallOrAReturnButNotWithAMessage) {
   EXPECT_EQ(end_tokens, encode("</s><|return|><|call|>"));
 }
 
+TEST_F(Harmony, InAnyOtherTemplateTheEndOfAMessageEndsTheReply) {
+  model.write("chat_template.jinja",
+              "{% for message in messages %}{{ message.content }}<|end|>{% endfor %}");
+  Tokens end_tokens = encode("</s>");
+  ChatDialect(model.path(), &tokenizer).correct_end_tokens(end_tokens);
+  EXPECT_EQ(end_tokens, encode("</s><|end|>"));
+}
+
 TEST_F(Harmony, ChannelsBecomeReasoningAndText) {
   EXPECT_EQ(parse(kThought + kFinal + " Hello 😀\n<|return|>"),
             "reasoning(Hm, é.) text( Hello 😀\n)");

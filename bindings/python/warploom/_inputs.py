@@ -116,6 +116,8 @@ def _prompt_fields(prompt: object) -> Mapping[str, object]:
         return {"chat_json": json.dumps(given, allow_nan=False)}
     if not isinstance(prompt, Mapping):
         return {"prompt_token_ids": prompt}
+    if "multi_modal_data" in prompt:
+        raise ValueError("only text is served, so a prompt cannot have multi_modal_data")
     if set(prompt) not in ({"prompt"}, {"prompt_token_ids"}):
         raise ValueError(f"a prompt has one key, prompt or prompt_token_ids, not {list(prompt)}")
     return prompt

@@ -33,6 +33,10 @@ _QWEN_TOWER = _VISION | {"depth": 1, "num_heads": 1, "out_hidden_size": 16}
 WRAPPERS = {
     "gemma3": {"vision_config": _TOWER | {"image_size": 32}, "mm_tokens_per_image": 4},
     "gemma4": {"vision_config": _TOWER | heads(1, 1, 16) | {"position_embedding_size": 8}},
+    "gemma4_unified": {
+        "vision_config": {"mm_embed_dim": 16, "mm_posemb_size": 4, "output_proj_dims": 16}
+    },
+    "mistral3": {"vision_config": _TOWER | {"head_dim": 16}, "tie_word_embeddings": False},
     "qwen3_5": {"vision_config": _QWEN_TOWER | {"num_position_embeddings": 4}},
     "qwen3_5_moe": {"vision_config": _QWEN_TOWER | {"num_position_embeddings": 4}},
 }

@@ -82,6 +82,7 @@ CASES = {
         "top_k_experts": 2,
         "moe_intermediate_size": 64,
     },
+    "mistral3-multimodal": {"model_type": "mistral", "sliding_window": None},
     "phi3-mini-window-old": {
         **heads(2, 2, 96),
         **_long_rope(48, original=64),

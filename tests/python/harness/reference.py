@@ -13,7 +13,10 @@ transformers.logging.disable_progress_bar()
 
 class Reference:
     def __init__(self, folder, dtype="float32", device="cpu"):
-        model = transformers.AutoModelForCausalLM.from_pretrained(
+        kind = transformers.AutoModelForCausalLM
+        if transformers.AutoConfig.from_pretrained(folder).model_type == "mistral3":
+            kind = transformers.AutoModelForImageTextToText
+        model = kind.from_pretrained(
             folder,
             dtype=dtype,
             experts_implementation="eager",  # The others need aligned widths.

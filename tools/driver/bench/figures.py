@@ -1,6 +1,6 @@
 """Every published figure: what is measured, and what it stands beside."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 LLAMA = "llama-3.1-8b"  # Folders of bench/models.
 _QWEN = "qwen3-8b"
@@ -107,10 +107,14 @@ def _step(family: str, step: str, weights: str, model: str, *flags: str) -> Figu
     )
 
 
-def _experts_step(model: str, title: str, step: str, baseline: Baseline | None = None) -> Figure:
+def _model_step(model: str, title: str, step: str, prefix: str = "") -> Figure:
     label, phase, batch, length = _STEPS[step]
     work = Step(model, phase, batch, length)
-    return Figure(f"experts-{model}-{step}", f"{title}: {label.lower()}", work, baseline)
+    return Figure(f"{prefix}{model}-{step}", f"{title}: {label.lower()}", work, None)
+
+
+def _experts_step(model: str, title: str, step: str, baseline: Baseline | None = None) -> Figure:
+    return replace(_model_step(model, title, step, "experts-"), baseline=baseline)
 
 
 def _kernel(name: str, label: str, baseline: Baseline) -> Figure:
@@ -258,6 +262,22 @@ TABLES = [
         ],
     ),
     Table(
+        "int4",
+        "Tokens a second",
+        [
+            *(_model_step(f"{LLAMA}-int4", "Llama-3.1-8B", step) for step in _STEPS),
+            _model_step("llama-3.1-70b-int4", "Llama-3.1-70B", "decode-1"),
+        ],
+    ),
+    Table(
+        "hybrids",
+        "Tokens a second",
+        [
+            *(_model_step("qwen3.5-9b", "Qwen3.5-9B", step) for step in _STEPS),
+            _model_step("qwen3.5-35b-a3b", "Qwen3.5-35B-A3B", "decode-1"),
+        ],
+    ),
+    Table(
         "start-up",
         "Seconds",
         [
@@ -273,13 +293,10 @@ TABLES = [
     Table(
         "cpu",
         "Tokens a second",
-        [
-            *_cpu("bf16", "llama.cpp"),
-            *_cpu("int8", "llama.cpp, Q8_0"),
-            *_cpu("int4", "llama.cpp, Q4_0"),
-        ],
+        [*_cpu("bf16", "llama.cpp"), *_cpu("int8", "llama.cpp, Q8_0")],
         "SmolLM2-135M on two CPU threads, tokens a second",
     ),
+    Table("cpu-int4", "Tokens a second", _cpu("int4", "llama.cpp, Q4_0")),
 ]
 
 # The README's sentences, by figure.
