@@ -4,6 +4,7 @@
 
 #include "cli/batch.h"
 #include "cli/bench.h"
+#include "cli/inspect.h"
 #include "cli/quantize.h"
 #include "cli/run.h"
 #include "cli/serve.h"
@@ -21,6 +22,7 @@ int parse_and_run(int argc, char** argv) {
   warploom::add_serve_command(app);
   warploom::add_batch_command(app);
   warploom::add_bench_command(app);
+  warploom::add_inspect_command(app);
   warploom::add_quantize_command(app);
   try {
     app.parse(argc, argv);

@@ -7,6 +7,8 @@
 #include <cstdio>
 
 #include "engine/option_names.h"
+#include "models/families.h"
+#include "models/quantization_config.h"
 #include "text/hub.h"
 
 namespace warploom {
@@ -61,6 +63,15 @@ class ProgressBar {
   uint64_t drawn_percent_ = 100;
 };
 
+// A folder is left to the engine.
+void check_before_download(const std::string& name, const std::string& revision, ProgressBar& bar) {
+  if (std::error_code missing; std::filesystem::exists(name, missing)) return;
+  const std::filesystem::path folder = resolve_model(name, false, std::ref(bar), revision);
+  const HfConfig config(folder / "config.json");
+  describe(config);
+  read_quantization(config, folder);
+}
+
 }  // namespace
 
 void add_model_name(CLI::App& command, ModelArguments& arguments) {
@@ -114,6 +125,14 @@ void add_model_arguments(CLI::App& command, ModelArguments& arguments) {
                    "Fill the weights with noise; needs only config.json");
 }
 
+void add_reserve_flags(CLI::App& command, EngineOptions& engine) {
+  command.add_flag("--enable-sleep-mode", engine.enable_sleep_mode,
+                   "Let admin routes give the device's memory back for a while");
+  command.add_flag("--enable-lora", engine.enable_lora, "Set GPU memory aside for adapters");
+  command.add_option("--max-loras", engine.max_loras, "Most adapters in one step, and on the GPU");
+  command.add_option("--max-lora-rank", engine.max_lora_rank, "Highest rank of an adapter");
+}
+
 // A child of some other MPI program inherits its environment, so one rank ignores that.
 bool ran_as_follower(ModelArguments& arguments) {
   EngineOptions& engine = arguments.engine;
@@ -128,6 +147,12 @@ EngineOptions resolve(const ModelArguments& arguments) {
   EngineOptions options = arguments.engine;
   ProgressBar bar;
   try {
+    if (!options.random_weights) {
+      check_before_download(arguments.model, arguments.revision, bar);
+      if (options.speculate == Speculation::kDraft && !options.speculative_model.empty()) {
+        check_before_download(options.speculative_model.string(), {}, bar);
+      }
+    }
     options.folder =
         resolve_model(arguments.model, !options.random_weights, std::ref(bar), arguments.revision);
     if (auto& drafter = options.speculative_model; !drafter.empty()) {

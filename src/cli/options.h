@@ -21,12 +21,15 @@ struct ModelArguments {
 void add_model_name(CLI::App& command, ModelArguments& arguments);
 // Likewise, with the engine's flags.
 void add_model_arguments(CLI::App& command, ModelArguments& arguments);
+// The flags that set memory aside for upkeep.
+void add_reserve_flags(CLI::App& command, EngineOptions& engine);
 
 // First in each such subcommand. In every process of mpirun but the first, it runs that process's
 // ranks to their end and returns true: the subcommand then has nothing to do.
 bool ran_as_follower(ModelArguments& arguments);
 
-// The engine's options with the model's folder, downloaded first if need be.
+// The engine's options with the model's folder, downloaded first if need be. A config that
+// cannot run is refused before its weights come.
 EngineOptions resolve(const ModelArguments& arguments);
 
 }  // namespace warploom

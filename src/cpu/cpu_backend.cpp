@@ -28,9 +28,9 @@ namespace warploom {
 namespace cpu {
 namespace {
 
-class CpuBackend final : public Backend {
+class CpuBackend final : public MeteredBackend {
  public:
-  CpuBackend(const BackendOptions& options, const InstructionSet& instructions)
+  CpuBackend(const BackendOptions& options, const InstructionSet& instructions, bool reads_weights)
       : options_(options),
         title_(instructions.title),
         kernels_(instructions.make_kernels(options, instructions.extensions)),
@@ -45,6 +45,7 @@ class CpuBackend final : public Backend {
         router_(options.experts, kernels_, pool_),
         attention_(options_, kernels_, pool_, matrices_),
         delta_rules_(options_.cache, kernels_, pool_) {
+    if (!reads_weights) weights_.skip_matrices();
     if (options.peers.experts.size() > 1) exchange_.emplace(options_, kernels_, matrices_, router_);
   }
 
@@ -54,9 +55,13 @@ class CpuBackend final : public Backend {
   }
 
   size_t free_bytes() const override {
-    const size_t taken = weights_.bytes() + matrices_.bytes() + sampler_.bytes() +
-                         attention_.cache_bytes() + delta_rules_.bytes();
+    const auto [weights, scratch] = memory_use();
+    const size_t taken = weights + scratch + attention_.cache_bytes() + delta_rules_.bytes();
     return memory_bytes_ - std::min(memory_bytes_, taken);
+  }
+
+  MemoryUse memory_use() const override {
+    return {weights_.bytes(), matrices_.bytes() + sampler_.bytes()};
   }
 
   const Linear& pack(const LinearSource& source) override { return weights_.pack(source, pool_); }
@@ -425,13 +430,21 @@ class CpuBackend final : public Backend {
   std::vector<SampleResult> results_;
 };
 
+std::unique_ptr<MeteredBackend> make_backend(const BackendOptions& options, bool reads_weights) {
+  if (options.threads < 1) throw InputError("--threads is {}; give at least 1", options.threads);
+  check_options(options);
+  return std::make_unique<CpuBackend>(options, choose_instruction_set(), reads_weights);
+}
+
 }  // namespace
 }  // namespace cpu
 
-std::unique_ptr<Backend> make_cpu_backend(const BackendOptions& options) {
-  if (options.threads < 1) throw InputError("--threads is {}; give at least 1", options.threads);
-  check_options(options);
-  return std::make_unique<cpu::CpuBackend>(options, cpu::choose_instruction_set());
+std::unique_ptr<MeteredBackend> make_cpu_backend(const BackendOptions& options) {
+  return cpu::make_backend(options, true);
+}
+
+std::unique_ptr<MeteredBackend> make_cpu_sizer(const BackendOptions& options) {
+  return cpu::make_backend(options, false);
 }
 
 }  // namespace warploom

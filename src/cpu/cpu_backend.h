@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "backend/backend.h"
+#include "backend/memory_use.h"
 
 namespace warploom {
 
@@ -12,6 +12,8 @@ namespace warploom {
 std::vector<std::string> cpu_instruction_sets();
 
 // Runs the last of them, or none past the one that the variable WARPLOOM_CPU_ISA names.
-std::unique_ptr<Backend> make_cpu_backend(const BackendOptions& options);
+std::unique_ptr<MeteredBackend> make_cpu_backend(const BackendOptions& options);
+// The same for start-up alone. It reads no matrix, so its memory never becomes resident.
+std::unique_ptr<MeteredBackend> make_cpu_sizer(const BackendOptions& options);
 
 }  // namespace warploom

@@ -226,7 +226,7 @@ PackedLinear Weights::layout_of(const LinearSource& source) const {
   return packed;
 }
 
-const PackedLinear& Weights::pack(const LinearSource& source, ThreadPool& pool) {
+const PackedLinear& Weights::reserve(const LinearSource& source) {
   PackedLinear packed = layout_of(source);
   const size_t columns = size_t{2} * packed.panels * kernels_.lanes;
   const auto floats = [&](size_t count) {
@@ -239,8 +239,13 @@ const PackedLinear& Weights::pack(const LinearSource& source, ThreadPool& pool) 
     packed.order = reinterpret_cast<int32_t*>(matrices_.take(sizeof(int32_t) * packed.depth));
   }
   packed.weights = matrices_.take(packed.panels * packed.panel_bytes);
-  fill(packed, source, pool);
   return linears_.emplace_back(packed);
+}
+
+const PackedLinear& Weights::pack(const LinearSource& source, ThreadPool& pool) {
+  const PackedLinear& packed = reserve(source);
+  if (!skips_) fill(packed, source, pool);
+  return packed;
 }
 
 void Weights::fill(const PackedLinear& packed, const LinearSource& source, ThreadPool& pool) const {
@@ -328,10 +333,11 @@ const PackedExperts& Weights::pack_experts(std::span<const LinearSource> sources
 const PackedExpansion& Weights::pack_expansion(const MatrixSource& weight, const LatentShape& shape,
                                                ThreadPool& pool) {
   PackedExpansion& packed = expansions_.emplace_back();
-  for_each_head(weight, shape, [&](int, const LinearSource& key, const LinearSource& value) {
-    packed.keys.push_back(&pack(key, pool));
-    packed.values.push_back(&pack(value, pool));
-  });
+  for (int row = 0; row < weight.rows; row += shape.plain + shape.value) {
+    packed.keys.push_back(&reserve({MatrixSource{shape.rank, shape.plain}}));
+    packed.values.push_back(&reserve({MatrixSource{shape.value, shape.rank}}));
+  }
+  if (!skips_) repack(packed, weight, shape, pool);
   return packed;
 }
 

@@ -42,6 +42,9 @@ class Weights {
  public:
   Weights(DType dtype, const Kernels& kernels, HostMemory::Pages pages = HostMemory::Pages::kHuge);
 
+  // From now on matrices get their places, but no values.
+  void skip_matrices() { skips_ = true; }
+
   const PackedLinear& pack(const LinearSource& source, ThreadPool& pool);
   const PackedExperts& pack_experts(std::span<const LinearSource> sources, ThreadPool& pool);
   const PackedExpansion& pack_expansion(const MatrixSource& weight, const LatentShape& shape,
@@ -61,10 +64,12 @@ class Weights {
 
  private:
   PackedLinear layout_of(const LinearSource& source) const;
+  const PackedLinear& reserve(const LinearSource& source);
   void fill(const PackedLinear& packed, const LinearSource& source, ThreadPool& pool) const;
 
   DType dtype_;
   const Kernels& kernels_;
+  bool skips_ = false;
   std::deque<PackedLinear> linears_;
   std::deque<PackedExperts> experts_;
   std::deque<PackedExpansion> expansions_;

@@ -53,6 +53,7 @@ set_source_files_properties("${embedded}" PROPERTIES OBJECT_DEPENDS "${images}")
 
 warploom_library(cuda
   SOURCES adapter_image.cpp adapters.cpp attention.cpp attention_plan.cpp cache_port.cpp
+          buffers.cpp sizer.cpp weight_layout.cpp
           collectives.cpp cuda_backend.cpp delta_rules.cpp driver.cpp experts.cpp gemm.cpp
           gemm_plan.cpp gpu.cpp integer_gemm.cpp integer_image.cpp
           item_dealer.cpp latent_attention.cpp matrices.cpp nccl_group.cpp outbox.cpp peer_group.cpp

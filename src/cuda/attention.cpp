@@ -27,18 +27,25 @@ std::vector<KvShape> distinct_shapes(const CacheSpec& cache) {
 
 // All layers share it.
 struct ScratchBytes {
-  explicit ScratchBytes(const BackendOptions& options) {
+  ScratchBytes(const BackendOptions& options, int multiprocessors) {
     const GeneralTiling widest{width_of(std::ranges::max(options.cache.layers, {}, width_of))};
     parts = PagedLayer::parts_bytes(kMaxParts, options.query_heads, widest.width);
     arrivals = PagedLayer::arrivals_bytes(kMaxParts, options.query_heads);
     if (widest.shares_merged()) return;
-    merged = static_cast<size_t>(widest.merged_bytes()) * Gpu::use().multiprocessors();
+    merged = static_cast<size_t>(widest.merged_bytes()) * multiprocessors;
   }
 
   size_t parts;
   size_t arrivals;
   size_t merged = 0;
 };
+
+bool is_plain(int head_dim, const AttentionCall& call) {
+  const Attention& layer = call.layer;
+  return (head_dim == 64 || head_dim == 128) && !layer.gated && layer.score_cap == 0 &&
+         layer.stores && layer.value_norm.weight == nullptr &&
+         (call.angles == nullptr || call.angles->cols == head_dim);
+}
 
 }  // namespace
 
@@ -63,8 +70,8 @@ void PagedAttention::check(const BackendOptions& options) {
   }
 }
 
-size_t PagedAttention::scratch_bytes(const BackendOptions& options) {
-  const ScratchBytes bytes(options);
+size_t PagedAttention::scratch_bytes(const BackendOptions& options, int multiprocessors) {
+  const ScratchBytes bytes(options, multiprocessors);
   return bytes.parts + bytes.arrivals + bytes.merged;
 }
 
@@ -75,7 +82,7 @@ PagedAttention::PagedAttention(Stream& stream, const BackendOptions& options, in
   padded.head_multiple = kGpuHeadMultiple;
   std::byte* cache = region.allocate(pages * padded.page_bytes(dtype));
 
-  const ScratchBytes bytes(options);
+  const ScratchBytes bytes(options, Gpu::use().multiprocessors());
   parts_ = allocate_device(bytes.parts);
   arrivals_ = allocate_device(bytes.arrivals);
   stream.clear(arrivals_.get(), bytes.arrivals);
@@ -128,12 +135,25 @@ size_t PagedLayer::arrivals_bytes(int parts, int query_heads) {
   return sizeof(int32_t) * parts * query_heads;
 }
 
+void PagedLayer::check(int head_dim, const AttentionCall& call) {
+  if (is_plain(head_dim, call)) return;
+  const int rotated = call.angles != nullptr ? call.angles->cols : 0;
+  if (head_dim == 64) {
+    throw InputError(
+        "the GPU takes gates, capped scores, normalized values, shared keys and partial RoPE only "
+        "with a head_dim above 64; pass --device cpu");
+  }
+  if (rotated % 4 != 0) {
+    throw InputError(
+        "the GPU rotates a multiple of 4 of a head's values, not {}; pass --device cpu", rotated);
+  }
+}
+
 void PagedLayer::launch(Stream& stream, const DeviceStep* step, GraphShape graph,
                         const AttentionCall& call) const {
-  const auto& [layer, qkv, angles, out] = call;
-  const bool plain = (head_dim == 64 || head_dim == 128) && !layer.gated && layer.score_cap == 0 &&
-                     layer.stores && layer.value_norm.weight == nullptr &&
-                     (angles == nullptr || angles->cols == head_dim);
+  check(head_dim, call);
+  const Matrix& out = call.out;
+  const bool plain = is_plain(head_dim, call);
   if (plain) {
     launch_plain(stream, step, graph, call);
   } else {
@@ -199,15 +219,6 @@ void PagedLayer::launch_general(Stream& stream, const DeviceStep* step, GraphSha
                                 const AttentionCall& call) const {
   const Attention& layer = call.layer;
   const int rotated = call.angles != nullptr ? call.angles->cols : 0;
-  if (head_dim == 64) {
-    throw InputError(
-        "the GPU takes gates, capped scores, normalized values, shared keys and partial RoPE only "
-        "with a head_dim above 64; pass --device cpu");
-  }
-  if (rotated % 4 != 0) {
-    throw InputError(
-        "the GPU rotates a multiple of 4 of a head's values, not {}; pass --device cpu", rotated);
-  }
   const float cap_log2 = layer.score_cap != 0 ? 2 * std::numbers::log2e_v<float> * layer.scale /
                                                     std::abs(layer.score_cap)
                                               : 0;

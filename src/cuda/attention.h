@@ -30,6 +30,8 @@ struct PagedLayer {
   std::byte* arrivals;          // Zero between launches.
   std::byte* merged = nullptr;  // Only wide heads need it.
 
+  // Throws InputError for a call that the kernels cannot run.
+  static void check(int head_dim, const AttentionCall& call);
   static AttentionShape shape_of(int query_heads, KvShape layer, DType cache_dtype);
   static size_t parts_bytes(int parts, int query_heads, int head_dim);
   static size_t arrivals_bytes(int parts, int query_heads);
@@ -52,7 +54,7 @@ class PagedAttention {
   static void check(const BackendOptions& options);
 
   // What it takes besides the cache.
-  static size_t scratch_bytes(const BackendOptions& options);
+  static size_t scratch_bytes(const BackendOptions& options, int multiprocessors);
 
   PagedAttention(Stream& stream, const BackendOptions& options, int pages, Region& region);
 

@@ -9,8 +9,7 @@ namespace warploom::cuda {
 namespace {
 
 // On a shared GPU, those who wait leave half of it to those they wait for.
-int blocks_of(const BackendOptions& options) {
-  const int all = Gpu::use().multiprocessors();
+int blocks_of(const BackendOptions& options, int all) {
   return options.gpu_sharers == 1 ? all : std::max(all / (2 * options.gpu_sharers), 1);
 }
 
@@ -46,10 +45,11 @@ void Collectives::check(const Peers& peers) {
   check_size(peers.experts, kMaxParties * peers.tensor.size());
 }
 
-size_t Collectives::bytes(const BackendOptions& options, const Matrix& partial) {
+size_t Collectives::bytes(const BackendOptions& options, const Matrix& partial,
+                          int multiprocessors) {
   const auto bytes_of = [&](const std::optional<Group>& group, size_t staging) -> size_t {
     if (!group || group->size() == 1) return 0;
-    return group->is_local() ? PeerGroup::bytes(group->size(), blocks_of(options))
+    return group->is_local() ? PeerGroup::bytes(group->size(), blocks_of(options, multiprocessors))
                              : NcclGroup::kReserveBytes + staging;
   };
   const auto& [tensor, pipeline, experts] = options.peers;
@@ -65,7 +65,8 @@ Collectives::Collectives(Stream& stream, const BackendOptions& options, const Ma
                         size_t staging) -> std::unique_ptr<DeviceGroup> {
     if (!group || group->size() == 1) return nullptr;
     if (!group->is_local()) return std::make_unique<NcclGroup>(stream, *group, staging);
-    return std::make_unique<PeerGroup>(stream, *group, blocks_of(options), options);
+    return std::make_unique<PeerGroup>(stream, *group,
+                                       blocks_of(options, Gpu::use().multiprocessors()), options);
   };
   const auto& [tensor, pipeline, experts] = options.peers;
   tensor_ = join(tensor, staging_bytes(options, partial));

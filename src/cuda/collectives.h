@@ -15,7 +15,7 @@ class Collectives {
   // Throws InputError for groups that the kernels cannot take.
   static void check(const Peers& peers);
   // `partial` is as in `destination`, and has no rows where the rank is alone.
-  static size_t bytes(const BackendOptions& options, const Matrix& partial);
+  static size_t bytes(const BackendOptions& options, const Matrix& partial, int multiprocessors);
 
   Collectives(Stream& stream, const BackendOptions& options, const Matrix& partial);
 

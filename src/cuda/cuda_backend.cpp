@@ -13,13 +13,13 @@
 #include "comm/gather.h"
 #include "cuda/adapters.h"
 #include "cuda/attention.h"
+#include "cuda/buffers.h"
 #include "cuda/cache_port.h"
 #include "cuda/collectives.h"
 #include "cuda/delta_rules.h"
 #include "cuda/experts.h"
 #include "cuda/gemm.h"
 #include "cuda/gpu.h"
-#include "cuda/integer_gemm.h"
 #include "cuda/kernels/rows.h"
 #include "cuda/kernels/sample.h"
 #include "cuda/latent_attention.h"
@@ -31,15 +31,6 @@ namespace warploom {
 namespace cuda {
 namespace {
 
-// Kept free for kernels, and for graphs, which take 0.6 MiB for a dense layer at the default
-// limits.
-constexpr size_t kReserveBytes = size_t{48} << 20;
-constexpr size_t kLaunchReserveBytes = size_t{128} << 10;
-constexpr int kDenseLaunches = 8;
-constexpr int kExpertsLaunches = 7;
-constexpr int kExchangeLaunches = 5;
-constexpr int kAdapterLaunches = 6;
-
 constexpr int kRowTile = 128;         // Of a product with two warpgroups.
 constexpr int kFewestMixedRows = 32;  // Steps with prefill are too rare for a finer ladder.
 
@@ -49,24 +40,7 @@ int next_graph_rows(int rows) {
   return rows + (rows < 1024 ? kRowTile : static_cast<int>(std::bit_floor(unsigned(rows)) / 2));
 }
 
-// What `start` takes besides the cache.
-size_t reserve_bytes(const BackendOptions& options) {
-  const bool latent = options.cache.latent.has_value();
-  const bool recurs = options.cache.recurrent_layers > 0;
-  const int launches = kDenseLaunches + (options.experts.experts > 0 ? kExpertsLaunches : 0) +
-                       (options.peers.sharing_layers().size() > 1 ? kExchangeLaunches : 0) +
-                       (latent ? PagedLatents::layer_launches(options) : 0) +
-                       (options.reports_layers ? 1 : 0) + (recurs ? DeltaRules::kLayerLaunches : 0);
-  const int adapted = options.adapters.slots > 0 ? launches + kAdapterLaunches : 0;
-  const int layers = options.cache.layer_count() + options.cache.recurrent_layers;
-  return kReserveBytes +
-         kLaunchReserveBytes *
-             ((launches + adapted) * layers + (adapted > 0 ? 2 : 1) * options.extra_operations) +
-         (recurs ? DeltaRules::scratch_bytes(options) : 0) +
-         (latent ? PagedLatents::scratch_bytes(options) : PagedAttention::scratch_bytes(options));
-}
-
-class CudaBackend final : public Backend {
+class CudaBackend final : public MeteredBackend {
  public:
   explicit CudaBackend(const BackendOptions& options)
       : gpu_(Gpu::use(options.gpu)),
@@ -78,11 +52,7 @@ class CudaBackend final : public Backend {
         steps_(options.limits, options.vocabulary),
         passed_(stream_, options.cache.layer_count(), options.reports_layers),
         passed_recurrent_(stream_, options.cache.recurrent_layers, false) {
-    if (options.adapters.slots > 0)
-      options_.overlap_rows = 0;  // An adapter needs all of x at once.
-    const size_t slots = options.limits.slots;
-    const int stride = round_up(options.vocabulary, kStrideMultiple);
-    slots_ = {zeroed<TokenId>(slots), zeroed<TokenCount>(slots * stride), stride};
+    slots_ = buffers_.allocate_slots();
     if (options.experts.experts > 0) {
       experts_ = std::make_unique<Experts>(stream_, options_);
     }
@@ -100,67 +70,49 @@ class CudaBackend final : public Backend {
 
   size_t free_bytes() const override {
     const size_t free = gpu_.memory().free;
-    const auto budget =
-        static_cast<size_t>(options_.memory_fraction * static_cast<double>(at_start_.total));
-    const size_t taken = at_start_.free - std::min(free, at_start_.free);
-    const size_t left = std::min(free, budget - std::min(taken, budget)) / options_.gpu_sharers;
-    return left - std::min(bytes_to_start(), left);
+    return buffers_.bytes_left(at_start_.total, taken_bytes(free), free);
   }
 
-  size_t bytes_to_start() const override {
-    return reserve_bytes(options_) + Collectives::bytes(options_, partial_) +
-           (experts_ ? experts_->bytes_to_join() : 0) + adapters_.device_bytes();
+  size_t bytes_to_start() const override { return buffers_.bytes_to_start(); }
+
+  MemoryUse memory_use() const override {
+    return buffers_.memory_use(taken_bytes(gpu_.memory().free));
   }
 
   const Linear& pack(const LinearSource& source) override {
     gpu_.bind();
-    if (source.adds && options_.peers.tensor.size() > 1 && partial_.data == nullptr) {
-      partial_ = allocate(Rows::kTokens, source.weight.rows, Role::kHidden);
-    }
-    adapters_.expect(keep(loader().load(source), Rows::kTokens), source.adaptable_parts);
+    buffers_.expect(keep(loader().load(source)), source);
     return linears_.back();
   }
 
   const Linear& pack_experts(std::span<const LinearSource> experts) override {
     gpu_.bind();
-    experts_->expect(keep(loader().load_experts(experts), Rows::kRouted));
+    buffers_.expect_experts(keep(loader().load_experts(experts)), experts);
+    experts_->expect(linears_.back());
     return linears_.back();
   }
 
   const Expansion& pack_expansion(const MatrixSource& weight) override {
     gpu_.bind();
-    return expansions_.emplace_back(load_expansion(loader(), weight));
+    buffers_.expect(expansions_.emplace_back(load_expansion(loader(), weight)));
+    return expansions_.back();
   }
 
   const float* pack_floats(std::span<const float> values) override {
     gpu_.bind();
+    buffers_.expect(values);
     return loader().load_floats(values);
   }
 
   Matrix allocate(Rows rows, int cols, Role role) override {
-    Matrix matrix{.dtype = role == Role::kFloat32 ? DType::kFloat32 : options_.dtype,
-                  .rows = capacity_of(rows),
-                  .cols = cols,
-                  .stride = round_up(cols, kStrideMultiple)};
-    matrix.data = zeroed<std::byte>(size_of(matrix.dtype) * matrix.rows * matrix.stride);
-    return matrix;
+    return buffers_.allocate(rows, cols, role);
   }
 
   Matrix input_for(const Linear& reader, const Matrix& matrix, Writer writer) override {
-    Matrix input = matrix;
     if (writer == Writer::kNorm || writer == Writer::kDispatch) {
       forms_ = mix_bits(forms_ + static_cast<uint64_t>(input_scaling(reader, writer)));
     }
-    if (reader.quantization != Quantization::kFloat8) return input;
-    Codes& codes = codes_[matrix.data];
-    if (codes.data == nullptr) {
-      codes = {.quantization = Quantization::kFloat8,
-               .data = zeroed<uint8_t>(code_count(matrix)),
-               .scales = zeroed<float>(scale_count(matrix))};
-    }
-    input.codes = codes;
-    input.codes.scaling = input_scaling(reader, writer);
-    return input;
+    return buffers_.input_for(reader, matrix, writer);
   }
 
   void start(int pages, std::function<void()> forward) override {
@@ -180,7 +132,7 @@ class CudaBackend final : public Backend {
             "products will not overlap with transfers, as only some ranks hold a weight in FP8");
       }
     }
-    collectives_.emplace(stream_, options_, partial_);
+    collectives_.emplace(stream_, options_, buffers_.partial());
     if (experts_) experts_->join(stream_, collectives_->experts(), collectives_->near_tensor());
     gpu_.kernel("reset_slots");  // No graph loads these two.
     gpu_.kernel("sample");
@@ -358,7 +310,7 @@ class CudaBackend final : public Backend {
         out.dtype == DType::kFloat32 && experts_ && experts_->routes_own_rows(count);
     std::optional<Transfer> transfer = routes ? std::nullopt : collectives_->gather(stream_, in);
     if (product.adds) {
-      const auto [matrix, adds] = collectives_->destination(count, partial_, out);
+      const auto [matrix, adds] = collectives_->destination(count, buffers_.partial(), out);
       to = matrix;
       product.adds = adds;
       const bool experts_add = experts_ && experts_->awaits_combine() && !collectives_->experts();
@@ -426,7 +378,8 @@ class CudaBackend final : public Backend {
       experts_->combine(stream_, routed, residual, true);
       return collectives_->note_own_rows(stream_, experts_->rows(), residual);
     }
-    const auto [to, adds] = collectives_->destination(experts_->rows(), partial_, residual);
+    const auto [to, adds] =
+        collectives_->destination(experts_->rows(), buffers_.partial(), residual);
     if (!experts_->scatters()) return experts_->combine(stream_, routed, to, adds);
     experts_->scatter(stream_, routed, collectives_->scatter().value(), adds);
   }
@@ -451,27 +404,16 @@ class CudaBackend final : public Backend {
     return static_cast<const PackedLinear&>(linear);
   }
 
-  int capacity_of(Rows rows) const {
-    if (rows == Rows::kOutputs) return options_.limits.outputs;
-    if (rows == Rows::kTokens) return options_.limits.rows;
-    return routed_rows(options_.experts, options_.limits.rows * options_.peers.replicas());
-  }
+  size_t taken_bytes(size_t free) const { return at_start_.free - std::min(free, at_start_.free); }
 
-  // A product with integers cannot overlap with transfers.
-  PackedLinear& keep(const PackedLinear& loaded, Rows rows) {
+  PackedLinear& keep(const PackedLinear& loaded) {
     PackedLinear* last = linears_.empty() ? nullptr : &linears_.back();
     PackedLinear& weight = linears_.emplace_back(loaded);
     if (!weight.has_integers()) return weight;
     if (last != nullptr && last->has_integers() && last->experts + weight.experts == 0) {
       last->next = &weight;
     }
-    options_.overlap_rows = 0;
     forms_ = mix_bits(forms_ + linears_.size());
-    if (const size_t bytes = prepared_bytes(weight, capacity_of(rows)); bytes > 0) {
-      const auto fitting = prepared_.lower_bound(bytes);
-      weight.prepared = fitting != prepared_.end() ? fitting->second
-                                                   : (prepared_[bytes] = zeroed<std::byte>(bytes));
-    }
     return weight;
   }
 
@@ -525,13 +467,12 @@ class CudaBackend final : public Backend {
   }
 
   // Zeros again after the cache was released, unless another rank may have to reach it.
-  template <typename T>
-  T* zeroed(size_t count) {
+  std::byte* zeroed(size_t bytes) {
     gpu_.bind();
     Region& region = options_.peers.is_alone() ? cache_ : fixed_;
-    std::byte* memory = region.allocate(count * sizeof(T));
-    stream_.clear(memory, count * sizeof(T));
-    return reinterpret_cast<T*>(memory);
+    std::byte* memory = region.allocate(bytes);
+    stream_.clear(memory, bytes);
+    return memory;
   }
 
   std::string typed(std::string_view kernel) const {
@@ -563,15 +504,12 @@ class CudaBackend final : public Backend {
   std::optional<WeightLoader> loader_;  // Only while weights come in.
   std::deque<PackedLinear> linears_;
   std::deque<PackedExpansion> expansions_;
-  std::map<const void*, Codes> codes_;     // By the data of their matrix.
-  std::map<size_t, std::byte*> prepared_;  // By size.
   // One of these two, from `start`.
   std::unique_ptr<PagedAttention> attention_;
   std::unique_ptr<PagedLatents> latents_;
   std::optional<DeltaRules> delta_rules_;
   std::unique_ptr<Experts> experts_;        // Null for a dense model.
   std::optional<Collectives> collectives_;  // From `start`.
-  Matrix partial_;                          // This rank's part of a sum over tensor ranks.
   uint64_t forms_ = 0;  // A hash of the inputs' forms. Ranks trade rows only if theirs are alike.
   SlotState slots_{};
   Matrix logits_;  // Without data if `forward` does not sample.
@@ -582,6 +520,8 @@ class CudaBackend final : public Backend {
   AttentionPlan plan_;
   AttentionPlan second_plan_;  // For a second KvShape.
   Adapters adapters_{options_};
+  Buffers buffers_{options_, adapters_, gpu_.multiprocessors(),
+                   [this](size_t bytes) { return zeroed(bytes); }};
   std::array<std::map<GraphShape, Graph>, 2> graphs_;  // For steps without adapters, and with.
   // Of the graph that is being captured.
   GraphShape graph_{};
@@ -617,18 +557,8 @@ void copy_from_gpu(int gpu, const std::byte* from, std::span<std::byte> to) {
   stream.synchronize();
 }
 
-std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& options) {
-  if (options.dtype == DType::kFloat32) {
-    throw InputError("the GPU does not run float32; pass --dtype bfloat16 or --device cpu");
-  }
-  check_options(options);
-  cuda::Collectives::check(options.peers);
-  if (options.cache.latent) {
-    cuda::PagedLatents::check(*options.cache.latent);
-  } else {
-    cuda::PagedAttention::check(options);
-  }
-  if (options.cache.recurrent_layers > 0) cuda::DeltaRules::check(options.cache.delta);
+std::unique_ptr<MeteredBackend> make_cuda_backend(const BackendOptions& options) {
+  cuda::check_runnable(options);
   return std::make_unique<cuda::CudaBackend>(options);
 }
 

@@ -5,7 +5,7 @@
 #include <span>
 #include <string>
 
-#include "backend/backend.h"
+#include "backend/memory_use.h"
 
 namespace warploom {
 
@@ -21,6 +21,6 @@ void wait_for_gpu(int gpu);
 void copy_from_gpu(int gpu, const std::byte* from, std::span<std::byte> to);
 
 // Runs in float16 or bfloat16, with heads of 64 or 128.
-std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& options);
+std::unique_ptr<MeteredBackend> make_cuda_backend(const BackendOptions& options);
 
 }  // namespace warploom

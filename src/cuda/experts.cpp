@@ -17,6 +17,22 @@ namespace {
 constexpr int kShortestSpan = 8;
 constexpr int kStepsInFlight = 2;
 
+std::optional<Outbox::Size> outbox_size(const BackendOptions& options, int width) {
+  const Peers& peers = options.peers;
+  const Group& group = peers.sharing_layers();
+  const int rows = options.limits.rows;
+  if (group.size() == 1 || !group.is_local() || !options.overlaps(rows)) return std::nullopt;
+  return Outbox::Size{group.size(), rows, width, options.experts.top_k,
+                      routed_rows(options.experts, rows * peers.replicas())};
+}
+
+// For ReplicaRows, or 0 if there are none.
+size_t stacked_row_bytes(const BackendOptions& options, int width) {
+  if (options.peers.experts.is_local() || options.peers.replicas() == 1) return 0;
+  return std::max(size_of(options.dtype) * round_up(width, kStrideMultiple),
+                  sizeof(float) * round_up(options.experts.experts, kStrideMultiple));
+}
+
 }  // namespace
 
 int routed_rows(ExpertsShape shape, int tokens) {
@@ -49,15 +65,21 @@ void launch_combine(Stream& stream, int most_rows, const Matrix& to, CombinePara
                 {most_rows * combine_blocks(to.cols), kCombineThreads}, params);
 }
 
+std::array<size_t, 3> Experts::allocations(const BackendOptions& options) {
+  const auto [experts, top_k] = options.experts;
+  const size_t choices = size_t{1} * options.peers.replicas() * options.limits.rows * top_k;
+  return {sizeof(Counters), sizeof(Choice) * choices,
+          sizeof(Span) * (experts + choices / kShortestSpan)};
+}
+
 Experts::Experts(Stream& stream, const BackendOptions& options)
     : options_(options),
       held_(share_of(options.experts.experts, options.peers.experts)),
-      counters_(allocate_device(sizeof(Counters))),
       loads_(allocate_pinned(kStepsInFlight * sizeof(ExpertLoad))) {
-  const auto [experts, top_k] = options.experts;
-  const size_t choices = size_t{1} * options.peers.replicas() * options.limits.rows * top_k;
-  choices_ = allocate_device(sizeof(Choice) * choices);
-  span_list_ = allocate_device(sizeof(Span) * (experts + choices / kShortestSpan));
+  const auto [counters, choices, spans] = allocations(options);
+  counters_ = allocate_device(counters);
+  choices_ = allocate_device(choices);
+  span_list_ = allocate_device(spans);
   stream.clear(counters_.get(), sizeof(Counters));
 }
 
@@ -66,32 +88,19 @@ void Experts::expect(const PackedLinear& weight) {
   unfolds_ = unfolds_ || weight.quantization == Quantization::kMxFloat4;
 }
 
-std::optional<Outbox::Size> Experts::outbox_size() const {
-  const Peers& peers = options_.peers;
-  const Group& group = peers.sharing_layers();
-  const int rows = options_.limits.rows;
-  if (group.size() == 1 || !group.is_local() || !options_.overlaps(rows)) return std::nullopt;
-  return Outbox::Size{group.size(), rows, width_, options_.experts.top_k,
-                      routed_rows(options_.experts, rows * peers.replicas())};
-}
-
-size_t Experts::stacked_row_bytes() const {
-  if (options_.peers.experts.is_local() || options_.peers.replicas() == 1) return 0;
-  return std::max(size_of(options_.dtype) * round_up(width_, kStrideMultiple),
-                  sizeof(float) * round_up(options_.experts.experts, kStrideMultiple));
-}
-
-size_t Experts::bytes_to_join() const {
-  if (stacked_row_bytes() > 0) return ReplicaRows::bytes(options_, stacked_row_bytes());
-  const std::optional<Outbox::Size> size = outbox_size();
+size_t Experts::bytes_to_join(const BackendOptions& options, int width) {
+  if (const size_t bytes = stacked_row_bytes(options, width))
+    return ReplicaRows::bytes(options, bytes);
+  const std::optional<Outbox::Size> size = outbox_size(options, width);
   return size ? Outbox::bytes(*size) : 0;
 }
 
 void Experts::join(Stream& stream, const PeerGroup* holders, const PeerGroup* tensor) {
   holders_ = holders;
   if (options_.peers.experts.size() == 1) tensor_ = tensor;
-  if (const auto size = outbox_size()) outbox_.emplace(stream, *size);
-  if (stacked_row_bytes() > 0) replicas_.emplace(stream, options_, stacked_row_bytes());
+  if (const auto size = outbox_size(options_, width_)) outbox_.emplace(stream, *size);
+  if (const size_t bytes = stacked_row_bytes(options_, width_))
+    replicas_.emplace(stream, options_, bytes);
 }
 
 const PeerGroup* Experts::peers_for(RowCount rows) const {

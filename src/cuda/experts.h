@@ -1,6 +1,7 @@
 // Launches the kernels of kernels/experts.h, and owns what they share.
 #pragma once
 
+#include <array>
 #include <optional>
 
 #include "cuda/gemm.h"
@@ -29,11 +30,14 @@ void launch_combine(Stream& stream, int most_rows, const Matrix& to, CombinePara
 //   a part of each, with overlap     its share of the rows   those parts, to the rows' owners
 class Experts {
  public:
+  // In bytes, on the device: of the constructor, and of `join` for tokens of this width.
+  static std::array<size_t, 3> allocations(const BackendOptions& options);
+  static size_t bytes_to_join(const BackendOptions& options, int width);
+
   Experts(Stream& stream, const BackendOptions& options);  // Which must outlive it.
 
   // Before `join`, for each weight that `multiply` will be given. The first reads the tokens.
   void expect(const PackedLinear& weight);
-  size_t bytes_to_join() const;
   // Before any launch. Each is null unless it is a group of one process.
   void join(Stream& stream, const PeerGroup* holders, const PeerGroup* tensor);
 
@@ -72,8 +76,6 @@ class Experts {
   // With whom a rank that routes only its own rows trades them.
   const PeerGroup* peers_for(RowCount rows) const;
   bool posts() const { return rows_.overlaps && routes_own_rows(rows_); }
-  std::optional<Outbox::Size> outbox_size() const;
-  size_t stacked_row_bytes() const;  // For ReplicaRows, or 0 if there are none.
 
   int own_rows() const;
   Spans plan_own_spans() const;

@@ -18,6 +18,15 @@ constexpr size_t kValueBytes = 2;
 constexpr size_t kCounterBytes = 256;  // It keeps what follows aligned.
 constexpr int kChunkValues = kGemmChunkBytes / kValueBytes;
 
+size_t running_floats(int multiprocessors) {
+  return size_t{kLatentQueryTile} * kLatentRank * multiprocessors;
+}
+
+size_t decode_bytes(int heads, int parts, int multiprocessors) {
+  return kCounterBytes + sizeof(float) * (running_floats(multiprocessors) +
+                                          size_t{1} * parts * heads * part_floats(kLatentRank));
+}
+
 // In bytes, in the order in which they lie.
 struct Scratch {
   size_t absorbed;
@@ -25,13 +34,13 @@ struct Scratch {
   size_t expanded;  // Twice.
   size_t decode;
 
-  explicit Scratch(const BackendOptions& options) {
+  Scratch(const BackendOptions& options, int multiprocessors) {
     const size_t heads = options.query_heads;
     const size_t tokens = context_tokens(options.limits);
     absorbed = kValueBytes * options.limits.rows * heads * kLatentRank;
     context = kValueBytes * tokens * kLatentWidth;
     expanded = kValueBytes * tokens * std::min<size_t>(heads, kPassHeads) * kPlainDim;
-    decode = LatentDecode::scratch_bytes(options.query_heads);
+    decode = decode_bytes(options.query_heads, kMaxParts, multiprocessors);
   }
 
   size_t total() const { return absorbed + context + 2 * expanded + decode; }
@@ -89,22 +98,20 @@ CUtensorMap map_of(const Matrix& matrix, int rows, Extent box) {
 
 float log2_scale(float scale) { return scale * std::numbers::log2e_v<float>; }
 
-size_t running_floats() {
-  return size_t{kLatentQueryTile} * kLatentRank * Gpu::use().multiprocessors();
-}
-
 const PackedExpansion& expansion_of(const LatentAttention& layer) {
   return static_cast<const PackedExpansion&>(*layer.expansion);
 }
 
 }  // namespace
 
-PackedExpansion load_expansion(WeightLoader& loader, const MatrixSource& weight) {
+PackedExpansion load_expansion(const std::function<PackedLinear(const LinearSource&)>& load,
+                               const MatrixSource& weight) {
   const MatrixSource keys = half_of(weight, 0);
-  return {{},
-          loader.load({keys}),
-          loader.load({half_of(weight, 1)}),
-          loader.load({heads_transposed(keys)})};
+  return {{}, load({keys}), load({half_of(weight, 1)}), load({heads_transposed(keys)})};
+}
+
+PackedExpansion load_expansion(WeightLoader& loader, const MatrixSource& weight) {
+  return load_expansion(std::bind_front(&WeightLoader::load, &loader), weight);
 }
 
 void reload_expansion(WeightLoader& loader, const MatrixSource& weight,
@@ -119,8 +126,7 @@ void reload_expansion(WeightLoader& loader, const MatrixSource& weight,
 }
 
 size_t LatentDecode::scratch_bytes(int heads, int parts) {
-  return kCounterBytes +
-         sizeof(float) * (running_floats() + size_t{1} * parts * heads * part_floats(kLatentRank));
+  return decode_bytes(heads, parts, Gpu::use().multiprocessors());
 }
 
 void LatentDecode::launch(Stream& stream, const DeviceStep* step) const {
@@ -135,7 +141,7 @@ void LatentDecode::launch(Stream& stream, const DeviceStep* step) const {
       .latent_queries = latent_queries,
       .rotary_queries = rotary_queries,
       .out = out,
-      .parts = floats + running_floats(),
+      .parts = floats + running_floats(blocks),
       .running = floats,
       .taken = reinterpret_cast<int32_t*>(scratch),
       .heads = heads,
@@ -161,8 +167,8 @@ void PagedLatents::check(const LatentShape& shape) {
   }
 }
 
-size_t PagedLatents::scratch_bytes(const BackendOptions& options) {
-  return Scratch(options).total();
+size_t PagedLatents::scratch_bytes(const BackendOptions& options, int multiprocessors) {
+  return Scratch(options, multiprocessors).total();
 }
 
 int PagedLatents::layer_launches(const BackendOptions& options) {
@@ -173,8 +179,8 @@ PagedLatents::PagedLatents(Stream& stream, const BackendOptions& options, int pa
     : options_(options),
       pages_(pages),
       cache_(region.allocate(size_t{kLatentPageBytes} * pages * options.cache.layer_count())),
-      scratch_(allocate_device(scratch_bytes(options))) {
-  const Scratch scratch(options);
+      scratch_(allocate_device(scratch_bytes(options, Gpu::use().multiprocessors()))) {
+  const Scratch scratch(options, Gpu::use().multiprocessors());
   stream.clear(scratch_.get(), scratch.total());
   std::byte* next = scratch_.get();
   const auto take = [&](size_t bytes) { return std::exchange(next, next + bytes); };

@@ -14,6 +14,8 @@ struct PackedExpansion : Expansion {
 };
 
 // `weight` is as in Backend::pack_expansion.
+PackedExpansion load_expansion(const std::function<PackedLinear(const LinearSource&)>& load,
+                               const MatrixSource& weight);
 PackedExpansion load_expansion(WeightLoader& loader, const MatrixSource& weight);
 void reload_expansion(WeightLoader& loader, const MatrixSource& weight,
                       const PackedExpansion& packed);
@@ -47,7 +49,7 @@ class PagedLatents {
   static void check(const LatentShape& shape);
 
   // What it takes besides the cache.
-  static size_t scratch_bytes(const BackendOptions& options);
+  static size_t scratch_bytes(const BackendOptions& options, int multiprocessors);
   static int layer_launches(const BackendOptions& options);
 
   PagedLatents(Stream& stream, const BackendOptions& options, int pages, Region& region);

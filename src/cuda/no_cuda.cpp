@@ -3,6 +3,7 @@
 #include "cuda/cuda_backend.h"
 #include "cuda/ops/regions.h"
 #include "cuda/ops/run.h"
+#include "cuda/sizer.h"
 
 namespace warploom {
 namespace {
@@ -22,8 +23,17 @@ void copy_from_gpu(int /*gpu*/, const std::byte* /*from*/, std::span<std::byte> 
   throw InputError("{}", kReason);
 }
 
-std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& /*options*/) {
+std::unique_ptr<MeteredBackend> make_cuda_backend(const BackendOptions& /*options*/) {
   throw InputError("{}", kReason);
+}
+
+GpuCard visible_card(int /*gpu*/) { throw InputError("{}", kReason); }
+
+std::unique_ptr<MeteredBackend> make_cuda_sizer(const BackendOptions& /*options*/,
+                                                CardLedger& /*ledger*/) {
+  throw InputError(
+      "this build has no GPU kernels, so it cannot plan for a GPU; rebuild with `./dev build "
+      "--cuda`");
 }
 
 void run_op(const OpCall& /*call*/) {

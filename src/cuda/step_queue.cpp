@@ -13,12 +13,12 @@ size_t bytes_of(size_t count) {
   return round_up<size_t>(count * sizeof(T), 16);
 }
 
-size_t capacity_for(const StepLimits& limits) {
+size_t capacity_for(const StepLimits& limits, int multiprocessors) {
   const size_t slots = limits.slots;
   return bytes_of<DeviceStep>(kMaxKvShapes) + bytes_of<DeviceRow>(limits.rows) +
          bytes_of<PageId>(slots * ceil_div(limits.sequence_tokens, kPageTokens)) +
          kMaxKvShapes *
-             (bytes_of<AttentionItem>(limits.rows + Gpu::use().multiprocessors()) +
+             (bytes_of<AttentionItem>(limits.rows + multiprocessors) +
               3 * bytes_of<AttentionItem>(kMaxParts + 1) + bytes_of<AttentionItem>(slots)) +
          bytes_of<ContextPage>(context_tokens(limits) / kPageTokens) +
          bytes_of<StepOutput>(limits.outputs) + bytes_of<LogitBias>(slots * kMaxLogitBiases) +
@@ -27,6 +27,8 @@ size_t capacity_for(const StepLimits& limits) {
          bytes_of<StepSequence>(slots) + bytes_of<StateUse>(slots) + bytes_of<int32_t>(slots) +
          bytes_of<PromptChunk>(slots + limits.rows / kPageTokens);
 }
+
+size_t bytes_of_mask(int vocabulary) { return sizeof(MaskWord) * mask_words(vocabulary); }
 
 void list_rows(const Step& step, std::vector<DeviceRow>& rows) {
   rows.clear();
@@ -56,10 +58,15 @@ void list_chunks(std::span<const StepSequence> sequences, std::vector<PromptChun
 
 }  // namespace
 
+std::array<size_t, 2> StepQueue::allocations(const StepLimits& limits, int vocabulary,
+                                             int multiprocessors) {
+  return {capacity_for(limits, multiprocessors), bytes_of_mask(vocabulary) * limits.slots};
+}
+
 StepQueue::StepQueue(const StepLimits& limits, int vocabulary)
-    : capacity_bytes_(capacity_for(limits)),
+    : capacity_bytes_(capacity_for(limits, Gpu::use().multiprocessors())),
       device_(allocate_device(capacity_bytes_)),
-      mask_bytes_(sizeof(MaskWord) * mask_words(vocabulary)),
+      mask_bytes_(bytes_of_mask(vocabulary)),
       max_masks_(limits.slots),
       staged_masks_(allocate_pinned(mask_bytes_ * max_masks_)),
       device_masks_(allocate_device(mask_bytes_ * max_masks_)) {

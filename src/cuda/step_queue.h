@@ -12,6 +12,10 @@ namespace warploom::cuda {
 // Carries steps to the device, in one copy each, and their results back. At most two are unread.
 class StepQueue {
  public:
+  // In bytes, on the device.
+  static std::array<size_t, 2> allocations(const StepLimits& limits, int vocabulary,
+                                           int multiprocessors);
+
   StepQueue(const StepLimits& limits, int vocabulary);
 
   // The same address for every step, so that graphs can hold it. With a `second` plan, another

@@ -7,17 +7,13 @@
 #include "cuda/integer_image.h"
 #include "cuda/kernels/gemm.h"
 #include "cuda/matrices.h"
+#include "cuda/weight_layout.h"
 
 namespace warploom::cuda {
 namespace {
 
-constexpr size_t kBufferBytes = 2 << 20;
 constexpr int kMaxThreads = 16;
-constexpr int kMaxPieceRows = kBufferBytes / 2 / sizeof(float);
-constexpr int kMaxInputs = kBufferBytes / 2 / (2 * kGateRows);
-constexpr int kMaxMxInputs = kMaxInputs / 2;
-
-int halves_of(const LinearSource& source) { return source.gated ? 2 : 1; }
+constexpr int kMaxPieceRows = kLoaderBufferBytes / 2 / sizeof(float);
 
 // The source's row that goes here: a gated weight alternates kGateRows of each half.
 int source_row(const LinearSource& source, int row) {
@@ -25,32 +21,6 @@ int source_row(const LinearSource& source, int row) {
   const int group = row / kGateRows;
   return group % 2 * (source.weight.rows / 2) + group / 2 * kGateRows + row % kGateRows;
 }
-
-void check_supported(const LinearSource& source) {
-  const MatrixSource& weight = source.weight;
-  const int outputs = weight.rows / halves_of(source);
-  const int most = source.quantization == Quantization::kMxFloat4 ? kMaxMxInputs : kMaxInputs;
-  if (weight.cols % 8 != 0 || weight.cols > most || (source.gated && outputs % 8 != 0)) {
-    throw InputError(
-        "the GPU needs hidden and MLP widths that are multiples of 8, up to {}, and a weight is {} "
-        "by {}; pass --device cpu",
-        most, outputs, weight.cols);
-  }
-  if (source.gated && weight.scaling == Scaling::kBlocks && weight.rows % kScaleRunRows != 0) {
-    throw InputError(
-        "with block scales, the GPU needs an MLP width that is a multiple of {}, not {}; pass "
-        "--device cpu",
-        kScaleRunRows / 2, outputs);
-  }
-}
-
-// From one source's packed rows to the next's.
-int rows_apart(const PackedLinear& packed) {
-  return packed.experts > 0 ? packed.expert_rows : packed.weight_rows;
-}
-
-// A float for each packed row, and the zeros that a last tile reads.
-size_t row_floats(const PackedLinear& packed) { return packed.stacked_rows() + kGemmMaxCols; }
 
 // edit(source, its row, that row's float)
 template <typename Edit>
@@ -62,11 +32,6 @@ void for_each_row(std::span<const LinearSource> sources, const PackedLinear& pac
     }
     values += rows_apart(packed);
   }
-}
-
-size_t run_scale_floats(size_t sources, const PackedLinear& packed) {
-  return sources * ceil_div(packed.inputs, kFloat8Block) *
-         ceil_div(rows_apart(packed), kScaleRunRows) * kRunScalesFloats;
 }
 
 void write_run_scales(std::span<const LinearSource> sources, const PackedLinear& packed,
@@ -116,8 +81,6 @@ void copy_runs(Stream& stream, const StridedCopy& runs) {
   }
 }
 
-int mx_chunks(int cols) { return round_up(ceil_div(cols, kMxChunkCols), kMxChunkMultiple); }
-
 // The packed rows from `first_run`, as many runs of them as `tiles` holds.
 void read_mx_runs(const LinearSource& source, int first_run, std::span<MxTile> tiles) {
   const MatrixSource& weight = source.weight;
@@ -157,17 +120,13 @@ WeightLoader::WeightLoader(DType dtype, int threads, Region& matrices, Region& f
       lanes_(pool_.threads()) {}
 
 PackedLinear WeightLoader::load(const LinearSource& source) {
-  PackedLinear packed = describe(source);
+  PackedLinear packed = layout_of(source, dtype_);
   fill({&source, 1}, packed);
   return packed;
 }
 
-// A tile that writes codes counts on zeros after the weight's last row.
 PackedLinear WeightLoader::load_experts(std::span<const LinearSource> sources) {
-  PackedLinear packed = describe(sources.front());
-  const bool writes_codes = packed.gated && packed.dtype == DType::kFloat8;
-  packed.experts = static_cast<int>(sources.size());
-  packed.expert_rows = round_up(packed.weight_rows, writes_codes ? kCodesTileCols : kScaleRunRows);
+  PackedLinear packed = layout_of_experts(sources, dtype_);
   fill(sources, packed);
   return packed;
 }
@@ -183,35 +142,19 @@ void WeightLoader::reload_floats(const float* place, std::span<const float> valu
   lanes_[0].stream.synchronize();
 }
 
-PackedLinear WeightLoader::describe(const LinearSource& source) const {
-  check_supported(source);
-  const MatrixSource& weight = source.weight;
-  const bool float8 = source.quantization == Quantization::kFloat8;
-  const Scaling scaling = float8 ? std::max(weight.scaling, Scaling::kRows) : Scaling::kNone;
-  const DType dtype = float8 ? DType::kFloat8 : dtype_;
-  const Int4Form int4 = source.quantization == Quantization::kInt4 ? weight.int4.form : Int4Form{};
-  return {{weight.cols, weight.rows / halves_of(source), source.quantization, scaling, int4},
-          dtype,
-          weight.rows,
-          round_up(weight.cols, kGemmChunkBytes / static_cast<int>(size_of(dtype))),
-          source.activation,
-          source.gated,
-          source.adds};
-}
-
 void WeightLoader::fill(std::span<const LinearSource> sources, PackedLinear& packed) {
   if (packed.scaling == Scaling::kBlocks) {
-    edit_floats(packed.scales, run_scale_floats(sources.size(), packed),
+    edit_floats(packed.scales, scale_floats(packed),
                 [&](float* scales) { write_run_scales(sources, packed, scales); });
   } else if (packed.scaling == Scaling::kRows) {
-    edit_floats(packed.scales, row_floats(packed), [&](float* scales) {
+    edit_floats(packed.scales, scale_floats(packed), [&](float* scales) {
       for_each_row(sources, packed, scales, [&](const LinearSource& source, int row, float& scale) {
         if (!source.gives_row(row) || needs_quantizing(source, packed)) return;
         scale = source.weight.scale(row, 0);
       });
     });
   }
-  if (std::ranges::any_of(sources, [](const auto& source) { return !source.bias.empty(); })) {
+  if (has_bias(sources)) {
     edit_floats(packed.bias, row_floats(packed), [&](float* biases) {
       for_each_row(sources, packed, biases, [](const LinearSource& source, int row, float& bias) {
         if (!source.bias.empty() && source.gives_bias(row)) bias = source.bias[row];
@@ -243,7 +186,7 @@ void WeightLoader::edit_floats(float*& place, size_t count,
 
 void WeightLoader::load_rows(std::span<const LinearSource> sources, PackedLinear& packed) {
   if (packed.weight == nullptr) {
-    const size_t bytes = packed.stride * size_of(packed.dtype) * packed.stacked_rows();
+    const size_t bytes = matrix_bytes(packed);
     packed.weight = matrices_.allocate(bytes);
     if (rows_apart(packed) > packed.weight_rows) {
       lanes_[0].stream.clear(packed.weight, bytes);
@@ -256,8 +199,8 @@ void WeightLoader::load_rows(std::span<const LinearSource> sources, PackedLinear
     const LinearSource& source = sources[index];
     const size_t row_bytes =
         packed.stride * size_of(needs_quantizing(source, packed) ? dtype_ : packed.dtype);
-    const int most =
-        std::min(static_cast<int>(kBufferBytes / row_bytes), kMaxPieceRows) / kGateRows * kGateRows;
+    const int most = std::min(static_cast<int>(kLoaderBufferBytes / row_bytes), kMaxPieceRows) /
+                     kGateRows * kGateRows;
     for (int half = 0; half < halves_of(source); ++half) {
       for (const Share& given : source.given_among({half * packed.outputs, packed.outputs})) {
         for (int row = given.first; row < given.end(); row += most) {
@@ -292,9 +235,9 @@ void WeightLoader::load_piece(Lane& lane, const LinearSource& source, Share rows
   }
   if (quantizes) {
     if (!is_staged) lane.stream.upload(lane.stage(), lane.buffer.get(), rows.count * row_bytes);
-    if (!lane.quantized) lane.quantized = allocate_device(kBufferBytes);
+    if (!lane.quantized) lane.quantized = allocate_device(kLoaderBufferBytes);
     std::byte* codes = lane.quantized.get();
-    auto* scales = reinterpret_cast<float*>(codes + kBufferBytes / 2);
+    auto* scales = reinterpret_cast<float*>(codes + kLoaderBufferBytes / 2);
     launch_quantize(lane.stream, nullptr, rows.count,
                     {lane.stage(),
                      dtype,
@@ -311,7 +254,7 @@ void WeightLoader::load_piece(Lane& lane, const LinearSource& source, Share rows
 }
 
 void WeightLoader::load_mx(std::span<const LinearSource> sources, PackedLinear& packed) {
-  load_runs(sources, packed, mx_chunks(packed.inputs) * sizeof(MxTile),
+  load_runs(sources, packed,
             [](const LinearSource& source, int first_run, std::span<std::byte> runs) {
               read_mx_runs(source, first_run,
                            {reinterpret_cast<MxTile*>(runs.data()), runs.size() / sizeof(MxTile)});
@@ -320,20 +263,14 @@ void WeightLoader::load_mx(std::span<const LinearSource> sources, PackedLinear& 
 
 void WeightLoader::load_integers(std::span<const LinearSource> sources, PackedLinear& packed) {
   const IntegerLayout layout = integer_layout(packed);
-  if (static_cast<size_t>(layout.run_bytes()) > kBufferBytes) {
-    throw InputError(
-        "a weight in {} has {} inputs, which is too many for one GPU; raise "
-        "--tensor-parallel-size",
-        name_of(packed.quantization), packed.inputs);
-  }
-  load_runs(sources, packed, layout.run_bytes(),
+  load_runs(sources, packed,
             [&](const LinearSource& source, int first_run, std::span<std::byte> runs) {
               write_integer_runs(source, packed, first_run, runs);
             });
   if (!packed.int4.reorders) return;
   const size_t bytes = sizeof(int32_t) * layout.places;
   if (packed.order == nullptr) {
-    packed.order = reinterpret_cast<int32_t*>(floats_.allocate(bytes * sources.size()));
+    packed.order = reinterpret_cast<int32_t*>(floats_.allocate(order_bytes(packed)));
   }
   for (size_t i = 0; i < sources.size(); ++i) {
     if (!sources[i].weight.int4.order) continue;  // An update leaves this expert alone.
@@ -345,14 +282,14 @@ void WeightLoader::load_integers(std::span<const LinearSource> sources, PackedLi
 }
 
 void WeightLoader::load_runs(std::span<const LinearSource> sources, PackedLinear& packed,
-                             size_t run_bytes, const WriteRuns& write) {
-  static_assert(kMxRunRows == kRunRows);
+                             const WriteRuns& write) {
+  const size_t run_bytes = bytes_of_run(packed);
   const int runs = ceil_div(rows_apart(packed), kRunRows);
   const int all_runs = runs * static_cast<int>(sources.size());
-  const int most_runs =
-      std::min(static_cast<int>(kBufferBytes / run_bytes), ceil_div(all_runs, 2 * pool_.threads()));
+  const int most_runs = std::min(static_cast<int>(kLoaderBufferBytes / run_bytes),
+                                 ceil_div(all_runs, 2 * pool_.threads()));
   const int pieces = ceil_div(runs, most_runs);
-  if (packed.weight == nullptr) packed.weight = matrices_.allocate(run_bytes * all_runs);
+  if (packed.weight == nullptr) packed.weight = matrices_.allocate(matrix_bytes(packed));
 
   pool_.run(pieces * static_cast<int>(sources.size()), [&](int index, int thread) {
     const LinearSource& source = sources[index / pieces];
@@ -374,7 +311,7 @@ void WeightLoader::load_runs(std::span<const LinearSource> sources, PackedLinear
 }
 
 std::byte* WeightLoader::Lane::stage() {
-  if (!staged) staged = allocate_device(kBufferBytes);
+  if (!staged) staged = allocate_device(kLoaderBufferBytes);
   return staged.get();
 }
 
@@ -399,7 +336,7 @@ bool WeightLoader::Lane::gather(const MatrixSource& weight, Share rows, DType dt
 WeightLoader::Lane& WeightLoader::lane_of(int thread) {
   gpu_.bind();
   Lane& lane = lanes_[thread];
-  if (!lane.buffer) lane.buffer = allocate_pinned(kBufferBytes);
+  if (!lane.buffer) lane.buffer = allocate_pinned(kLoaderBufferBytes);
   return lane;
 }
 

@@ -40,7 +40,6 @@ class WeightLoader {
     bool gather(const MatrixSource& weight, Share rows, DType dtype, size_t row_bytes);
   };
 
-  PackedLinear describe(const LinearSource& source) const;
   // Each allocates what `packed` does not have yet.
   void fill(std::span<const LinearSource> sources, PackedLinear& packed);
   void edit_floats(float*& place, size_t count, const std::function<void(float*)>& edit);
@@ -50,7 +49,7 @@ class WeightLoader {
   // For a weight in runs of 64 rows. `write` is given whole ones: zeros, or if some rows are kept,
   // those that were there.
   using WriteRuns = std::function<void(const LinearSource&, int first_run, std::span<std::byte>)>;
-  void load_runs(std::span<const LinearSource> sources, PackedLinear& packed, size_t run_bytes,
+  void load_runs(std::span<const LinearSource> sources, PackedLinear& packed,
                  const WriteRuns& write);
   void load_piece(Lane& lane, const LinearSource& source, Share rows, const PackedLinear& packed,
                   int first_packed) const;

@@ -39,18 +39,6 @@ std::vector<TokenId> end_tokens_of(const EngineOptions& options, const ModelInfo
   return usable;
 }
 
-// "bfloat16", "bfloat16, fp8 weights, fp8 cache", "bfloat16, mxfp4 experts"
-std::string precision_text(const EngineInfo& info) {
-  std::string text(name_of(info.dtype));
-  if (info.quantization != Quantization::kInt4 && info.model.integers.int4.parameters > 0)
-    text += ", int4 weights";
-  if (info.quantization != Quantization::kNone && info.quantization != Quantization::kMxFloat4)
-    text += fmt::format(", {} weights", name_of(info.quantization));
-  if (info.model.mxfp4_parameters > 0) text += ", mxfp4 experts";
-  if (info.cache_dtype == DType::kFloat8) text += ", fp8 cache";
-  return text;
-}
-
 void log_loaded(const EngineOptions& options, const EngineInfo& info, double seconds) {
   if (!options.max_model_len && info.max_model_len < info.model.max_positions) {
     log(LogLevel::kWarning,
@@ -134,18 +122,49 @@ Caches join_caches(std::vector<CachePorts> ranks, const Parallelism& parallelism
 
 }  // namespace
 
-LoadedModel load_model(const EngineOptions& options) {
-  const auto start = std::chrono::steady_clock::now();
+std::string precision_text(const EngineInfo& info) {
+  std::string text(name_of(info.dtype));
+  if (info.quantization != Quantization::kInt4 && info.model.integers.int4.parameters > 0)
+    text += ", int4 weights";
+  if (info.quantization != Quantization::kNone && info.quantization != Quantization::kMxFloat4)
+    text += fmt::format(", {} weights", name_of(info.quantization));
+  if (info.model.mxfp4_parameters > 0) text += ", mxfp4 experts";
+  if (info.cache_dtype == DType::kFloat8) text += ", fp8 cache";
+  return text;
+}
+
+Model open_model(const EngineOptions& options) {
   check_parallel_options(options);
   check_upkeep_options(options);
   check_speculation(options);
-  const auto model =
-      std::make_shared<const Model>(options.folder, options.random_weights, options.max_model_len);
+  return {options.folder, options.random_weights, options.max_model_len};
+}
+
+EngineInfo info_of(const EngineOptions& options, const ModelInfo& model, const RankPlan& plan,
+                   std::string device) {
+  const int replicas = options.parallelism.data;
+  return {.model = model,
+          .device = std::move(device),
+          .dtype = plan.dtype,
+          .quantization = quantization_of(options, model),
+          .cache_dtype = plan.cache_dtype,
+          .max_model_len = plan.cache.context_tokens,
+          .max_num_seqs = replicas * plan.cache.slots,
+          .max_num_batched_tokens = plan.limits.rows,
+          .kv_cache_tokens = int64_t{plan.cache.pages} * kPageTokens * replicas,
+          .end_tokens = end_tokens_of(options, model),
+          .adapters = plan.adapters};
+}
+
+LoadedModel load_model(const EngineOptions& options) {
+  const auto start = std::chrono::steady_clock::now();
+  const auto model = std::make_shared<const Model>(open_model(options));
   const Parallelism& parallelism = options.parallelism;
   model->check(parallelism);
   auto [plan, device, worker, ports, each_rank] =
       parallelism.ranks() == 1 ? start_alone(options, *model) : start_crew(options, model);
 
+  EngineInfo info = info_of(options, model->info(), plan, std::move(device));
   SchedulerOptions scheduling{.limits = plan.limits,
                               .pages = plan.cache.pages,
                               .idle_budget = plan.cache.idle_budget,
@@ -155,7 +174,7 @@ LoadedModel load_model(const EngineOptions& options) {
                               .prompt_context_tokens = plan.prompt_context_tokens,
                               .row_tile = plan.row_tile,
                               .stages = parallelism.pipeline,
-                              .end_tokens = end_tokens_of(options, model->info()),
+                              .end_tokens = info.end_tokens,
                               .vocabulary = model->info().vocabulary,
                               .handover = options.handover,
                               .draft_rows = plan.draft_rows,
@@ -168,19 +187,11 @@ LoadedModel load_model(const EngineOptions& options) {
     // A replica that waits for its drafts would sit out every other step.
     if (worker.in_lockstep) worker.steps_in_flight = parallelism.pipeline;
   }
-  EngineInfo info{.model = model->info(),
-                  .device = std::move(device),
-                  .dtype = plan.dtype,
-                  .quantization = quantization_of(options, model->info()),
-                  .cache_dtype = plan.cache_dtype,
-                  .max_model_len = plan.cache.context_tokens,
-                  .max_num_seqs = parallelism.data * plan.cache.slots,
-                  .max_num_batched_tokens = plan.limits.rows,
-                  .kv_cache_tokens = int64_t{plan.cache.pages} * kPageTokens * parallelism.data,
-                  .end_tokens = scheduling.end_tokens,
-                  .adapters = plan.adapters};
   log_loaded(options, info,
              std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+  log(LogLevel::kInfo, "memory{} in bytes: weights {}, scratch {}, KV cache {}",
+      parallelism.ranks() > 1 ? " of rank 0" : "", plan.memory.weights, plan.memory.scratch,
+      plan.page_bytes * plan.cache.pages);
   if (plan.cache.states > 0) {
     log(LogLevel::kInfo, "{} recurrent states of {:.1f} MB, of which {} are always for prefixes",
         parallelism.data * plan.cache.states,

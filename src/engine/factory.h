@@ -21,4 +21,12 @@ struct LoadedModel {
 
 LoadedModel load_model(const EngineOptions& options);
 
+// Its parts that an inspection shares.
+struct RankPlan;
+Model open_model(const EngineOptions& options);  // After the checks that need none.
+EngineInfo info_of(const EngineOptions& options, const ModelInfo& model, const RankPlan& plan,
+                   std::string device);
+// "bfloat16", "bfloat16, fp8 weights, fp8 cache", "bfloat16, mxfp4 experts"
+std::string precision_text(const EngineInfo& info);
+
 }  // namespace warploom

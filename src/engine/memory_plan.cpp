@@ -45,12 +45,6 @@ constexpr AdapterLimits kGpuAdapters{.slots = 8, .rank = 64};
 constexpr int kMaxThreads = 1 << 10;
 constexpr int64_t kMaxCacheTokens = int64_t{1} << 30;
 
-std::string size_text(size_t bytes) {
-  const double mebibytes = static_cast<double>(bytes) / (1 << 20);
-  if (mebibytes < 1024) return fmt::format("{:.1f} MiB", mebibytes);
-  return fmt::format("{:.2f} GiB", mebibytes / 1024);
-}
-
 std::string_view how_to_get_memory(Device device) {
   return device == Device::kCuda ? "raise --gpu-memory-utilization, free the GPU of other programs"
                                  : "close other programs";
@@ -180,6 +174,12 @@ CachePlan plan_states(const EngineOptions& options, const BackendOptions& backen
 
 }  // namespace
 
+std::string size_text(size_t bytes) {
+  const double mebibytes = static_cast<double>(bytes) / (1 << 20);
+  if (mebibytes < 1024) return fmt::format("{:.1f} MiB", mebibytes);
+  return fmt::format("{:.2f} GiB", mebibytes / 1024);
+}
+
 void check_parallel_options(const EngineOptions& options) {
   const auto [tensor, pipeline, data, experts] = options.parallelism;
   check_count<int>("--tensor-parallel-size", tensor, kMaxRanks);
@@ -296,10 +296,14 @@ void check_weights_fit(const ModelInfo& model, DType dtype, Quantization asked, 
       shrink, how_to_get_memory(device));
 }
 
+size_t page_bytes_of(const BackendOptions& backend, const CacheSpec& drafter) {
+  return backend.cache.page_bytes(backend.cache_dtype()) +
+         drafter.page_bytes(backend.cache_dtype());
+}
+
 CachePlan plan_cache(const EngineOptions& options, const BackendOptions& backend, Device device,
                      size_t free_bytes, const CacheSpec& drafter) {
-  const size_t page_bytes =
-      backend.cache.page_bytes(backend.cache_dtype()) + drafter.page_bytes(backend.cache_dtype());
+  const size_t page_bytes = page_bytes_of(backend, drafter);
   CachePlan plan = plan_states(options, backend, device, free_bytes, page_bytes);
   free_bytes -= plan.states * backend.cache.state_bytes();
   const auto free_pages = static_cast<int64_t>(free_bytes / page_bytes);

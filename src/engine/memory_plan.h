@@ -2,12 +2,15 @@
 #pragma once
 
 #include <cstddef>
+#include <string>
 
 #include "backend/backend.h"
 #include "cache/page_pool.h"
 #include "engine/engine.h"
 
 namespace warploom {
+
+std::string size_text(size_t bytes);  // "1.50 GiB"
 
 // `device` is kCpu or kCuda throughout.
 
@@ -31,6 +34,8 @@ struct CachePlan {
   int states = 0;                     // These two are as in SchedulerOptions.
   int idle_states = kUnlimitedStates;
 };
+
+size_t page_bytes_of(const BackendOptions& backend, const CacheSpec& drafter);
 
 // `free_bytes` is what the weights and activations have left.
 CachePlan plan_cache(const EngineOptions& options, const BackendOptions& backend, Device device,

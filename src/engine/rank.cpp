@@ -17,8 +17,19 @@ namespace {
 struct OpenDevice {
   Device device;
   BackendOptions options;
-  std::unique_ptr<Backend> backend;
+  std::unique_ptr<MeteredBackend> backend;
 };
+
+std::unique_ptr<MeteredBackend> make_backend(Device device, const BackendOptions& options,
+                                             Rehearsal* rehearsal) {
+  if (device == Device::kCpu) {
+    return rehearsal != nullptr ? make_cpu_sizer(options) : make_cpu_backend(options);
+  }
+  if (rehearsal == nullptr) return make_cuda_backend(options);
+  CardLedger& ledger = rehearsal->ledger;
+  ledger.card = rehearsal->card ? *rehearsal->card : visible_card(options.gpu);
+  return make_cuda_sizer(options, ledger);
+}
 
 int gpu_of(const EngineOptions& options, int local_rank) {
   if (!options.devices.empty()) return options.devices[local_rank];
@@ -29,7 +40,7 @@ int gpu_of(const EngineOptions& options, int local_rank) {
 // Nothing if the CPU is to run the model instead. Several ranks cannot each choose for themselves,
 // so they take GPUs if the machine has any.
 std::optional<OpenDevice> open_gpu(const EngineOptions& options, const ModelInfo& model,
-                                   const Peers& peers, int local_rank) {
+                                   const Peers& peers, int local_rank, Rehearsal* rehearsal) {
   if (options.device == Device::kCpu) return std::nullopt;
   bool required = options.device == Device::kCuda || !options.devices.empty();
   if (options.quantization == Quantization::kInt8) {
@@ -38,13 +49,15 @@ std::optional<OpenDevice> open_gpu(const EngineOptions& options, const ModelInfo
         "--quantization int8 runs only on the CPU; use --quantization fp8 or --device cpu");
   }
   const int gpu = gpu_of(options, local_rank);
-  if (const auto reason = cuda_unavailable(gpu)) {
+  const bool is_here = rehearsal == nullptr || !rehearsal->card;
+  if (const auto reason = is_here ? cuda_unavailable(gpu) : std::nullopt) {
     if (!required && cuda_unavailable()) return std::nullopt;
     throw InputError("--device cuda cannot be used: {}", *reason);
   }
   required = required || options.parallelism.ranks() > 1;
   // Before the weights load, which may take minutes.
-  if (const Group& group = peers.sharing_layers(); group.size() > 1 && group.is_local()) {
+  if (const Group& group = peers.sharing_layers();
+      is_here && group.size() > 1 && group.is_local()) {
     for (const int other : group.local_ranks()) check_cuda_link(gpu, gpu_of(options, other));
   }
   BackendOptions planned = plan_backend(options, model, Device::kCuda);
@@ -52,7 +65,7 @@ std::optional<OpenDevice> open_gpu(const EngineOptions& options, const ModelInfo
   planned.gpu_sharers = std::max(static_cast<int>(std::ranges::count(options.devices, gpu)), 1);
   planned.peers = peers;
   try {
-    return OpenDevice{Device::kCuda, planned, make_cuda_backend(planned)};
+    return OpenDevice{Device::kCuda, planned, make_backend(Device::kCuda, planned, rehearsal)};
   } catch (const InputError& error) {
     if (required) throw;
     log(LogLevel::kWarning, "running on the CPU, as the GPU cannot run this model: {}",
@@ -62,39 +75,49 @@ std::optional<OpenDevice> open_gpu(const EngineOptions& options, const ModelInfo
 }
 
 OpenDevice open_device(const EngineOptions& options, const ModelInfo& model, const Peers& peers,
-                       int local_rank) {
-  if (auto gpu = open_gpu(options, model, peers, local_rank)) return std::move(*gpu);
+                       int local_rank, Rehearsal* rehearsal) {
+  if (auto gpu = open_gpu(options, model, peers, local_rank, rehearsal)) return std::move(*gpu);
   BackendOptions planned = plan_backend(options, model, Device::kCpu);
   planned.peers = peers;
-  return {Device::kCpu, planned, make_cpu_backend(planned)};
+  return {Device::kCpu, planned, make_backend(Device::kCpu, planned, rehearsal)};
 }
 
 }  // namespace
 
-Rank::Rank(const EngineOptions& options, const Model& model, const Peers& peers, int local_rank) {
+Rank::Rank(const EngineOptions& options, const Model& model, const Peers& peers, int local_rank,
+           Rehearsal* rehearsal) {
   const std::optional<Model> drafter = open_drafter(options, model, peers);
-  auto [device, planned, backend] = open_device(options, model.info(), peers, local_rank);
+  auto [device, planned, backend] =
+      open_device(options, model.info(), peers, local_rank, rehearsal);
   backend_ = std::move(backend);
   check_weights_fit(model.info(), planned.dtype, options.quantization, device,
                     backend_->free_bytes());
   decoder_ = model.load(*backend_, conversion_for(options.quantization, device == Device::kCuda));
-  if (drafter) load_drafter(options, *drafter, device, planned);
+  MemoryUse memory = backend_->memory_use();
+  if (drafter) load_drafter(options, *drafter, device, planned, rehearsal);
   size_t free_bytes = backend_->free_bytes();
-  if (drafting_) free_bytes -= std::min(free_bytes, drafting_->backend->bytes_to_start());
+  if (drafting_) {
+    free_bytes -= std::min(free_bytes, drafting_->backend->bytes_to_start());
+    const auto [weights, scratch] = drafting_->backend->memory_use();
+    memory = {memory.weights + weights, memory.scratch + scratch};
+  }
+  const CacheSpec drafted = drafter ? plan_drafter(drafter->info(), planned).cache : CacheSpec{};
   plan_ = {.dtype = planned.dtype,
            .cache_dtype = planned.cache_dtype(),
            .limits = planned.limits,
            .adapters = planned.adapters,
-           .cache = plan_cache(options, planned, device, free_bytes,
-                               drafter ? drafter->info().cache : CacheSpec{}),
+           .cache = plan_cache(options, planned, device, free_bytes, drafted),
            .steps_in_flight = backend_->steps_in_flight(),
            .prompt_context_tokens = backend_->prompt_context_tokens(),
            .row_tile = backend_->row_tile(),
-           .draft_rows = draft_rows(device)};
+           .draft_rows = draft_rows(device),
+           .memory = memory,
+           .page_bytes = page_bytes_of(planned, drafted),
+           .state_bytes = planned.cache.state_bytes()};
 }
 
 void Rank::load_drafter(const EngineOptions& options, const Model& model, Device device,
-                        const BackendOptions& target) {
+                        const BackendOptions& target, Rehearsal* rehearsal) {
   const ModelInfo& info = model.info();
   const BackendOptions planned = plan_drafter(info, target);
   // Its attention reads a matrix that is written in parts.
@@ -102,7 +125,7 @@ void Rank::load_drafter(const EngineOptions& options, const Model& model, Device
       options.speculate == Speculation::kEagle3 ? Quantization::kNone : options.quantization;
   check_weights_fit(info, planned.dtype, quantization, device, backend_->free_bytes());
   Drafting& own = drafting_.emplace();
-  own.backend = device == Device::kCuda ? make_cuda_backend(planned) : make_cpu_backend(planned);
+  own.backend = make_backend(device, planned, rehearsal);
   own.decoder = model.load(*own.backend, conversion_for(quantization, device == Device::kCuda),
                            decoder_.get());
   own.readable_tokens = info.target_tokens.empty() ? info.vocabulary : target.vocabulary;

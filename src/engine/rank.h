@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "cuda/sizer.h"
 #include "engine/far_cache.h"
 #include "engine/memory_plan.h"
 
@@ -18,13 +19,24 @@ struct RankPlan {
   int prompt_context_tokens = 0;
   int row_tile = 1;
   int draft_rows = 0;
+  MemoryUse memory;  // It and the pages are with the drafter's.
+  size_t page_bytes = 0;
+  size_t state_bytes = 0;
+};
+
+// Makes a rank count its memory in place of loading. Such a rank runs no step.
+struct Rehearsal {
+  std::optional<GpuCard> card;  // In place of the machine's own.
+  CardLedger ledger;
 };
 
 // A model, or one rank's shard of it, on a device.
 class Rank {
  public:
-  // Chooses the device and whatever else the options leave open, and loads the weights.
-  Rank(const EngineOptions& options, const Model& model, const Peers& peers, int local_rank);
+  // Chooses the device and whatever else the options leave open, and loads the weights. A
+  // rehearsal must outlive it.
+  Rank(const EngineOptions& options, const Model& model, const Peers& peers, int local_rank,
+       Rehearsal* rehearsal = nullptr);
 
   const RankPlan& plan() const { return plan_; }
   void start(const CachePlan& cache);
@@ -41,7 +53,7 @@ class Rank {
  private:
   // Its steps come and go in the target's vocabulary.
   struct Drafting {
-    std::unique_ptr<Backend> backend;
+    std::unique_ptr<MeteredBackend> backend;
     std::unique_ptr<Decoder> decoder;
     int readable_tokens = 0;
     std::vector<TokenId> target_tokens;  // One for each that it can sample.
@@ -51,9 +63,9 @@ class Rank {
   };
 
   void load_drafter(const EngineOptions& options, const Model& model, Device device,
-                    const BackendOptions& target);
+                    const BackendOptions& target, Rehearsal* rehearsal);
 
-  std::unique_ptr<Backend> backend_;
+  std::unique_ptr<MeteredBackend> backend_;
   std::unique_ptr<Decoder> decoder_;
   std::optional<Drafting> drafting_;
   RankPlan plan_;
