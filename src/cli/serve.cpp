@@ -149,8 +149,7 @@ void add_access_flags(CLI::App& command, AccessPolicy& access) {
 }
 
 void add_upkeep_flags(CLI::App& command, EngineOptions& engine) {
-  command.add_flag("--enable-sleep-mode", engine.enable_sleep_mode,
-                   "Let admin routes give the device's memory back for a while");
+  add_reserve_flags(command, engine);
   command.add_option("--idle-sleep", engine.idle_sleep,
                      "Seconds without a request until it sleeps; the next one wakes it");
   const auto read = [&engine](const std::vector<std::string>& modules) {
@@ -158,9 +157,6 @@ void add_upkeep_flags(CLI::App& command, EngineOptions& engine) {
   };
   command.add_option_function<std::vector<std::string>>("--lora-modules", read,
                                                         "LoRA adapters, each as NAME=FOLDER");
-  command.add_flag("--enable-lora", engine.enable_lora, "Set GPU memory aside for adapters");
-  command.add_option("--max-loras", engine.max_loras, "Most adapters in one step, and on the GPU");
-  command.add_option("--max-lora-rank", engine.max_lora_rank, "Highest rank of an adapter");
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include "base/error.h"
 #include "cuda/gpu.h"
 #include "cuda/integer_image.h"
 #include "cuda/matrices.h"
@@ -20,6 +21,7 @@ namespace {
 constexpr std::array kInt4Tiles{WARPLOOM_INT4_TILES(WARPLOOM_TILE)};
 constexpr std::array kInt8Tiles{WARPLOOM_INT8_TILES(WARPLOOM_TILE)};
 
+constexpr int kFewestStages = 3;           // A warpgroup may hold two while it waits for the next.
 constexpr int kPrepareBlocks = 4;          // For each multiprocessor.
 constexpr int kLookaheadBytes = 24 << 20;  // Half of L2.
 constexpr double kLookaheadShare = 0.8;    // Of memory's bandwidth.
@@ -56,17 +58,16 @@ Plan plan_for(const Product& product, const IntegerLayout& layout) {
     const int down = ceil_div(shape.max_rows, tile.tokens);
     if (product.weight.experts > 0 && down > 1) continue;
     for (int own = tile.trades_registers() ? tile.runs : 1; own <= tile.runs; ++own) {
-      plans.push_back(
-          {tile, own, layout.bytes_of(tile.chunks), shape.spans * down * ceil_div(runs, own)});
+      Plan plan{tile, own, layout.bytes_of(tile.chunks), shape.spans * down * ceil_div(runs, own)};
+      const int bytes = kGemmSharedBytes - shape.spare_shared_bytes - tile.relay_bytes();
+      plan.stages = std::min(bytes / plan.stage_bytes(), kGemmMaxStages);
+      if (plan.stages >= kFewestStages) plans.push_back(plan);
     }
   }
-  Plan plan = std::ranges::min(plans, {}, [&](const Plan& one) {
-    return cost_of(one, layout.is_int8(), Gpu::use().multiprocessors());
+  if (plans.empty()) throw Error("no tile takes spans of {} rows", shape.max_rows);
+  return std::ranges::min(plans, {}, [&](const Plan& plan) {
+    return cost_of(plan, layout.is_int8(), Gpu::use().multiprocessors());
   });
-  plan.stages = std::min(
-      (kGemmSharedBytes - shape.spare_shared_bytes - plan.tile.relay_bytes()) / plan.stage_bytes(),
-      kGemmMaxStages);
-  return plan;
 }
 
 // For blocks that have one tile each, whenever there are rows.
@@ -130,7 +131,8 @@ void launch_integer_gemm(Stream& stream, const Product& product) {
     params.ahead = lookahead_of(*weight.next, plan.tiles);
   }
   params.stream_weights = shape.expert_spans * ceil_div(shape.max_rows, plan.tile.tokens) == 1;
-  const Extent box{plan.tile.tokens, plan.tile.chunks};
+  params.x_rows = plan.tile.tokens == 8 && max_rows == 1 ? 1 : plan.tile.tokens;
+  const Extent box{params.x_rows, plan.tile.chunks};
   if (prepares(weight)) {
     params.row_scales = reinterpret_cast<const float*>(weight.prepared);
     params.x =

@@ -22,6 +22,7 @@ _PYTHON_TESTS = (
     "tests/python/test_parity_families.py",
     "tests/python/test_parity_integers.py",
     "tests/python/test_hybrids.py",
+    "tests/python/test_inspect.py",
     "tests/python/test_ops.py",
     *_PYTHON_TESTS_OF_RANKS,
     "tests/python/test_disaggregation.py",

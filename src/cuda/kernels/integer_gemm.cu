@@ -99,6 +99,10 @@ class IntegerGemm {
 
   // The ring has the stages' x, then their runs, and then the sums that are handed on.
   __device__ uint32_t x_at(int stage) const { return ring_ + stage * shape().x_bytes(); }
+  // A lone row is copied alone. wgmma reads on into the next chunks, and those results are dropped.
+  __device__ int chunk_bytes() const {
+    return (kTokens == 8 ? p_.x_rows : kTokens) * kGemmChunkBytes;
+  }
   __device__ uint32_t slot_at(int stage, int warpgroup) const {
     return x_at(p_.stages) + (stage * p_.tile_runs + warpgroup) * p_.slot_bytes;
   }
@@ -147,7 +151,7 @@ class IntegerGemm {
       for (int chunk = 0; chunk < p_.chunks; chunk += kChunks, ring.advance(p_.stages)) {
         if (chunk + kChunks * p_.handover.lead_steps >= p_.chunks) let_next_kernel_start();
         empty_[ring.stage].wait(ring.lap ^ 1);
-        full_[ring.stage].arrive_expecting(shape().x_bytes());
+        full_[ring.stage].arrive_expecting(kChunks * chunk_bytes());
         copy_box(x_at(ring.stage), p_.x, {0, tile.row, chunk}, full_[ring.stage], policy, 1);
       }
     });
@@ -186,12 +190,12 @@ class IntegerGemm {
     });
   }
 
-  __device__ static void start_chunk(uint32_t (&sums)[kTokens / 2], ChunkOperand& a, uint64_t x,
-                                     int chunk) {
+  __device__ void start_chunk(uint32_t (&sums)[kTokens / 2], ChunkOperand& a, uint64_t x,
+                              int chunk) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      add_to_words<typename Weights::Operand>(
-          sums, a + 4 * i, offset_by(x, chunk * kTokens * kGemmChunkBytes + 32 * i));
+      add_to_words<typename Weights::Operand>(sums, a + 4 * i,
+                                              offset_by(x, chunk * chunk_bytes() + 32 * i));
     }
   }
 
