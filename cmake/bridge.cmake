@@ -8,7 +8,7 @@ elseif(NOT "$ENV{XDG_CACHE_HOME}" STREQUAL "")
 else()
   set(cache "$ENV{HOME}/.cache/warploom")
 endif()
-set(WARPLOOM_CACHE "${cache}" CACHE PATH "The folder that keeps Cargo's work and finished bridges")
+set(WARPLOOM_CACHE "${cache}" CACHE PATH "The folder that keeps Cargo's work, and finished bridges and kernels")
 find_program(WARPLOOM_CARGO cargo HINTS "$ENV{HOME}/.cargo/bin" REQUIRED)
 
 set(crate "${PROJECT_SOURCE_DIR}/src/text/bridge")

@@ -32,13 +32,14 @@ foreach(kernel couriers decode delta_chunks delta_recur delta_scan dispatch gemm
   set(image "${CMAKE_CURRENT_BINARY_DIR}/${kernel}.fatbin")
   add_custom_command(
     OUTPUT "${image}"
-    COMMAND "${CMAKE_COMMAND}" -P "${CMAKE_CURRENT_SOURCE_DIR}/compile_kernel.cmake" --
-            "${nvcc}" -fatbin -std=c++20 -gencode=arch=compute_90a,code=sm_90a -fmad=false
+    COMMAND "${CMAKE_COMMAND}" "-DIMAGE=${image}" "-DCACHE_DIR=${WARPLOOM_CACHE}/kernels"
+            "-DSOURCES=${PROJECT_SOURCE_DIR}/src"
+            -P "${CMAKE_CURRENT_SOURCE_DIR}/compile_kernel.cmake" --
+            "${nvcc}" -std=c++20 -gencode=arch=compute_90a,code=sm_90a -fmad=false
             -prec-div=false ${variants}
             --expt-relaxed-constexpr -Xfatbin=-compress-all -Werror=all-warnings
             -Xptxas=-warn-spills,-warn-lmem-usage "-I${PROJECT_SOURCE_DIR}/src"
-            -MD -MF "${image}.d" -MT ${kernel}.fatbin  # nvcc escapes no space in the target.
-            -o "${image}" "${CMAKE_CURRENT_SOURCE_DIR}/kernels/${kernel}.cu"
+            "${CMAKE_CURRENT_SOURCE_DIR}/kernels/${kernel}.cu"
     DEPENDS kernels/${kernel}.cu
     DEPFILE "${image}.d"
     COMMENT "Compiling GPU kernels: ${kernel}.cu"

@@ -107,7 +107,7 @@ def test_a_quick_run_or_one_without_a_gpu_records_nothing(dev_bench, monkeypatch
     assert capsys.readouterr().out.startswith("throughput-128-128: 56,624 beside 28,312")
     monkeypatch.setattr(cuda, "gpu_present", lambda: False)
     assert dev_bench("--only=llama") == 0
-    assert "skipping 5 of the figures, which need a GPU" in capsys.readouterr().err
+    assert "skipping 9 of the figures, which need a GPU" in capsys.readouterr().err
     assert written() == before
 
 

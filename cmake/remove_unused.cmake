@@ -1,0 +1,12 @@
+# Of the cached files that match `pattern`, removes those that no build has touched for a month.
+function(remove_unused pattern)
+  string(TIMESTAMP now "%s")
+  math(EXPR month_ago "${now} - 30 * 24 * 3600")
+  file(GLOB files "${pattern}")
+  foreach(file IN LISTS files)
+    file(TIMESTAMP "${file}" used "%s")
+    if(used LESS month_ago)
+      file(REMOVE "${file}")
+    endif()
+  endforeach()
+endfunction()
