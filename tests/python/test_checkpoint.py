@@ -118,7 +118,8 @@ def test_files_saved_on_windows_give_the_same_reply(warploom, chat_model, tmp_pa
 
 
 FAMILIES = "llama mistral qwen2 qwen3 gpt2 qwen3_moe mixtral deepseek_v2 deepseek_v3 gpt_oss"
-FAMILIES += " gemma2 gemma3_text gemma4_text gemma4_unified_text phi3 qwen3_next qwen3_5_text qwen3_5_moe_text"
+FAMILIES += " gemma2 gemma3_text gemma4_text gemma4_unified_text"
+FAMILIES += " phi3 qwen3_next qwen3_5_text qwen3_5_moe_text"
 
 
 @pytest.mark.parametrize("family", FAMILIES.split())
