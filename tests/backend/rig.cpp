@@ -96,7 +96,7 @@ std::unique_ptr<Backend> BackendTest::make_backend(StepLimits limits, CacheSpec 
                                                    bool float8_cache) {
   return make_backend({.float8_cache = float8_cache,
                        .limits = limits,
-                       .cache = cache,
+                       .cache = std::move(cache),
                        .query_heads = query_heads,
                        .vocabulary = vocabulary});
 }
