@@ -283,7 +283,7 @@ class Runner {
   int pages_each_;
 };
 
-class AttentionTest : public BackendTest {
+class AttentionTest : public LargeBackendTest {
  protected:
   static Inputs inputs_for(const Shape& shape) {
     Inputs inputs{.qkv = noise(static_cast<size_t>(shape.length) * shape.qkv_cols(), 1),
