@@ -13,18 +13,10 @@ namespace {
 constexpr Range<int> kTapsRange{1, 16};
 
 std::vector<bool> read_recurrent_layers(const HfConfig& config, int layers) {
-  const std::vector<std::string> types = config.get_strings("layer_types");
-  if (config.has("layer_types") && std::ssize(types) != layers) {
-    config.refuse("layer_types", fmt::format("give one entry for each of the {} layers", layers));
-  }
   const int period = config.get_int("full_attention_interval", kLayersRange, 4);
-  std::vector<bool> recurs(layers);
-  for (int i = 0; i < layers; ++i) {
-    recurs[i] = types.empty() ? (i + 1) % period != 0 : types[i] == "linear_attention";
-    if (types.empty() || recurs[i] || types[i] == "full_attention") continue;
-    config.refuse("layer_types",
-                  fmt::format("entry {} must be full_attention or linear_attention", i));
-  }
+  std::vector<bool> recurs =
+      read_layer_types(config, layers, "linear_attention",
+                       {.first_layer = period - 1, .period = period, .inverted = true});
   if (std::ranges::count(recurs, true) == layers) {
     config.refuse("layer_types",
                   "at least one layer needs full_attention, so choose another model");

@@ -11,26 +11,7 @@ namespace {
 
 constexpr Range<int> kCountRange{0, std::numeric_limits<int>::max()};
 
-// Which layers slide.
-std::vector<bool> read_layer_types(const HfConfig& config, int layers,
-                                   const WindowDefaults& defaults) {
-  std::vector<bool> slides(layers);
-  const std::vector<std::string> types = config.get_strings("layer_types");
-  if (config.has("layer_types") && types.size() != slides.size()) {
-    config.refuse("layer_types", fmt::format("give one entry for each of the {} layers", layers));
-  }
-  for (int i = 0; i < layers; ++i) {
-    const int past_first = i - defaults.first_layer;
-    const bool in_pattern = past_first >= 0 && past_first % defaults.period == 0;
-    const bool by_default = in_pattern != defaults.inverted;
-    slides[i] = types.empty() ? by_default : types[i] == "sliding_attention";
-    if (!types.empty() && !slides[i] && types[i] != "full_attention") {
-      config.refuse("layer_types",
-                    fmt::format("entry {} must be full_attention or sliding_attention", i));
-    }
-  }
-  return slides;
-}
+constexpr std::string_view kSliding = "sliding_attention";
 
 }  // namespace
 
@@ -49,9 +30,27 @@ Activation read_activation(const HfConfig& config, std::string_view key, const c
                 "choose another model");
 }
 
+std::vector<bool> read_layer_types(const HfConfig& config, int layers, std::string_view type,
+                                   const WindowDefaults& defaults) {
+  std::vector<bool> has_type(layers);
+  const std::vector<std::string> types = config.get_strings("layer_types");
+  if (config.has("layer_types") && types.size() != has_type.size()) {
+    config.refuse("layer_types", fmt::format("give one entry for each of the {} layers", layers));
+  }
+  for (int i = 0; i < layers; ++i) {
+    const int past_first = i - defaults.first_layer;
+    const bool in_pattern = past_first >= 0 && past_first % defaults.period == 0;
+    has_type[i] = types.empty() ? in_pattern != defaults.inverted : types[i] == type;
+    if (!types.empty() && !has_type[i] && types[i] != "full_attention") {
+      config.refuse("layer_types", fmt::format("entry {} must be full_attention or {}", i, type));
+    }
+  }
+  return has_type;
+}
+
 void apply_sliding_window(const HfConfig& config, const WindowDefaults& defaults,
                           ModelSpec& model) {
-  const std::vector<bool> slides = read_layer_types(config, model.shape.layers, defaults);
+  const std::vector<bool> slides = read_layer_types(config, model.shape.layers, kSliding, defaults);
   for (size_t i = 0; i < slides.size(); ++i) {
     std::get<AttentionSpec>(model.layers[i].attention).slides = slides[i];
   }
@@ -67,7 +66,7 @@ void apply_qwen_sliding_window(const HfConfig& config, ModelSpec& model) {
   const int layers = model.shape.layers;
   if (config.get_bool("use_sliding_window", false)) {
     apply_sliding_window(config, {config.get_int("max_window_layers", kCountRange, 28)}, model);
-  } else if (read_layer_types(config, layers, {layers}) != std::vector<bool>(layers)) {
+  } else if (read_layer_types(config, layers, kSliding, {layers}) != std::vector<bool>(layers)) {
     config.refuse("use_sliding_window", "set it to true, since layer_types has sliding layers");
   }
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string_view>
+#include <vector>
 
 #include "checkpoint/hf_config.h"
 #include "layers/model_spec.h"
@@ -28,6 +29,10 @@ struct WindowDefaults {
   bool inverted = false;  // Then those are the layers that do not.
 };
 
+// Which layers have this `type`, by `layer_types` or else the pattern. The others have full
+// attention.
+std::vector<bool> read_layer_types(const HfConfig& config, int layers, std::string_view type,
+                                   const WindowDefaults& defaults);
 // Applies `sliding_window` to the layers that `layer_types` marks.
 void apply_sliding_window(const HfConfig& config, const WindowDefaults& defaults, ModelSpec& model);
 // The same behind Qwen's switch, `use_sliding_window`.
