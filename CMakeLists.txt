@@ -29,6 +29,7 @@ if(WARPLOOM_CCACHE AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
 endif()
 
 include(cmake/targets.cmake)
+include(cmake/dependencies.cmake)
 include(cmake/bridge.cmake)
 
 # A folder includes only those before it.

@@ -18,7 +18,8 @@ file(GLOB rust_sources CONFIGURE_DEPENDS "${crate}/src/*.rs" "${crate}/download/
 
 add_custom_command(OUTPUT "${library}"
   COMMAND "${CMAKE_COMMAND}" "-DCARGO=${WARPLOOM_CARGO}" "-DCRATE=${crate}"
-          "-DCACHE_DIR=${WARPLOOM_CACHE}" "-DLIBRARY=${library}" -P "${script}"
+          "-DCACHE_DIR=${WARPLOOM_CACHE}" "-DLIBRARY=${library}"
+          "-DTRIPLE=${WARPLOOM_RUST_TARGET}" -P "${script}"
   DEPENDS "${script}" "${crate}/Cargo.toml" "${crate}/Cargo.lock" ${rust_sources}
   COMMENT "Building the Rust bridge (several minutes the first time)"
   USES_TERMINAL VERBATIM)
@@ -28,5 +29,10 @@ add_library(warploom_bridge STATIC IMPORTED GLOBAL)
 add_dependencies(warploom_bridge cargo_bridge)
 set_target_properties(warploom_bridge PROPERTIES IMPORTED_LOCATION "${library}")
 target_link_libraries(warploom_bridge INTERFACE Threads::Threads ${CMAKE_DL_LIBS})
-# One crate's assembly lacks the note that keeps the stack from being executable.
-target_link_options(warploom_bridge INTERFACE LINKER:--gc-sections LINKER:-z,noexecstack)
+target_link_options(warploom_bridge INTERFACE LINKER:--gc-sections)
+if(WIN32)
+  target_link_libraries(warploom_bridge INTERFACE bcrypt crypt32 ntdll userenv ws2_32)
+else()
+  # One crate's assembly lacks the note that keeps the stack from being executable.
+  target_link_options(warploom_bridge INTERFACE LINKER:-z,noexecstack)
+endif()

@@ -1,17 +1,19 @@
 # Script: copies the Rust library for the crate in CRATE to LIBRARY, from the folder CACHE_DIR. CARGO
 # builds it only if no checkout has built the same sources with the same compiler before.
+# TRIPLE is Rust's name for another platform, or empty for this one.
 cmake_minimum_required(VERSION 3.22)
 
+set(rustc rustc)
+if(DEFINED ENV{RUSTC})
+  set(rustc "$ENV{RUSTC}")
+endif()
+cmake_path(GET CARGO PARENT_PATH tools)
+find_program(found_rustc "${rustc}" PATHS "${tools}" REQUIRED)
+
 function(hash_inputs result)
-  set(rustc rustc)
-  if(DEFINED ENV{RUSTC})
-    set(rustc "$ENV{RUSTC}")
-  endif()
-  cmake_path(GET CARGO PARENT_PATH tools)
-  find_program(found_rustc "${rustc}" PATHS "${tools}" REQUIRED)
   execute_process(COMMAND "${found_rustc}" -vV WORKING_DIRECTORY "${CRATE}"
                   OUTPUT_VARIABLE inputs COMMAND_ERROR_IS_FATAL ANY)
-  string(APPEND inputs "$ENV{RUSTFLAGS}\n")
+  string(APPEND inputs "$ENV{RUSTFLAGS}${TRIPLE}\n")
   file(GLOB sources RELATIVE "${CRATE}" "${CRATE}/Cargo.*" "${CRATE}/src/*.rs"
        "${CRATE}/download/*")
   foreach(source IN LISTS sources)
@@ -34,6 +36,14 @@ if(NOT EXISTS "${kept}")
 endif()
 if(NOT EXISTS "${kept}")
   set(flags --release --locked --target-dir "${CACHE_DIR}/cargo")
+  if(TRIPLE)
+    list(APPEND flags --target "${TRIPLE}")
+    # rustup has each platform's standard library. Debian and Ubuntu have only its sources.
+    if(NOT EXISTS "${tools}/rustup")
+      set(ENV{RUSTC_BOOTSTRAP} 1)
+      list(APPEND flags -Zbuild-std=std,panic_unwind)
+    endif()
+  endif()
   # Cargo judges by file times, so it could take another checkout's bridge for this one's.
   execute_process(COMMAND "${CARGO}" clean --quiet --package warploom-bridge
                           --package warploom-download ${flags}
@@ -45,7 +55,7 @@ if(NOT EXISTS "${kept}")
     message(FATAL_ERROR "The bridge's sources changed while they were compiled. Build again")
   endif()
   remove_unused("${CACHE_DIR}/bridge/*.a")
-  file(COPY_FILE "${CACHE_DIR}/cargo/release/libwarploom_bridge.a" "${kept}.part")
+  file(COPY_FILE "${CACHE_DIR}/cargo/${TRIPLE}/release/libwarploom_bridge.a" "${kept}.part")
   file(RENAME "${kept}.part" "${kept}")
 endif()
 

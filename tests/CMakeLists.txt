@@ -1,5 +1,3 @@
-find_package(GTest REQUIRED)
-
 foreach(folder base backend checkpoint scheduler transfer text engine capi)
   add_subdirectory(${folder})
 endforeach()

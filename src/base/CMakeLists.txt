@@ -1,6 +1,5 @@
 warploom_library(base SOURCES dtype.cpp log.cpp os.cpp random_id.cpp thread_pool.cpp)
 target_link_libraries(warploom_base PUBLIC ${CMAKE_DL_LIBS})
-find_package(fmt CONFIG REQUIRED)
 if(fmt_VERSION MATCHES "^9\\.")
   target_sources(warploom_base PRIVATE fmt.cpp)
 else()

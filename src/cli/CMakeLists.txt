@@ -1,7 +1,6 @@
 add_executable(warploom batch.cpp batch_files.cpp bench.cpp bench_serve.cpp http_client.cpp
   inspect.cpp
   main.cpp options.cpp quantize.cpp role_flags.cpp run.cpp serve.cpp terminal_reply.cpp tgi_flags.cpp)
-find_package(Boost 1.74 CONFIG REQUIRED)
 target_link_libraries(warploom PRIVATE warploom_server Boost::headers)
 set_source_files_properties(main.cpp PROPERTIES
   COMPILE_DEFINITIONS WARPLOOM_VERSION="${PROJECT_VERSION}")

@@ -1,5 +1,3 @@
-find_package(Boost 1.74 CONFIG REQUIRED)
-
 include(web/embed.cmake)
 
 warploom_library(server

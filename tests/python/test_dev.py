@@ -161,7 +161,13 @@ def output(*command, **options):
 
 @pytest.mark.parametrize(
     ("text", "expected"),
-    [("90-real;100-real", {90, 100}), ("Ada,hopper", {89, 90}), ("90a", {90}), ("none", set())],
+    [
+        ("90-real;100-real", {90, 100}),
+        ("Ada,hopper", {89, 90}),
+        ("90a", {90}),
+        ("none", set()),
+        ("90-virtual", {90}),
+    ],
 )
 def test_reads_architectures(text, expected):
     assert architectures.parse(text) == expected
@@ -173,6 +179,14 @@ def test_reads_architectures(text, expected):
 def test_a_bad_option_builds_nothing(tmp_path, flag):
     assert dev("build", "--build-dir=out", flag, cwd=tmp_path) == 2
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("flag", "capabilities"), [("--arch=ampere", "80;86;87"), ("--cuda", "75;80;86;87;89;90")]
+)
+def test_architectures_reach_cmake(tmp_path, flag, capabilities):
+    commands = output(sys.executable, DEV, "build", flag, f"--build-dir={tmp_path}", "--dry-run")
+    assert f"-DWARPLOOM_CUDA=ON '-DWARPLOOM_ARCHITECTURES={capabilities}'" in commands
 
 
 def test_a_dry_run_and_a_refused_clean_change_nothing(tmp_path):
@@ -229,7 +243,7 @@ def test_a_second_build_changes_no_file(built, tmp_path):
         files += [file for name in ("bin", "lib", "src") for file in (built / name).rglob("*")]
         return {file: file.stat().st_mtime_ns for file in files}
 
-    arch = ",".join(build.asked_architectures(built)).replace("sm_", "") or "none"
+    arch = ",".join(map(str, build.configured_architectures(built))) or "none"
     command = ["build", f"--build-dir={built}", f"--arch={arch}"]
     if "--preset" in output(sys.executable, DEV, *command, "--dry-run"):
         pytest.skip("the folder has other options, so this would compile")
@@ -256,7 +270,7 @@ def test_options_reach_cmake_and_dropped_ones_leave_it(tmp_path):
         assert (options.folder / "compile_commands.json").exists()
         return build.cmake_cache(options.folder)
 
-    flags = ["--arch=ampere", "--build-type=Debug", f"--nccl-root={tmp_path}", "-DA=1", "-DA=2"]
+    flags = ["--arch=none", "--build-type=Debug", f"--nccl-root={tmp_path}", "-DA=1", "-DA=2"]
     cache = configure(*flags, "--generator=Ninja")
     names = ("WARPLOOM_CUDA", "CMAKE_BUILD_TYPE", "NCCL_ROOT", "A")
     assert [cache.get(name) for name in names] == ["OFF", "Debug", str(tmp_path), "2"]

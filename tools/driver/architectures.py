@@ -4,17 +4,17 @@ import re
 
 from . import cuda
 
-HOPPER = 90
-WITH_KERNELS = frozenset({HOPPER})
-_FAMILIES = {
-    "turing": {75},
-    "ampere": {80, 86, 87},
-    "ada": {89},
-    "hopper": {HOPPER},
-    "blackwell": {100, 103, 110, 120, 121},
+FAMILIES = {
+    "turing": frozenset({75}),
+    "ampere": frozenset({80, 86, 87}),
+    "ada": frozenset({89}),
+    "hopper": frozenset({90}),
+    "blackwell": frozenset({100, 103, 110, 120, 121}),
 }
-ALL = frozenset().union(*_FAMILIES.values())
-FORMS = f"native, none, all, {', '.join(_FAMILIES)}, or a list such as '90-real;100-real'"
+ALL = frozenset().union(*FAMILIES.values())
+TESTED = ALL - FAMILIES["blackwell"]  # Those whose code a Hopper GPU can run.
+BUNDLES = {**FAMILIES, "all": ALL}
+FORMS = f"native, none, all, {', '.join(FAMILIES)}, or a list such as '90-real;100-real'"
 
 
 def native() -> frozenset[int]:
@@ -24,15 +24,13 @@ def native() -> frozenset[int]:
 def _parse_one(word: str) -> frozenset[int]:
     if word == "native":
         return native()
-    if (named := {**_FAMILIES, "all": ALL, "none": ()}.get(word)) is not None:
-        return frozenset(named)
+    if (named := {**BUNDLES, "none": frozenset()}.get(word)) is not None:
+        return named
     match = re.fullmatch(r"([0-9]{2,3})[af]?(-real|-virtual)?", word)
     if word == "volta" or (match and int(match[1]) < min(ALL)):
         raise ValueError(f"{word} is too old: CUDA 13 cannot compile for Volta or anything earlier")
     if not match or int(match[1]) not in ALL:
         raise ValueError(f"'{word}' is no architecture; give {FORMS}")
-    if match[2] == "-virtual" and int(match[1]) in WITH_KERNELS:
-        raise ValueError(f"{word} asks for portable PTX, which these kernels lack; use -real")
     return frozenset({int(match[1])})
 
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from . import architectures, cuda, rust
-from .commands import HOUR_S, MINUTE_S, DevError, parallel_jobs, run, say, show
+from .commands import HOUR_S, MINUTE_S, DevError, parallel_jobs, run, show
 from .paths import BUILD, CACHE, ROOT
+from .targets import BY_NAME, NATIVE, Target
 
 _STAMP = "configured-with.json"
 
@@ -28,10 +29,11 @@ class Options:
     jobs: int = field(default_factory=parallel_jobs)
     clean: bool = False
     dry_run: bool = False
+    target: Target = NATIVE
 
     @property
     def kernels(self) -> bool:
-        return bool(self.architectures & architectures.WITH_KERNELS)
+        return bool(self.architectures)
 
 
 def cmake_cache(folder: Path) -> dict[str, str]:
@@ -46,8 +48,12 @@ def _read_stamp(folder: Path) -> dict[str, list[str]]:
     return dict(json.loads(stamp.read_text())) if stamp.exists() else {}
 
 
-def asked_architectures(folder: Path) -> list[str]:
-    return _read_stamp(folder).get("architectures", [])
+def configured_architectures(folder: Path) -> frozenset[int]:
+    return architectures.parse(cmake_cache(folder).get("WARPLOOM_ARCHITECTURES") or "none")
+
+
+def configured_target(folder: Path) -> Target:
+    return BY_NAME.get(Path(cmake_cache(folder).get("CMAKE_TOOLCHAIN_FILE", "")).stem, NATIVE)
 
 
 def _configure_command(options: Options) -> list[str]:
@@ -56,8 +62,13 @@ def _configure_command(options: Options) -> list[str]:
         "WARPLOOM_CACHE": CACHE,
         "WARPLOOM_CARGO": rust.ensure() / "cargo" if install or rust.find() else "cargo",
     }
+    if options.target.triple:
+        values["CMAKE_TOOLCHAIN_FILE"] = options.target.toolchain
+        if install:
+            rust.ensure_target(options.target.triple)
     if options.kernels:
         values["WARPLOOM_CUDA"] = "ON"
+        values["WARPLOOM_ARCHITECTURES"] = ";".join(map(str, sorted(options.architectures)))
         values["WARPLOOM_CUDA_ROOT"] = options.cuda_root or cuda.toolkit(install=install)
     if options.fast:
         values["WARPLOOM_FAST"] = "ON"
@@ -85,10 +96,10 @@ def configure(options: Options) -> None:
     """Runs CMake if an option has changed."""
     folder = options.folder
     _check_is_ours(folder)
-    if lacking := architectures.names(options.architectures - architectures.WITH_KERNELS):
-        say(f"no kernels exist yet for {', '.join(lacking)}; there this build runs on the CPU")
     command = _configure_command(options)
     inputs = [*command, (ROOT / "CMakePresets.json").read_text()]
+    if options.target.triple:
+        inputs.append(options.target.toolchain.read_text())
     current = not options.clean and cmake_cache(folder) and _read_stamp(folder).get("inputs")
     if options.dry_run:
         if options.clean:
@@ -105,9 +116,7 @@ def configure(options: Options) -> None:
         # CMake's cache would keep dropped options, and refuses another generator or checkout.
         (folder / "CMakeCache.txt").unlink(missing_ok=True)
         run(command, 5 * MINUTE_S)
-    stamp = {"inputs": inputs, "architectures": architectures.names(options.architectures)}
-    if stamp != _read_stamp(folder):
-        (folder / _STAMP).write_text(json.dumps(stamp))
+        (folder / _STAMP).write_text(json.dumps({"inputs": inputs}))
 
 
 def compile_targets(options: Options, targets: Sequence[str]) -> None:
@@ -126,8 +135,8 @@ def make(options: Options, *targets: str) -> Path:
 
 
 def release(*targets: str, kernels: bool = False) -> Path:
-    """A machine with a Hopper GPU always gets the kernels."""
-    wanted = architectures.native() | (architectures.WITH_KERNELS if kernels else frozenset())
+    """A machine with a GPU always gets the kernels."""
+    wanted = architectures.native() | (architectures.TESTED if kernels else frozenset())
     return make(Options(architectures=wanted), *targets)
 
 

@@ -4,7 +4,7 @@ import argparse
 import re
 from pathlib import Path
 
-from . import architectures, build
+from . import architectures, build, targets
 from .commands import DevError, parallel_jobs, say
 from .paths import BUILD
 
@@ -54,9 +54,10 @@ def add(command: argparse.ArgumentParser, *, default_arch: str, sanitizers: bool
         "--cuda",
         dest="arch",
         action="store_const",
-        const=architectures.WITH_KERNELS,
-        help="every architecture that has kernels",
+        const=architectures.TESTED,
+        help="turing, ampere, ada and hopper",
     )
+    flag("--target", choices=list(targets.BY_NAME), default="native", help="default %(default)s")
     kind = group.add_mutually_exclusive_group()
     kind.add_argument("--build-type", choices=["Release", "RelWithDebInfo", "Debug", "MinSizeRel"])
     if sanitizers:
@@ -69,7 +70,7 @@ def add(command: argparse.ArgumentParser, *, default_arch: str, sanitizers: bool
         )
     flag("-j", "--jobs", type=_jobs, default=parallel_jobs(), help="default %(default)s")
     flag("-G", "--generator", choices=["Ninja", "Unix Makefiles"])
-    flag("--build-dir", type=absolute, metavar="DIR", help="default build/ in the checkout")
+    flag("--build-dir", type=absolute, metavar="DIR", help="default build/, or build/TARGET")
     flag("--clean", action="store_true", help="delete the build folder first")
     flag("--fast", action="store_true", help="fewer kernel variants, which run slower")
     flag("--nvtx", action="store_true", help="mark the GPU's steps for Nsight Systems")
@@ -101,9 +102,13 @@ def read(args: argparse.Namespace) -> build.Options:
             definitions.append(f"{name}_ROOT={root}")
     if args.nccl_root:
         say("--nccl-root reaches CMake, but nothing in the engine uses NCCL yet")
+    target = targets.BY_NAME[args.target]
+    if args.sanitize and target.triple:
+        raise DevError(f"--sanitize builds only for this machine; drop --target {target.name}")
     options = build.Options(
-        folder=args.build_dir or (BUILD / preset if args.sanitize else BUILD),
+        folder=args.build_dir or (BUILD / preset if args.sanitize else target.folder),
         preset=preset,
+        target=target,
         architectures=architectures.parse(args.default_arch) if args.arch is None else args.arch,
         generator=args.generator or "Ninja",
         fast=args.fast,

@@ -17,6 +17,7 @@ from . import (
     packages,
     python_env,
     rust,
+    targets,
 )
 from .bench import command as bench
 from .build_flags import absolute
@@ -109,7 +110,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def _install_packages(args: argparse.Namespace) -> None:
     """All at once, so that someone without root has one command to pass on."""
-    wanted = [*apt.missing(apt.BUILD_PACKAGES), *rust.missing_packages()]
+    target = targets.BY_NAME[getattr(args, "target", "native")]
+    wanted = [*apt.missing(apt.BUILD_PACKAGES), *rust.missing_packages(cross=bool(target.triple))]
+    wanted += apt.missing(target.compilers)
     if args.command == "test" and not (args.gpu or args.sanitize):
         wanted += [*apt.missing(apt.TEST_PACKAGES), *apt.missing_browser()]
     if wanted or args.command not in ("run", "build", "install"):
@@ -123,16 +126,16 @@ def _run(model: str, prompt: str | None) -> None:
 
 def _build(args: argparse.Namespace, options: build.Options) -> None:
     if args.gpu_tests:
-        wanted = options.architectures | architectures.WITH_KERNELS
+        wanted = options.architectures | architectures.TESTED
         gpu_tests.write_folder(dataclasses.replace(options, architectures=wanted), args.gpu_tests)
         return
-    targets = [_COMPONENTS[name] for name in args.only or ["program", "library"]]
+    components = [_COMPONENTS[name] for name in args.only or ["program", "library"]]
     if "kernels" in (args.only or []):
         build_flags.need_kernels(options, "--only kernels")
     if args.benchmarks:
         build_flags.need_kernels(options, "--benchmarks")
-        targets.append("kernel_bench")
-    build.make(options, *targets)
+        components.append("kernel_bench")
+    build.make(options, *components)
 
 
 def _ship(args: argparse.Namespace, options: build.Options) -> None:

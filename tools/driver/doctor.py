@@ -45,10 +45,7 @@ def _extras() -> Iterator[Finding]:
     toolkit = cuda.toolkit(install=False)
     found = str(toolkit) if toolkit.exists() else ""
     yield Finding("nvcc, for GPU kernels", found, "./dev build --cuda", needed=False)
-    gpus = architectures.native()
-    found = ", ".join(architectures.names(gpus))
-    if gpus - architectures.WITH_KERNELS:
-        found += " (kernels exist only for sm_90)"
+    found = ", ".join(architectures.names(architectures.native()))
     remedy = "install NVIDIA's driver 580 or newer, or run on the CPU"
     yield Finding("GPU", found, remedy, needed=False)
     lacking = python_env.missing_packages()

@@ -57,7 +57,7 @@ def _clippy_crate() -> bool:
 def _clang_tidy(program: Path, sources: Sequence[Path]) -> bool:
     """Headers are checked within the sources that include them."""
     folder = BUILD / "lint"
-    kernels, per_file = architectures.WITH_KERNELS, ["WARPLOOM_UNITY=OFF"]
+    kernels, per_file = architectures.TESTED, ["WARPLOOM_UNITY=OFF"]
     build.configure(build.Options(folder, architectures=kernels, definitions=per_file))
     run(["cmake", "--build", folder, "--target", "build.ninja"], _TIMEOUT_S)
     units = tidy.read_units(folder / "compile_commands.json", sources)

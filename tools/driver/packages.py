@@ -27,7 +27,7 @@ def _is_on(cache: dict[str, str], option: str) -> bool:
 def _manifest(folder: Path) -> str:
     """From CMake's cache, which knows what -D has changed."""
     cache = build.cmake_cache(folder)
-    kernels = architectures.names(architectures.WITH_KERNELS) if _is_on(cache, "CUDA") else []
+    kernels = build.configured_architectures(folder) if _is_on(cache, "CUDA") else frozenset()
     changes = capture(["git", "status", "--porcelain", "--untracked-files=no"]).stdout
     features = [name for name in ("CUDA", "FAST", "NVTX") if kernels and _is_on(cache, name)]
     manifest = {
@@ -37,10 +37,7 @@ def _manifest(folder: Path) -> str:
         "platform": f"linux-{platform.machine()}",
         "glibc": platform.libc_ver()[1],
         "build_type": cache["CMAKE_BUILD_TYPE"],
-        "architectures": kernels,
-        "architectures_without_kernels": [
-            name for name in build.asked_architectures(folder) if name not in kernels
-        ],
+        "architectures": architectures.names(kernels),
         "features": [name.lower() for name in features],
     }
     return json.dumps(manifest, indent=2) + "\n"

@@ -43,8 +43,14 @@ def _packages() -> list[str]:
     return []
 
 
-def missing_packages() -> list[str]:
-    return _packages() if apt.available() and find() is None else []
+def missing_packages(*, cross: bool) -> list[str]:
+    """For another platform, a Rust from apt compiles its standard library from the sources."""
+    folder = find()
+    if not apt.available() or (folder and (not cross or (folder / "rustup").exists())):
+        return []
+    tools = _packages()
+    sources = [f"rust{compiler.removeprefix('rustc')}-src" for compiler in tools[:1] if cross]
+    return apt.missing([*tools, *sources])
 
 
 def ensure() -> Path:
@@ -58,6 +64,12 @@ def ensure() -> Path:
     if shutil.which("rustc") != str(folder / "rustc"):
         os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ['PATH']}"
     return folder
+
+
+def ensure_target(triple: str) -> None:
+    rustup = ensure() / "rustup"
+    if rustup.exists() and triple not in capture([rustup, "target", "list", "--installed"]).stdout:
+        run([rustup, "target", "add", triple], HOUR_S)
 
 
 def ensure_linters() -> Path:
