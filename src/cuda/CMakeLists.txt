@@ -48,6 +48,10 @@ foreach(kernel couriers decode delta_chunks delta_recur delta_scan dispatch gemm
   list(APPEND images "${image}")
 endforeach()
 
+set(constants_section .rodata)
+if(WIN32)
+  set(constants_section [[.rdata, "dr"]])
+endif()
 configure_file(kernel_images.cpp.in kernel_images.cpp @ONLY)
 set(embedded "${CMAKE_CURRENT_BINARY_DIR}/kernel_images.cpp")
 set_source_files_properties("${embedded}" PROPERTIES OBJECT_DEPENDS "${images}")
