@@ -8,7 +8,8 @@
 
 namespace warploom {
 
-// Those of "plain", "avx2", "avx512", "avx512_bf16" and "amx" that can run here, in that order.
+// Those of "plain", "avx2", "avx512", "avx512_bf16" and "amx" that can run here, in that order. On
+// Arm64, those of "neon", "neon_dot" and "neon_bf16".
 std::vector<std::string> cpu_instruction_sets();
 
 // Runs the last of them, or none past the one that the variable WARPLOOM_CPU_ISA names.

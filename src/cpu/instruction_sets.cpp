@@ -3,6 +3,8 @@
 #if defined(__x86_64__) && defined(__linux__)
 #include <sys/syscall.h>
 #include <unistd.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
 
 #include <cstdlib>
@@ -17,6 +19,20 @@ namespace warploom {
 namespace cpu {
 namespace {
 
+// Each set needs those before it. The features match the compiler flags in CMakeLists.txt.
+#ifdef __aarch64__
+
+std::vector<InstructionSet> instruction_sets() {
+  // A processor with dot products has all of Armv8.2.
+  const bool has_dot = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+  const bool has_bf16 = has_dot && (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0;
+  return {{"neon", "NEON", true, neon::make_kernels},
+          {"neon_dot", "NEON DotProd", has_dot, neon_dot::make_kernels},
+          {"neon_bf16", "NEON BF16", has_bf16, neon_bf16::make_kernels}};
+}
+
+#else
+
 // Linux lets a process use AMX's registers only once it has asked.
 [[maybe_unused]] bool request_amx() {
 #if defined(__x86_64__) && defined(__linux__)
@@ -28,7 +44,6 @@ namespace {
 #endif
 }
 
-// Each needs those before it. The features match the compiler flags in CMakeLists.txt.
 std::vector<InstructionSet> instruction_sets() {
   std::vector<InstructionSet> sets = {{"plain", "plain C++", true, plain::make_kernels}};
 #ifdef __x86_64__
@@ -53,6 +68,8 @@ std::vector<InstructionSet> instruction_sets() {
 #endif
   return sets;
 }
+
+#endif
 
 }  // namespace
 

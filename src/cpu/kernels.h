@@ -171,25 +171,36 @@ struct Extensions {
   bool amx = false;
 };
 
-// Each is kernels/table.cpp, compiled for one instruction set.
+using MakeKernels = Kernels(const BackendOptions& options, Extensions extensions);
+
+// Each is kernels/table.cpp, compiled for one instruction set. A build has its architecture's.
 namespace plain {
-Kernels make_kernels(const BackendOptions& options, Extensions extensions);
+MakeKernels make_kernels;
 }
 namespace avx2 {
-Kernels make_kernels(const BackendOptions& options, Extensions extensions);
+MakeKernels make_kernels;
 }
 namespace avx512 {
-Kernels make_kernels(const BackendOptions& options, Extensions extensions);
+MakeKernels make_kernels;
 }
 namespace avx512_bf16 {
-Kernels make_kernels(const BackendOptions& options, Extensions extensions);
+MakeKernels make_kernels;
+}
+namespace neon {
+MakeKernels make_kernels;
+}
+namespace neon_dot {
+MakeKernels make_kernels;
+}
+namespace neon_bf16 {
+MakeKernels make_kernels;
 }
 
 struct InstructionSet {
   std::string_view name;
   std::string_view title;
   bool available;
-  Kernels (*make_kernels)(const BackendOptions& options, Extensions extensions);
+  MakeKernels* make_kernels;
   Extensions extensions;
 };
 

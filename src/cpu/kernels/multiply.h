@@ -10,6 +10,7 @@
 
 #include "cpu/kernels.h"
 #include "cpu/kernels/simd.h"
+#include "cpu/kernels/simd/factors.h"
 
 namespace warploom::cpu::WARPLOOM_ISA {
 
@@ -17,27 +18,35 @@ inline constexpr int kPanelWidth = 2 * kLanes;
 static_assert(kPanelWidth <= kMaxPanelWidth);
 
 // How to multiply by weights or cache of type T. `Left` is the type of the other operand, and one
-// step covers kGroup consecutive values of the depth.
+// step covers kGroup consecutive values of the depth, which fill a lane of a `Vector`.
 template <typename T>
 struct Multiplier {
   using Left = float;
+  using Vector = Vec;
   static constexpr int kGroup = 1;
 
-  static Vec load_left(const float* from) { return splat(*from); }
   static Vec load_right(const T* from) { return load(from); }
   static Vec step(Vec left, Vec right, Vec sum) { return fma(left, right, sum); }
 };
 
-#ifdef __AVX512BF16__
+#if defined(__AVX512BF16__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
 template <>
 struct Multiplier<BFloat16> {
   using Left = BFloat16;
+  using Vector = Bits;
   static constexpr int kGroup = 2;
 
-  static Bits load_left(const BFloat16* from) { return read_bytes<uint32_t>(from) + Bits{}; }
   static Bits load_right(const BFloat16* from) { return read_bytes<Bits>(from); }
-  static Vec step(Bits left, Bits right, Vec sum) {
+  static Vec step(Factor<Bits> left, Bits right, Vec sum) {
+#ifdef __AVX512BF16__
     return _mm512_dpbf16_ps(sum, cast_bits<__m512bh>(left), cast_bits<__m512bh>(right));
+#else
+    // It rounds to odd and flushes subnormals, whatever the thread's mode.
+    return with_lane(left.lane, [&]<int kLane> {
+      return vbfdotq_laneq_f32(sum, vreinterpretq_bf16_u32(right),
+                               vreinterpretq_bf16_u32(left.vector), kLane);
+    });
+#endif
   }
 };
 #endif
@@ -90,19 +99,31 @@ void multiply_tile(const Product<T>& product, int first_row, uintptr_t fetch, si
     sums[row][0] = product.accumulate ? load(out + row * product.sums_stride) : Vec{};
     sums[row][1] = product.accumulate ? load(out + row * product.sums_stride + kLanes) : Vec{};
   }
-  for (const Left<T>* end = left + product.depth; left != end; left += kGroup<T>) {
-    prefetch<kStepBytes<T>>(fetch);
-    const auto low = Multiplier<T>::load_right(right);
-    const auto high = Multiplier<T>::load_right(right + kLanes * kGroup<T>);
+  const auto sum_until = [&]<int kSteps>(const Left<T>* end) __attribute__((always_inline)) {
+    for (; left != end; left += kSteps * kGroup<T>) {
+      prefetch<kSteps * kStepBytes<T>>(fetch);
+#pragma GCC unroll 4
+      for (int step = 0; step < kSteps; ++step) {
+        const auto low = Multiplier<T>::load_right(right);
+        const auto high = Multiplier<T>::load_right(right + kLanes * kGroup<T>);
 #pragma GCC unroll 16
-    for (int row = 0; row < kRows; ++row) {
-      const auto factor = Multiplier<T>::load_left(left + row * product.left_stride);
-      sums[row][0] = Multiplier<T>::step(factor, low, sums[row][0]);
-      sums[row][1] = Multiplier<T>::step(factor, high, sums[row][1]);
+        for (int row = 0; row < kRows; ++row) {
+          const auto factor = load_factor<typename Multiplier<T>::Vector, kSteps>(
+              left + row * product.left_stride, step);
+          sums[row][0] = Multiplier<T>::step(factor, low, sums[row][0]);
+          sums[row][1] = Multiplier<T>::step(factor, high, sums[row][1]);
+        }
+        right += product.right_columns * kGroup<T>;
+      }
+      fetch += kSteps * fetch_step;
     }
-    right += product.right_columns * kGroup<T>;
-    fetch += fetch_step;
+  };
+  const Left<T>* end = left + product.depth;
+  if constexpr (kFactorsPerLoad > 1) {
+    sum_until.template operator()<kFactorsPerLoad>(end -
+                                                   product.depth % (kFactorsPerLoad * kGroup<T>));
   }
+  sum_until.template operator()<1>(end);
   const ptrdiff_t out_stride = product.sums_stride;
 #pragma GCC unroll 16
   for (int row = 0; row < kRows; ++row) {

@@ -15,53 +15,51 @@ namespace warploom::cpu::WARPLOOM_ISA {
 
 static_assert(kInt8Block == 2 * kInt4Unit);
 
-using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
-
-// For each lane: the sum of the products of its two signed halves, and the 16-bit sums of the
-// products of each half's bytes.
-#if defined(__AVX512F__)
-inline Ints dot_halves(Ints a, Ints b) {
-  return cast_bits<Ints>(_mm512_madd_epi16(cast_bits<__m512i>(a), cast_bits<__m512i>(b)));
-}
-inline Shorts dot_bytes(Ints inputs, Ints codes) {
-  return cast_bits<Shorts>(
-      _mm512_maddubs_epi16(cast_bits<__m512i>(codes), cast_bits<__m512i>(inputs)));
-}
-#elif defined(__AVX2__)
-inline Ints dot_halves(Ints a, Ints b) {
-  return cast_bits<Ints>(_mm256_madd_epi16(cast_bits<__m256i>(a), cast_bits<__m256i>(b)));
-}
-inline Shorts dot_bytes(Ints inputs, Ints codes) {
-  return cast_bits<Shorts>(
-      _mm256_maddubs_epi16(cast_bits<__m256i>(codes), cast_bits<__m256i>(inputs)));
-}
-#else
-inline Ints dot_halves(Ints a, Ints b) {
-  return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
-}
-inline Shorts dot_bytes(Ints inputs, Ints codes) {
-  const auto a = cast_bits<Shorts>(inputs);
-  const auto b = cast_bits<Shorts>(codes);
-  return (a << 8 >> 8) * (b & 0xff) + (a >> 8) * (b >> 8);
-}
-#endif
-
 // A NibbleDot adds the products of kInt8Group inputs and as many codes to each lane. A unit's Sum
 // comes from `open`, and `close` returns it to the run's.
 
-#ifdef __AVX2__
-struct VnniNibbleDot {
+// For a Dot that sums in 32 bits, and takes codes as they are.
+template <typename Dot, int kRows = kLanes / 2>
+struct WideNibbleDot {
   using Sum = Ints;
+  static constexpr int kMostRows = kRows;
 
   static Sum open(Ints run) { return run; }
-  static Sum step(Ints inputs, Ints codes, Sum sum) { return VnniDot::step(inputs, codes, sum); }
+  static Sum step(Factor<Ints> inputs, Ints codes, Sum sum) {
+    return Dot::step(inputs, codes, sum);
+  }
   static Ints close(Sum sum, Ints) { return sum; }
 };
-#endif
+
+#if defined(__ARM_FEATURE_DOTPROD)
+
+using BaseNibbleDot = WideNibbleDot<BaseDot, 4>;  // More rows run short of registers.
+
+#elif defined(__aarch64__)
+
+// Each byte of a lane has its own sum of 16 bits, which holds a unit's 8 * 15 * 127.
+struct BaseNibbleDot {
+  struct Sum {
+    Shorts low;
+    Shorts high;
+  };
+  static constexpr int kMostRows = 3;
+
+  static Sum open(Ints) { return {Shorts{}, Shorts{}}; }
+  static Sum step(Ints inputs, Ints codes, Sum sum) {
+    const int8x16_t x = vreinterpretq_s8_s32(inputs);
+    const int8x16_t y = vreinterpretq_s8_s32(codes);
+    return {vmlal_s8(sum.low, vget_low_s8(x), vget_low_s8(y)), vmlal_high_s8(sum.high, x, y)};
+  }
+  static Ints close(Sum sum, Ints run) { return vpadalq_s16(run, vpaddq_s16(sum.low, sum.high)); }
+};
+
+#else
 
 // Half a unit's products fit in 16 bits: 16 * 15 * 127.
 struct BaseNibbleDot {
   using Sum = Shorts;
+  static constexpr int kMostRows = kLanes / 2;
 
   static Sum open(Ints) { return Sum{}; }
   static Sum step(Ints inputs, Ints codes, Sum sum) {
@@ -76,13 +74,15 @@ struct BaseNibbleDot {
   }
 };
 
+#endif
+
 inline constexpr int kInt4HeaderBytes = kInt4GroupBytes * kPanelWidth;
 inline constexpr int kSpreadHeaderBytes = 2 * sizeof(Ints);  // Which keeps the codes aligned.
 
 // With kSpread, the codes are as `spread_codes` leaves them.
 template <typename Dot, bool kSpread>
 struct Int4Product {
-  static constexpr int kMostRows = kLanes / 2;
+  static constexpr int kMostRows = Dot::kMostRows;
   static constexpr int kStepDepth = kNibbleGroup;
   static constexpr size_t kCodeBytes = kNibbleGroup * kPanelWidth / 2;  // Of a step, as packed.
   static constexpr size_t kMostStepBytes = kCodeBytes + kInt4HeaderBytes * kStepDepth / kInt4Unit;
@@ -188,7 +188,7 @@ void multiply_tile(const Int4Product<Dot, kSpread>& product, int first_row, uint
       for (int step = 0; step < kInt4Unit / kNibbleGroup; ++step) {
         prefetch<Int4Product<Dot, kSpread>::kMostStepBytes>(fetch);
 #pragma GCC unroll 2
-        for (int half = 0; half < 2; ++half, left += kInt8Group) {
+        for (int half = 0; half < 2; ++half) {
           const auto codes_at = [half](const std::byte* from) {
             return kSpread ? read_bytes<Ints>(from + half * sizeof(Ints))
                            : half_of_codes(from, half);
@@ -197,7 +197,8 @@ void multiply_tile(const Int4Product<Dot, kSpread>& product, int first_row, uint
           const Ints high = codes_at(right + kSideBytes);
 #pragma GCC unroll 8
           for (int row = 0; row < kRows; ++row) {
-            const Ints inputs = read_bytes<int32_t>(left + row * stride) + Ints{};
+            const auto inputs =
+                load_factor<Ints, kInt4Unit / kInt8Group>(left + row * stride, 2 * step + half);
             parts[row][0] = Dot::step(inputs, low, parts[row][0]);
             parts[row][1] = Dot::step(inputs, high, parts[row][1]);
           }
@@ -205,6 +206,7 @@ void multiply_tile(const Int4Product<Dot, kSpread>& product, int first_row, uint
         right += 2 * kSideBytes;
         fetch += fetch_step;
       }
+      left += kInt4Unit;
 #pragma GCC unroll 16
       for (int i = 0; i < 2 * kRows; ++i) {
         dots[i / 2][i % 2] = Dot::close(parts[i / 2][i % 2], dots[i / 2][i % 2]);

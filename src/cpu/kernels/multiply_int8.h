@@ -61,11 +61,35 @@ struct BaseDot {
 #endif
 };
 
+#elif defined(__aarch64__)
+
+// Arm multiplies signed by signed, so the weights lose their offset.
+struct BaseDot {
+  static int32_t start(const InputBlock&) { return 0; }
+  static Ints prepare(Ints weights) { return weights ^ ~0x7f7f7f7f; }
+#ifdef __ARM_FEATURE_DOTPROD
+  static constexpr int kMostRows = kTileRows;
+
+  static Ints step(Factor<Ints> inputs, Ints weights, Ints sum) {
+    return with_lane(inputs.lane, [&]<int kLane> {
+      return vdotq_laneq_s32(sum, vreinterpretq_s8_s32(weights),
+                             vreinterpretq_s8_s32(inputs.vector), kLane);
+    });
+  }
+#else
+  static constexpr int kMostRows = 4;
+
+  // A pair's sum fits in 16 bits, as no input is -128.
+  static Ints step(Ints inputs, Ints weights, Ints sum) {
+    return vpadalq_s16(sum, dot_bytes(inputs, weights));
+  }
+#endif
+};
+
 #else
 
 // Even and odd bytes are multiplied in 16 bits, where the sum of two products still fits.
 struct BaseDot {
-  using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
   static constexpr int kMostRows = 2;
 
   static int32_t start(const InputBlock&) { return 0; }
@@ -105,6 +129,7 @@ inline void add_block(Ints dots, Vec scale, float* sums) {
 template <int kRows, typename Dot>
 void multiply_tile(const Int8Product<Dot>& product, int first_row, uintptr_t fetch,
                    size_t fetch_step) {
+  constexpr int kSteps = kFactorsPerLoad;
   constexpr size_t kBytes = Int8Product<Dot>::step_bytes();
   const ptrdiff_t stride = product.left_stride;
   const ptrdiff_t block_stride = stride / kInt8Block;
@@ -120,18 +145,20 @@ void multiply_tile(const Int8Product<Dot>& product, int first_row, uintptr_t fet
       dots[row][0] = dots[row][1] = Dot::start(block[row * block_stride]) + Ints{};
     }
 #pragma GCC unroll 1
-    for (const int8_t* stop = left + kInt8Block; left != stop; left += kInt8Group) {
-      prefetch<kBytes>(fetch);
-      const auto low = Dot::prepare(read_bytes<Ints>(right));
-      const auto high = Dot::prepare(read_bytes<Ints>(right + kBytes / 2));
+    for (const int8_t* stop = left + kInt8Block; left != stop; left += kSteps * kInt8Group) {
+      prefetch<kSteps * kBytes>(fetch);
+#pragma GCC unroll 4
+      for (int step = 0; step < kSteps; ++step, right += kBytes) {
+        const auto low = Dot::prepare(read_bytes<Ints>(right));
+        const auto high = Dot::prepare(read_bytes<Ints>(right + kBytes / 2));
 #pragma GCC unroll 16
-      for (int row = 0; row < kRows; ++row) {
-        const Ints inputs = read_bytes<int32_t>(left + row * stride) + Ints{};
-        dots[row][0] = Dot::step(inputs, low, dots[row][0]);
-        dots[row][1] = Dot::step(inputs, high, dots[row][1]);
+        for (int row = 0; row < kRows; ++row) {
+          const auto inputs = load_factor<Ints, kSteps>(left + row * stride, step);
+          dots[row][0] = Dot::step(inputs, low, dots[row][0]);
+          dots[row][1] = Dot::step(inputs, high, dots[row][1]);
+        }
       }
-      right += kBytes;
-      fetch += fetch_step;
+      fetch += kSteps * fetch_step;
     }
 #pragma GCC unroll 16
     for (int row = 0; row < kRows; ++row) {

@@ -1,14 +1,10 @@
 // The thin layer between kernels and an instruction set. Arithmetic is the compiler's own vector
-// extension; intrinsics fill in what that lacks.
+// extension; intrinsics, in simd/, fill in what that lacks.
 //
 // Hazard: the linker keeps one copy of an inline function, maybe the one compiled for AVX-512. So
 // all of this folder lives in a namespace named after its instruction set, and calls no inline
 // function from outside it, not even std::min.
 #pragma once
-
-#ifdef __AVX2__
-#include <immintrin.h>
-#endif
 
 #include <cstddef>
 #include <cstdint>
@@ -18,93 +14,18 @@
 #include "base/float8.h"
 #include "base/half.h"
 
-namespace warploom::cpu::WARPLOOM_ISA {
-
-// kTileRows rows of two vectors of sums fit in the registers, beside their operands.
-#if defined(__AVX512F__)
-inline constexpr int kLanes = 16;
-inline constexpr int kTileRows = 8;
-#elif defined(__AVX2__)
-inline constexpr int kLanes = 8;
-inline constexpr int kTileRows = 6;
+#if defined(__AVX2__)
+#include "cpu/kernels/simd/x86.h"
+#elif defined(__aarch64__)
+#include "cpu/kernels/simd/neon.h"
 #else
-inline constexpr int kLanes = 4;
-inline constexpr int kTileRows = 4;
+#include "cpu/kernels/simd/plain.h"
 #endif
 
-using Vec = float __attribute__((vector_size(kLanes * 4)));
-using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
-using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
-using HalfBits = uint16_t __attribute__((vector_size(kLanes * 2)));
-using ByteBits = uint8_t __attribute__((vector_size(kLanes)));
+namespace warploom::cpu::WARPLOOM_ISA {
 
 inline constexpr float kInfinity = __builtin_inff();
 inline constexpr float kLargest = __FLT_MAX__;
-
-template <typename To, typename From>
-To cast_bits(From from) {
-  return __builtin_bit_cast(To, from);
-}
-
-template <typename T>
-T read_bytes(const void* from) {
-  T value;
-  std::memcpy(&value, from, sizeof(T));
-  return value;
-}
-
-#if defined(__AVX512F__)
-
-// The forms without a mask draw false warnings from GCC 12.
-inline constexpr __mmask16 kAllLanes = 0xffff;
-
-inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
-inline Bits widen(HalfBits bits) {
-  return cast_bits<Bits>(_mm512_maskz_cvtepu16_epi32(kAllLanes, cast_bits<__m256i>(bits)));
-}
-inline HalfBits widen(ByteBits bits) {
-  return cast_bits<HalfBits>(_mm256_cvtepu8_epi16(cast_bits<__m128i>(bits)));
-}
-inline Vec from_float16(HalfBits bits) {
-  return _mm512_maskz_cvtph_ps(kAllLanes, cast_bits<__m256i>(bits));
-}
-inline HalfBits to_float16(Vec v) {
-  return cast_bits<HalfBits>(_mm512_maskz_cvtps_ph(kAllLanes, v, _MM_FROUND_TO_NEAREST_INT));
-}
-
-#elif defined(__AVX2__)
-
-inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
-inline Bits widen(HalfBits bits) {
-  return cast_bits<Bits>(_mm256_cvtepu16_epi32(cast_bits<__m128i>(bits)));
-}
-inline HalfBits widen(ByteBits bits) {
-  return cast_bits<HalfBits>(_mm_cvtepu8_epi16(_mm_cvtsi64_si128(cast_bits<int64_t>(bits))));
-}
-inline Vec from_float16(HalfBits bits) { return _mm256_cvtph_ps(cast_bits<__m128i>(bits)); }
-inline HalfBits to_float16(Vec v) {
-  return cast_bits<HalfBits>(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
-}
-
-#else  // Compiled like the rest of the program, so it may call base/half.h.
-
-inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
-inline Bits widen(HalfBits bits) { return __builtin_convertvector(bits, Bits); }
-inline HalfBits widen(ByteBits bits) { return __builtin_convertvector(bits, HalfBits); }
-inline Vec from_float16(HalfBits bits) {
-  // The product moves the exponent's bias, and normalizes subnormals.
-  const Bits wide = widen(bits);
-  const Vec magnitude = cast_bits<Vec>((wide & 0x7fffU) << 13) * 0x1p112F;
-  const Bits special = cast_bits<Bits>(magnitude >= 0x1p16F) & 0x7f800000U;
-  return cast_bits<Vec>(cast_bits<Bits>(magnitude) | special | ((wide & 0x8000U) << 16));
-}
-inline HalfBits to_float16(Vec v) {
-  HalfBits bits{};
-  for (int lane = 0; lane < kLanes; ++lane) bits[lane] = from_float<Float16>(v[lane]).bits;
-  return bits;
-}
-
-#endif
 
 inline Vec splat(float value) { return value - Vec{}; }
 
@@ -113,21 +34,11 @@ inline Bits lane_numbers() {
   return read_bytes<Bits>(kNumbers);
 }
 
-// Of numbers or of vectors. `b` wins when either is NaN.
-template <typename T>
-T min(T a, T b) {
-  return a < b ? a : b;
-}
-template <typename T>
-T max(T a, T b) {
-  return a > b ? a : b;
-}
-
 inline int divide_up(int value, int divisor) { return (value + divisor - 1) / divisor; }
 
-// Any address will do.
+// Any address will do. GCC drops a call that it has not inlined early, as it sees no effect in it.
 template <size_t kBytes>
-void prefetch(uintptr_t address) {
+[[gnu::always_inline]] inline void prefetch(uintptr_t address) {
 #pragma GCC unroll 4
   for (size_t line = 0; line < kBytes; line += 64) {
     __builtin_prefetch(reinterpret_cast<const void*>(address + line), 0, 2);
@@ -137,7 +48,11 @@ void prefetch(uintptr_t address) {
 inline Vec load(const float* from) { return read_bytes<Vec>(from); }
 inline Vec load(const Float16* from) { return from_float16(read_bytes<HalfBits>(from)); }
 inline Vec load(const BFloat16* from) {
+#ifdef __aarch64__
+  return cast_bits<Vec>(vshll_n_u16(read_bytes<HalfBits>(from), 16));
+#else
   return cast_bits<Vec>(widen(read_bytes<HalfBits>(from)) << 16);
+#endif
 }
 
 inline Vec load(const Float8* from) {
@@ -147,27 +62,14 @@ inline Vec load(const Float8* from) {
   return from_float16(half | ((half + 0x80) & 0x4000)) * 0x1p8F;
 }
 
-// The values of the MXFP4 codes in each lane's low four bits, without their exponent.
-inline Vec from_float4(Bits codes) {
-#ifdef __AVX512F__
-  constexpr Vec kValues{0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0F, -0.5, -1, -1.5, -2, -3, -4, -6};
-  return _mm512_maskz_permutexvar_ps(kAllLanes, cast_bits<__m512i>(codes), kValues);
-#else
-#ifdef __AVX2__
-  constexpr Vec kMagnitudes{0, 0.5, 1, 1.5, 2, 3, 4, 6};
-  const Vec magnitude = _mm256_permutevar8x32_ps(kMagnitudes, cast_bits<__m256i>(codes));
-#else
-  // As a normal number, the two lowest codes would be 0.5 and 0.75.
-  const auto normal = cast_bits<Vec>(((codes & 7U) << 22) + (126U << 23));
-  const Vec magnitude = min(normal, normal + normal - 1.0F);
-#endif
-  return cast_bits<Vec>(cast_bits<Bits>(magnitude) | ((codes << 28) & 0x80000000U));
-#endif
-}
-
 // The low byte of each lane.
 inline void store_bytes(void* to, Bits bits) {
+#ifdef __aarch64__
+  const uint32_t bytes =
+      vreinterpret_u32_u8(vqtbl1_u8(vreinterpretq_u8_u32(bits), uint8x8_t{0, 4, 8, 12}))[0];
+#else
   const auto bytes = __builtin_convertvector(bits, ByteBits);
+#endif
   std::memcpy(to, &bytes, sizeof(bytes));
 }
 
@@ -179,6 +81,8 @@ inline void store(Float16* to, Vec v) {
 inline void store(BFloat16* to, Vec v) {
 #ifdef __AVX512BF16__
   const auto bits = _mm512_cvtneps_pbh(v);
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+  const auto bits = vcvt_bf16_f32(v);
 #else
   const auto wide = cast_bits<Bits>(v);
   const Bits rounded = wide + 0x7fffU + ((wide >> 16) & 1U);

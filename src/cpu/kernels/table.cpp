@@ -11,6 +11,8 @@
 
 #ifdef __AVX512BF16__
 #include "cpu/kernels/linear_amx.h"
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+#include "cpu/kernels/linear_bfmmla.h"
 #endif
 
 namespace warploom::cpu::WARPLOOM_ISA {
@@ -56,7 +58,7 @@ Kernels make_kernels(const BackendOptions& options, [[maybe_unused]] Extensions 
 #ifdef __AVX2__
   if (extensions.vnni) {
     kernels.linear_int8 = linear<sum_int8<VnniDot>>;
-    kernels.linear_int4 = linear<sum_int4<VnniNibbleDot>>;
+    kernels.linear_int4 = linear<sum_int4<WideNibbleDot<VnniDot>>>;
   }
 #endif
 #ifdef __AVX512BF16__
@@ -68,6 +70,13 @@ Kernels make_kernels(const BackendOptions& options, [[maybe_unused]] Extensions 
       kernels.linear_float8 = linear_with_amx<sum_float8<BFloat16, multiply_with_amx>>;
       kernels.linear_mx = linear_with_amx<sum_mx<BFloat16, multiply_with_amx>>;
     }
+  }
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+  if (options.dtype == DType::kBFloat16) {
+    kernels.depth_step = kBfmmlaDepth;
+    kernels.linear = linear<sum_floats<BFloat16, multiply_with_bfmmla>>;
+    kernels.linear_float8 = linear<sum_float8<BFloat16, multiply_with_bfmmla>>;
+    kernels.linear_mx = linear<sum_mx<BFloat16, multiply_with_bfmmla>>;
   }
 #endif
   return kernels;
