@@ -47,7 +47,8 @@ AttentionTime time_attention(const AttentionCase& test) {
   const auto batch = static_cast<int>(test.lengths.size());
   const int longest = std::ranges::max(test.lengths);
   const int rows = std::max(static_cast<int>(timed.tokens.size()), longest);
-  const BackendOptions options{.float8_cache = test.float8_cache,
+  const BackendOptions options{.dtype = bench_dtype(),
+                               .float8_cache = test.float8_cache,
                                .limits = {batch, rows, batch, longest},
                                .cache = {kLayers, test.cache.kv_heads, test.cache.head_dim},
                                .query_heads = test.query_heads,

@@ -11,7 +11,7 @@ namespace warploom::cuda {
 
 DeltaTime time_delta_rule(const DeltaCase& test) {
   constexpr DeltaShape kShape{16, 32, 128, 128, 4};
-  constexpr DType kDType = DType::kBFloat16;
+  const DType dtype = bench_dtype();
   const int layers = std::max(4, 48 / test.sequences);  // Their states exceed the L2 cache.
   const int length = kPageTokens + test.rows;
   const int rows = test.sequences * test.rows;
@@ -22,14 +22,14 @@ DeltaTime time_delta_rule(const DeltaCase& test) {
     step.sequences.back().prompt_rows = test.prompt ? test.rows : 0;
     step.states.push_back({state, {state, test.rows}});
   }
-  BackendOptions options{.dtype = kDType, .limits = {test.sequences, rows, test.sequences, length}};
+  BackendOptions options{.dtype = dtype, .limits = {test.sequences, rows, test.sequences, length}};
   options.cache.recurrent_layers = layers;
   options.cache.delta = kShape;
 
   Region memory;
-  WeightLoader loader(kDType, 16, memory, memory);
+  WeightLoader loader(dtype, 16, memory, memory);
   const auto noise = [&](std::string_view name, int cols) {
-    return Matrix{loader.load({noise_matrix(name, rows, cols)}).weight, kDType, rows, cols, cols};
+    return Matrix{loader.load({noise_matrix(name, rows, cols)}).weight, dtype, rows, cols, cols};
   };
   const int values = kShape.value_heads * kShape.value_dim;
   const Matrix inputs = noise("inputs", kShape.inputs());

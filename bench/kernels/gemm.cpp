@@ -8,7 +8,7 @@
 namespace warploom::cuda {
 
 GemmBench::GemmBench(const Projection& projection, Scaling scaling, int max_rows) {
-  constexpr DType kDType = DType::kBFloat16;
+  const DType dtype = bench_dtype();
   const auto& [name, weight_rows, inputs, writer, gated, experts, mxfp4] = projection;
   const bool float8 = scaling != Scaling::kNone;
   LinearSource source{.weight = float8 ? float8_noise_matrix(name, weight_rows, inputs, scaling)
@@ -20,7 +20,7 @@ GemmBench::GemmBench(const Projection& projection, Scaling scaling, int max_rows
     source.weight = mx_noise_matrix(name, weight_rows, inputs);
     source.quantization = Quantization::kMxFloat4;
   }
-  WeightLoader loader(kDType, 16, memory_, memory_);
+  WeightLoader loader(dtype, 16, memory_, memory_);
   while (weights_.size() < 2 || static_cast<double>(weights_.size()) * weight_bytes() < 2e8) {
     weights_.push_back(experts > 0 ? loader.load_experts(std::vector(experts, source))
                                    : loader.load(source));
@@ -29,11 +29,11 @@ GemmBench::GemmBench(const Projection& projection, Scaling scaling, int max_rows
   spans_ = allocate_device(sizeof(Span) * max_rows);
   max_rows = routed_rows({experts, 1}, max_rows);
   const int outputs = weights_[0].outputs;
-  in_ = {loader.load({noise_matrix("x", max_rows, inputs)}).weight, kDType, max_rows, inputs,
+  in_ = {loader.load({noise_matrix("x", max_rows, inputs)}).weight, dtype, max_rows, inputs,
          inputs};
-  out_ = {memory_.allocate(size_of(kDType) * max_rows * outputs), kDType, max_rows, outputs,
+  out_ = {memory_.allocate(size_of(dtype) * max_rows * outputs), dtype, max_rows, outputs,
           outputs};
-  if (!float8) return;
+  if (!float8 || !Gpu::use().kernels().has_float8()) return;
   add_codes(in_, input_scaling(weights_[0], writer));
   launch_quantize(stream_, nullptr, max_rows, in_);
   if (gated) add_codes(out_, Scaling::kBlocks);
@@ -80,8 +80,8 @@ void GemmBench::upload_rows(int rows) {
   if (experts > 0) stream_.upload(spans_.get(), spans.data(), sizeof(Span) * spans.size());
 }
 
-double GemmBench::seconds(int rows, const GemmPlan& plan) {
-  return seconds(rows, [&](Stream& stream, const Product& it) { launch_gemm(stream, it, plan); });
+double GemmBench::seconds(int rows) {
+  return seconds(rows, [](Stream& stream, const Product& it) { launch_gemm(stream, it); });
 }
 
 double GemmBench::seconds(int rows, const std::function<void(Stream&, Product)>& launch) {

@@ -21,16 +21,17 @@ struct Projection {
 // One product, on copies of its weight that together exceed the L2 cache.
 class GemmBench {
  public:
-  // Without scaling, the weights are BF16.
+  // Without scaling, the weights are in 16 bits.
   GemmBench(const Projection& projection, Scaling scaling, int max_rows);
 
   GemmShape shape(int rows) const { return product(weights_[0], rows).shape(); }
+  const Linear& weight() const { return weights_[0]; }
   double weight_bytes() const;
   double operations(int rows) const { return 2.0 * rows * weights_[0].weight_rows * in_.cols; }
   const Matrix& in() const { return in_; }
   const Matrix& out() const { return out_; }
 
-  double seconds(int rows, const GemmPlan& plan);
+  double seconds(int rows);  // As the engine launches it.
   double seconds(int rows, const std::function<void(Stream&, Product)>& launch);
 
  private:

@@ -13,7 +13,7 @@ AttentionTime time_latent_decode(int heads, int tokens) {
   constexpr int kShortest = 4096;
   constexpr int kLongest = 12288;
   constexpr int kLaunches = 4;
-  constexpr DType kDType = DType::kBFloat16;
+  const DType dtype = bench_dtype();
 
   Step step;
   double cached = 0;
@@ -25,9 +25,9 @@ AttentionTime time_latent_decode(int heads, int tokens) {
   const StepLimits limits{kBatch, kBatch * tokens, kBatch, kLongest};
 
   Region memory;
-  WeightLoader loader(kDType, 16, memory, memory);
+  WeightLoader loader(dtype, 16, memory, memory);
   const auto noise = [&](std::string_view name, int rows, int cols) {
-    return Matrix{loader.load({noise_matrix(name, rows, cols)}).weight, kDType, rows, cols, cols};
+    return Matrix{loader.load({noise_matrix(name, rows, cols)}).weight, dtype, rows, cols, cols};
   };
   const auto each_head = [&](std::string_view name, int cols) {
     return HeadRows{noise(name, limits.rows * heads, cols).data, heads * cols, cols};

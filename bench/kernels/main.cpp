@@ -10,6 +10,7 @@
 
 #include "attention.h"
 #include "cuda/gpu.h"
+#include "cuda/portable_gemm.h"
 #include "delta.h"
 #include "dispatch.h"
 #include "gemm.h"
@@ -21,7 +22,7 @@ namespace {
 
 constexpr std::string_view kUsage = R"(usage: kernel_bench COMMAND
   gemm bf16|fp8|fp8-blocks ROWS...        the plan that the engine picks
-  gemm-plans bf16|fp8|fp8-blocks ROWS...  every plan, to fit the cost model of gemm_plan.cpp
+  gemm-plans bf16|fp8|fp8-blocks ROWS...  every plan, to fit the cost models
   experts | experts-plans                 the like for grouped products
   latent                                  latent attention's decode
   delta                                   the gated delta rule's decode and prefill
@@ -43,24 +44,67 @@ bool is_hopeless(const GemmPlan& plan, const GemmShape& shape) {
          (tiles > 3 * multiprocessors && small);
 }
 
+// One way to run a product.
+struct Variant {
+  std::string name;
+  std::function<void(Stream&, Product)> launch;
+};
+
+// The engine's pick comes first.
+std::vector<Variant> hopper_variants(const GemmShape& shape) {
+  std::vector<GemmPlan> plans = gemm_plans(shape);
+  std::erase_if(plans, [&](const GemmPlan& plan) {
+    return shape.stack == Stack::kOne && is_hopeless(plan, shape);
+  });
+  plans.insert(plans.begin(), plan_gemm(shape, Gpu::use().multiprocessors()));
+  std::vector<Variant> variants;
+  variants.reserve(plans.size());
+  for (const GemmPlan& plan : plans) {
+    variants.push_back(
+        {fmt::format("tile {} {:3} {}  sharers {} {}  stages {:2}", plan.tile.warpgroups,
+                     plan.tile.cols, plan.tile.chunks, plan.x_sharers, plan.weight_sharers,
+                     plan.stages),
+         [plan](Stream& stream, const Product& product) { launch_gemm(stream, product, plan); }});
+  }
+  return variants;
+}
+
+std::vector<Variant> portable_variants(const GemmShape& shape, const Linear& weight) {
+  const GpuShape gpu = Gpu::use().shape();
+  const portable::Format format = portable::format_of(weight, gpu.kernels);
+  std::vector<portable::Tile> tiles = portable::tiles_for(shape, format, gpu.kernels);
+  std::erase_if(tiles, [&](const portable::Tile& tile) {
+    return tile.tokens > 8 * shape.max_rows + 8 || 32 * tile.tokens < std::min(shape.max_rows, 2048);
+  });
+  tiles.insert(tiles.begin(), portable::plan_tile(shape, format, gpu));
+  std::vector<Variant> variants;
+  variants.reserve(tiles.size());
+  for (const portable::Tile& tile : tiles) {
+    variants.push_back({fmt::format("tile {:3} {:3}  steps {:2}  stages {}", tile.rows, tile.tokens,
+                                    tile.steps, tile.stages),
+                        [tile](Stream& stream, const Product& product) {
+                          portable::launch_gemm(stream, product, tile);
+                        }});
+  }
+  return variants;
+}
+
 void print_product(const Projection& projection, Scaling scaling,
                    const std::vector<int>& row_counts, bool every_plan) {
   GemmBench bench(projection, scaling, std::ranges::max(row_counts));
   for (const int rows : row_counts) {
-    const auto print = [&](const GemmPlan& plan, std::string_view note) {
-      const double seconds = bench.seconds(rows, plan);
-      fmt::print(
-          "{:8} {:5} rows  tile {} {:3} {}  sharers {} {}  stages {:2}  {:8.2f} us {:5.0f} GB/s "
-          "{:4.0f} TFLOP/s{}\n",
-          projection.name, rows, plan.tile.warpgroups, plan.tile.cols, plan.tile.chunks,
-          plan.x_sharers, plan.weight_sharers, plan.stages, seconds * 1e6,
-          bench.weight_bytes() / seconds / 1e9, bench.operations(rows) / seconds / 1e12, note);
-    };
     if (projection.name == "head" && rows > 512) continue;
     const GemmShape shape = bench.shape(rows);
-    print(plan_gemm(shape, Gpu::use().multiprocessors()), every_plan ? "  picked" : "");
-    for (const GemmPlan& plan : gemm_plans(shape)) {
-      if (every_plan && (projection.experts > 0 || !is_hopeless(plan, shape))) print(plan, "");
+    std::vector<Variant> variants = Gpu::use().kernels().are_portable
+                                        ? portable_variants(shape, bench.weight())
+                                        : hopper_variants(shape);
+    if (!every_plan) variants.resize(1);
+    for (const Variant& variant : variants) {
+      const double seconds = bench.seconds(rows, variant.launch);
+      fmt::print("{:8} {:5} rows  {}  {:8.2f} us {:5.0f} GB/s {:4.0f} TFLOP/s{}\n", projection.name,
+                 rows, variant.name, seconds * 1e6, bench.weight_bytes() / seconds / 1e9,
+                 bench.operations(rows) / seconds / 1e12,
+                 every_plan && &variant == variants.data() ? "  picked" : "");
     }
   }
 }
@@ -213,7 +257,7 @@ Rates rates_of(std::span<const Projection> projections, Scaling scaling, int row
     GemmBench bench(projection, scaling, all);
     bytes += bench.weight_bytes();
     operations += bench.operations(all);
-    seconds += bench.seconds(all, plan_gemm(bench.shape(all), Gpu::use().multiprocessors()));
+    seconds += bench.seconds(all);
   }
   return {bytes / seconds / 1e9, operations / seconds / 1e12};
 }

@@ -112,10 +112,9 @@ OverlapSeconds time_overlap(const Projection& projection, Scaling scaling, int r
     std::this_thread::sleep_for(kRest);
     return time();
   };
-  const GemmPlan plan = plan_gemm(bench.shape(rows), Gpu::use().multiprocessors());
   std::vector<double> alone, unfused, fused, without_limit;
   for (int turn = 0; turn < kTurns; ++turn) {
-    alone.push_back(rested([&] { return bench.seconds(rows, plan); }));
+    alone.push_back(rested([&] { return bench.seconds(rows); }));
     unfused.push_back(rested([&] { return seconds(kLinkNsPerByte, false); }));
     fused.push_back(rested([&] { return seconds(kLinkNsPerByte, true); }));
     without_limit.push_back(rested([&] { return seconds(0, true); }));

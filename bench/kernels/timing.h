@@ -6,9 +6,14 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "cuda/gpu.h"
 #include "cuda/stream.h"
 
 namespace warploom::cuda {
+
+inline DType bench_dtype() {
+  return Gpu::use().kernels().has_bfloat16() ? DType::kBFloat16 : DType::kFloat16;
+}
 
 inline double median_of(std::vector<double> samples) {
   std::ranges::sort(samples);

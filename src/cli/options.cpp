@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <cstdio>
 
+#include "cuda/cuda_backend.h"
+#include "cuda/kernel_sets.h"
 #include "engine/option_names.h"
 #include "models/families.h"
 #include "models/quantization_config.h"
@@ -84,6 +86,11 @@ void add_model_arguments(CLI::App& command, ModelArguments& arguments) {
   add_model_name(command, arguments);
   add_choice(command, "--device", engine.device, device_names(),
              "Where to run; auto takes a GPU if there is one");
+  command
+      .add_option_function<std::string>(
+          "--kernels", wish_for_kernels,
+          "The GPU's kernels: the best, the portable ones, or those of another card")
+      ->check(CLI::IsMember(kernel_wishes()));
   add_choice(command, "--dtype", engine.dtype, dtype_names(),
              "Type of the weights and the KV cache");
   add_choice(command, "--quantization", engine.quantization, quantization_names(),

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "cuda/adapter_image.h"
+#include "cuda/gpu.h"
 #include "cuda/kernels/gemm.h"
 #include "cuda/matrices.h"
 
@@ -17,6 +18,7 @@ constexpr int kClustersBeside = 32;
 constexpr int kBlocksBeside = 2;  // On one multiprocessor.
 constexpr int kMostBytesBeside = 48 << 10;
 constexpr int kFillingClusters = 80;
+constexpr size_t kLedgerBytes = kFillingClusters * sizeof(ClusterLedger);
 constexpr int kDriverSharedBytes = 1 << 10;  // Of each block.
 
 // `adapters` has one for each row.
@@ -50,16 +52,24 @@ size_t Adapters::table_bytes() const {
 }
 
 // A last tile reads past the end of its rows.
-size_t Adapters::scratch_bytes() const {
-  return sizeof(uint16_t) *
-         (size_t{kChangeCols} * most_units_ * options_.limits.rows + kGemmMaxCols);
+size_t Adapters::region_bytes() const {
+  return options_.adapters.slots * slot_bytes() +
+         sizeof(uint16_t) *
+             (size_t{kChangeCols} * most_units_ * options_.limits.rows + kGemmMaxCols);
 }
 
-void Adapters::start(Region& region) {
+size_t Adapters::device_bytes(const GpuKernels& kernels) const {
+  return region_bytes() + (layers_ > 0 && kernels.are_portable ? kLedgerBytes : 0);
+}
+
+void Adapters::start(Stream& stream, Region& region) {
   if (layers_ == 0) return;
   slots_.resize(options_.adapters.slots);
-  memory_ = region.allocate(device_bytes());
+  memory_ = region.allocate(region_bytes());
   changes_ = reinterpret_cast<uint16_t*>(memory_ + slots_.size() * slot_bytes());
+  if (!Gpu::use().kernels().are_portable) return;
+  ledgers_ = allocate_device(kLedgerBytes);
+  stream.clear(ledgers_.get(), kLedgerBytes);
 }
 
 void Adapters::add(AdapterId id, std::span<const LinearChange> changes) {
@@ -133,11 +143,12 @@ Changes Adapters::launch(Stream& stream, const PackedLinear& weight, const Matri
   const int clusters = beside ? std::min(max_rows, kClustersBeside) : kFillingClusters;
   stream.launch(
       fmt::format("low_rank_{}", name_of(options_.dtype)),
-      {clusters * kLowRankBlocks, 32 * kLowRankWarps, tiles * kFragmentBytes, kLowRankBlocks},
+      {clusters * kLowRankBlocks, 32 * kLowRankWarps, tiles * kFragmentBytes, ledgers_ ? 1 : kLowRankBlocks},
       LowRankParams{.rows = rows,
                     .x = in.data,
                     .codes = codes_of(in),
                     .changes = changes_,
+                    .ledgers = reinterpret_cast<ClusterLedger*>(ledgers_.get()),
                     .x_stride = in.stride,
                     .inputs = weight.inputs,
                     .steps = low_rank_steps(weight),

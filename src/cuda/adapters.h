@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cuda/gemm.h"
+#include "cuda/kernel_sets.h"
 #include "cuda/kernels/low_rank.h"
 #include "cuda/packed_linear.h"
 #include "cuda/region.h"
@@ -25,8 +26,8 @@ class Adapters {
 
   // Start-up.
   void expect(PackedLinear& weight, int parts);
-  size_t device_bytes() const { return options_.adapters.slots * slot_bytes() + scratch_bytes(); }
-  void start(Region& region);
+  size_t device_bytes(const GpuKernels& kernels) const;
+  void start(Stream& stream, Region& region);
 
   // As in Backend.
   void add(AdapterId id, std::span<const LinearChange> changes);
@@ -51,7 +52,7 @@ class Adapters {
 
   size_t table_bytes() const;
   size_t slot_bytes() const { return table_bytes() + change_bytes_; }
-  size_t scratch_bytes() const;
+  size_t region_bytes() const;
   Slot* slot_of(AdapterId id);
   const uint8_t* bring_in(Stream& stream, AdapterId id);
 
@@ -61,6 +62,7 @@ class Adapters {
   size_t change_bytes_ = 0;  // Of the largest adapter that is allowed.
   std::byte* memory_ = nullptr;
   uint16_t* changes_ = nullptr;
+  DeviceMemory ledgers_;  // For the portable kernel.
 
   std::map<AdapterId, Image> images_;
   std::vector<Slot> slots_;

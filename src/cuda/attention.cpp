@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "cuda/gpu.h"
 #include "cuda/kernels/general.h"
+#include "cuda/kernels/portable/attention.h"
 #include "cuda/matrices.h"
 
 namespace warploom::cuda {
@@ -27,17 +28,16 @@ std::vector<KvShape> distinct_shapes(const CacheSpec& cache) {
 
 // All layers share it.
 struct ScratchBytes {
-  ScratchBytes(const BackendOptions& options, int multiprocessors) {
+  ScratchBytes(const BackendOptions& options, const GpuShape& gpu) {
     const GeneralTiling widest{width_of(std::ranges::max(options.cache.layers, {}, width_of))};
     parts = PagedLayer::parts_bytes(kMaxParts, options.query_heads, widest.width);
     arrivals = PagedLayer::arrivals_bytes(kMaxParts, options.query_heads);
-    if (widest.shares_merged()) return;
-    merged = static_cast<size_t>(widest.merged_bytes()) * multiprocessors;
+    merged = PagedLayer::merged_bytes(widest.width, gpu);
   }
 
   size_t parts;
   size_t arrivals;
-  size_t merged = 0;
+  size_t merged;
 };
 
 bool is_plain(int head_dim, const AttentionCall& call) {
@@ -48,6 +48,15 @@ bool is_plain(int head_dim, const AttentionCall& call) {
 }
 
 }  // namespace
+
+LaunchShape attention_launch(int key_cols, int value_cols, const LaunchShape& on_hopper) {
+  const Gpu& gpu = Gpu::use();
+  if (!gpu.kernels().are_portable) return on_hopper;
+  const portable::AttentionTiling tiling{key_cols, value_cols, gpu.kernels().level};
+  const int resident =
+      std::min(tiling.resident_blocks(), gpu.kernels().blocks_with(tiling.shared_bytes()));
+  return {resident * on_hopper.blocks, tiling.threads(), tiling.shared_bytes()};
+}
 
 void PagedAttention::check(const BackendOptions& options) {
   const std::vector<KvShape> shapes = distinct_shapes(options.cache);
@@ -70,8 +79,8 @@ void PagedAttention::check(const BackendOptions& options) {
   }
 }
 
-size_t PagedAttention::scratch_bytes(const BackendOptions& options, int multiprocessors) {
-  const ScratchBytes bytes(options, multiprocessors);
+size_t PagedAttention::scratch_bytes(const BackendOptions& options, const GpuShape& gpu) {
+  const ScratchBytes bytes(options, gpu);
   return bytes.parts + bytes.arrivals + bytes.merged;
 }
 
@@ -82,7 +91,7 @@ PagedAttention::PagedAttention(Stream& stream, const BackendOptions& options, in
   padded.head_multiple = kGpuHeadMultiple;
   std::byte* cache = region.allocate(pages * padded.page_bytes(dtype));
 
-  const ScratchBytes bytes(options, Gpu::use().multiprocessors());
+  const ScratchBytes bytes(options, Gpu::use().shape());
   parts_ = allocate_device(bytes.parts);
   arrivals_ = allocate_device(bytes.arrivals);
   stream.clear(arrivals_.get(), bytes.arrivals);
@@ -107,7 +116,7 @@ CacheMemory PagedAttention::memory() const {
     const AttentionShape& shape = layer.paged.shape;
     memory.push_back({layer.paged.cache,
                       shape.page_bytes,
-                      {"Hopper", 2, shape.kv_heads, shape.page_bytes / 2 / shape.kv_heads}});
+                      {"GPU", 2, shape.kv_heads, shape.page_bytes / 2 / shape.kv_heads}});
   }
   return memory;
 }
@@ -129,6 +138,14 @@ AttentionShape PagedLayer::shape_of(int query_heads, KvShape layer, DType cache_
 
 size_t PagedLayer::parts_bytes(int parts, int query_heads, int head_dim) {
   return sizeof(float) * parts * query_heads * part_floats(head_dim);
+}
+
+size_t PagedLayer::merged_bytes(int head_dim, const GpuShape& gpu) {
+  const GeneralTiling tiling{head_dim};
+  const size_t each = gpu.kernels.are_portable ? portable::kMergedBytes
+                      : tiling.shares_merged() ? 0
+                                               : tiling.merged_bytes();
+  return each * gpu.multiprocessors;
 }
 
 size_t PagedLayer::arrivals_bytes(int parts, int query_heads) {
@@ -153,7 +170,7 @@ void PagedLayer::launch(Stream& stream, const DeviceStep* step, GraphShape graph
                         const AttentionCall& call) const {
   check(head_dim, call);
   const Matrix& out = call.out;
-  const bool plain = is_plain(head_dim, call);
+  const bool plain = is_plain(head_dim, call) && !Gpu::use().kernels().are_portable;
   if (plain) {
     launch_plain(stream, step, graph, call);
   } else {
@@ -237,7 +254,9 @@ void PagedLayer::launch_general(Stream& stream, const DeviceStep* step, GraphSha
   stream.launch("prepare_heads_" + form, {graph.rows * params.prepare_blocks(), kPrepareThreads},
                 params);
   stream.launch("attend_" + form,
-                {blocks, kAttendThreads, GeneralTiling{shape.width}.shared_bytes()}, params);
+                attention_launch(shape.width, shape.width,
+                                 {blocks, kAttendThreads, GeneralTiling{shape.width}.shared_bytes()}),
+                params);
   stream.launch("merge_heads_" + form, {4 * blocks, kMergeHeadsThreads}, params);
 }
 

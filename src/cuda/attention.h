@@ -7,10 +7,15 @@
 
 #include "backend/backend.h"
 #include "cuda/attention_plan.h"
+#include "cuda/kernel_sets.h"
 #include "cuda/region.h"
 #include "cuda/stream.h"
 
 namespace warploom::cuda {
+
+// Of a kernel over such heads, whether it is portable or not. Hopper's has a block on each
+// multiprocessor.
+LaunchShape attention_launch(int key_cols, int value_cols, const LaunchShape& on_hopper);
 
 // The arguments of Backend::attention.
 struct AttentionCall {
@@ -28,12 +33,13 @@ struct PagedLayer {
   std::byte* cache;
   std::byte* parts;
   std::byte* arrivals;          // Zero between launches.
-  std::byte* merged = nullptr;  // Only wide heads need it.
+  std::byte* merged = nullptr;  // Of `merged_bytes`.
 
   // Throws InputError for a call that the kernels cannot run.
   static void check(int head_dim, const AttentionCall& call);
   static AttentionShape shape_of(int query_heads, KvShape layer, DType cache_dtype);
   static size_t parts_bytes(int parts, int query_heads, int head_dim);
+  static size_t merged_bytes(int head_dim, const GpuShape& gpu);
   static size_t arrivals_bytes(int parts, int query_heads);
 
   void launch(Stream& stream, const DeviceStep* step, GraphShape graph,
@@ -54,7 +60,7 @@ class PagedAttention {
   static void check(const BackendOptions& options);
 
   // What it takes besides the cache.
-  static size_t scratch_bytes(const BackendOptions& options, int multiprocessors);
+  static size_t scratch_bytes(const BackendOptions& options, const GpuShape& gpu);
 
   PagedAttention(Stream& stream, const BackendOptions& options, int pages, Region& region);
 

@@ -24,7 +24,7 @@ constexpr int kExchangeLaunches = 5;
 constexpr int kAdapterLaunches = 6;
 
 // What `start` takes besides the cache.
-size_t reserve_bytes(const BackendOptions& options, int multiprocessors) {
+size_t reserve_bytes(const BackendOptions& options, const GpuShape& gpu) {
   const bool latent = options.cache.latent.has_value();
   const bool recurs = options.cache.recurrent_layers > 0;
   const int launches = kDenseLaunches + (options.experts.experts > 0 ? kExpertsLaunches : 0) +
@@ -37,15 +37,19 @@ size_t reserve_bytes(const BackendOptions& options, int multiprocessors) {
          kLaunchReserveBytes *
              ((launches + adapted) * layers + (adapted > 0 ? 2 : 1) * options.extra_operations) +
          (recurs ? DeltaRules::scratch_bytes(options) : 0) +
-         (latent ? PagedLatents::scratch_bytes(options, multiprocessors)
-                 : PagedAttention::scratch_bytes(options, multiprocessors));
+         (latent ? PagedLatents::scratch_bytes(options, gpu.multiprocessors)
+                 : PagedAttention::scratch_bytes(options, gpu));
 }
 
 }  // namespace
 
-void check_runnable(const BackendOptions& options) {
+void check_runnable(const BackendOptions& options, const GpuKernels& kernels) {
   if (options.dtype == DType::kFloat32) {
-    throw InputError("the GPU does not run float32; pass --dtype bfloat16 or --device cpu");
+    throw InputError("the GPU does not run float32; pass --dtype {} or --device cpu",
+                     kernels.has_bfloat16() ? "bfloat16" : "float16");
+  }
+  if (options.dtype == DType::kBFloat16 && !kernels.has_bfloat16()) {
+    throw InputError("a Turing GPU does not run bfloat16; pass --dtype float16 or --device cpu");
   }
   check_options(options);
   Collectives::check(options.peers);
@@ -57,10 +61,10 @@ void check_runnable(const BackendOptions& options) {
   if (options.cache.recurrent_layers > 0) DeltaRules::check(options.cache.delta);
 }
 
-Buffers::Buffers(BackendOptions& options, Adapters& adapters, int multiprocessors, Zeroed zeroed)
+Buffers::Buffers(BackendOptions& options, Adapters& adapters, const GpuShape& gpu, Zeroed zeroed)
     : options_(options),
       adapters_(adapters),
-      multiprocessors_(multiprocessors),
+      gpu_(gpu),
       zeroed_(std::move(zeroed)) {
   if (options.adapters.slots > 0) options.overlap_rows = 0;  // An adapter needs all of x at once.
 }
@@ -112,7 +116,7 @@ Matrix Buffers::allocate(Rows rows, int cols, Role role) const {
 
 Matrix Buffers::input_for(const Linear& reader, const Matrix& matrix, Writer writer) {
   Matrix input = matrix;
-  if (reader.quantization != Quantization::kFloat8) return input;
+  if (reader.quantization != Quantization::kFloat8 || !gpu_.kernels.has_float8()) return input;
   Codes& codes = codes_[matrix.data];
   if (codes.data == nullptr) {
     codes = {.quantization = Quantization::kFloat8,
@@ -125,10 +129,10 @@ Matrix Buffers::input_for(const Linear& reader, const Matrix& matrix, Writer wri
 }
 
 size_t Buffers::bytes_to_start() const {
-  return reserve_bytes(options_, multiprocessors_) +
-         Collectives::bytes(options_, partial_, multiprocessors_) +
+  return reserve_bytes(options_, gpu_) +
+         Collectives::bytes(options_, partial_, gpu_.multiprocessors) +
          (options_.experts.experts > 0 ? Experts::bytes_to_join(options_, routed_width_) : 0) +
-         adapters_.device_bytes();
+         adapters_.device_bytes(gpu_.kernels);
 }
 
 size_t Buffers::bytes_left(size_t total, size_t taken, size_t free) const {

@@ -15,14 +15,14 @@
 namespace warploom::cuda {
 
 // Throws InputError for a dtype or shape that the kernels cannot run.
-void check_runnable(const BackendOptions& options);
+void check_runnable(const BackendOptions& options, const GpuKernels& kernels);
 
 class Buffers {
  public:
   using Zeroed = std::function<std::byte*(size_t bytes)>;  // It keeps the ownership.
 
   // Both references must outlive it. It turns `overlap_rows` off where that cannot work.
-  Buffers(BackendOptions& options, Adapters& adapters, int multiprocessors, Zeroed zeroed);
+  Buffers(BackendOptions& options, Adapters& adapters, const GpuShape& gpu, Zeroed zeroed);
 
   SlotState allocate_slots() const;
 
@@ -56,7 +56,7 @@ class Buffers {
 
   BackendOptions& options_;
   Adapters& adapters_;
-  int multiprocessors_;
+  GpuShape gpu_;
   Zeroed zeroed_;
   std::map<const void*, Codes> codes_;     // By the data of their matrix.
   std::map<size_t, std::byte*> prepared_;  // By size.

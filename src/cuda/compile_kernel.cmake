@@ -1,6 +1,7 @@
 # Script: makes the fatbin IMAGE, and IMAGE.d, with the nvcc command after `--`. ccache cannot hold
 # a fatbin, so the folder CACHE_DIR keeps each under a hash of its compiler, flags and preprocessed
-# source, in which the checkout's folder SOURCES does not count.
+# source, in which the checkout's folder SOURCES does not count. No kernel may have more than
+# STACK_BYTES of local memory.
 cmake_minimum_required(VERSION 3.22)
 
 math(EXPR last "${CMAKE_ARGC} - 1")
@@ -33,6 +34,15 @@ execute_process(COMMAND ${command} -fatbin -o "${IMAGE}"
 if(NOT status EQUAL 0 OR log MATCHES "C75[0-9][0-9]|Potential Performance Loss")
   message(FATAL_ERROR "${log}")
 endif()
+
+string(REGEX MATCHALL "[a-z0-9_]+\n *[0-9]+ bytes stack" frames "${log}")
+foreach(frame IN LISTS frames)
+  string(REGEX MATCH "(.*)\n *([0-9]+)" unused "${frame}")
+  if(CMAKE_MATCH_2 GREATER STACK_BYTES)
+    file(REMOVE "${IMAGE}")
+    message(FATAL_ERROR "${CMAKE_MATCH_1} takes ${CMAKE_MATCH_2} bytes of local memory")
+  endif()
+endforeach()
 
 # Unless a source changed meanwhile. It appears by a rename, so readers need no lock.
 execute_process(COMMAND ${command} -E OUTPUT_VARIABLE source_after COMMAND_ERROR_IS_FATAL ANY)

@@ -66,7 +66,7 @@ class CudaBackend final : public MeteredBackend {
     }
   }
 
-  std::string description() const override { return gpu_.name(); }
+  std::string description() const override { return gpu_.description(); }
 
   size_t free_bytes() const override {
     const size_t free = gpu_.memory().free;
@@ -141,7 +141,7 @@ class CudaBackend final : public MeteredBackend {
     } else {
       attention_ = std::make_unique<PagedAttention>(stream_, options_, pages, cache_);
     }
-    adapters_.start(cache_);
+    adapters_.start(stream_, cache_);
     for (const bool adapts : {false, true}) {
       if (adapts && options_.adapters.slots == 0) break;
       adapts_ = adapts;
@@ -520,7 +520,7 @@ class CudaBackend final : public MeteredBackend {
   AttentionPlan plan_;
   AttentionPlan second_plan_;  // For a second KvShape.
   Adapters adapters_{options_};
-  Buffers buffers_{options_, adapters_, gpu_.multiprocessors(),
+  Buffers buffers_{options_, adapters_, gpu_.shape(),
                    [this](size_t bytes) { return zeroed(bytes); }};
   std::array<std::map<GraphShape, Graph>, 2> graphs_;  // For steps without adapters, and with.
   // Of the graph that is being captured.
@@ -540,6 +540,19 @@ std::optional<std::string> cuda_unavailable(int gpu) {
   }
 }
 
+bool has_unfit_gpu() {
+  try {
+    cuda::Gpu::use(0);
+    return false;
+  } catch (const UnfitGpuError&) {
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+void wish_for_kernels(const std::string& kernels) { cuda::Gpu::wish_for(kernels); }
+
 void check_cuda_link(int gpu, int other) {
   const cuda::Gpu& there = cuda::Gpu::use(other);
   cuda::Gpu::use(gpu).reach(there);
@@ -558,7 +571,7 @@ void copy_from_gpu(int gpu, const std::byte* from, std::span<std::byte> to) {
 }
 
 std::unique_ptr<MeteredBackend> make_cuda_backend(const BackendOptions& options) {
-  cuda::check_runnable(options);
+  cuda::check_runnable(options, cuda::Gpu::use(options.gpu).kernels());
   return std::make_unique<cuda::CudaBackend>(options);
 }
 

@@ -48,7 +48,7 @@ CacheMemory DeltaRules::memory() const {
   for (int layer = 0; layer < cache.recurrent_layers; ++layer) {
     layers.push_back({states_of(layer),
                       cache.state_bytes(),
-                      {"Hopper", 1, cache.delta.key_heads, cache.delta.head_bytes()}});
+                      {"GPU", 1, cache.delta.key_heads, cache.delta.head_bytes()}});
   }
   return layers;
 }
@@ -87,9 +87,10 @@ void DeltaRules::launch(Stream& stream, const DeviceStep* step, GraphShape graph
                   {blocks(chunks * shape.key_heads, kDeltaResidentBlocks), kDeltaThreads,
                    sizeof(DeltaPrepareShared)},
                   params);
+    const bool is_portable = Gpu::use().kernels().are_portable;
     stream.launch("delta_scan",
                   {blocks(sequences * shape.value_heads * kDeltaScanBlocks, 1), kDeltaScanThreads,
-                   sizeof(DeltaScanShared)},
+                   static_cast<int>(is_portable ? sizeof(DeltaScanPortableShared) : sizeof(DeltaScanShared))},
                   params);
     stream.launch(typed("delta_finish"),
                   {blocks(chunks * shape.value_heads, kDeltaFinishResidentBlocks), kDeltaThreads},

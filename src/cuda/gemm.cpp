@@ -9,6 +9,7 @@
 #include "cuda/gpu.h"
 #include "cuda/integer_gemm.h"
 #include "cuda/matrices.h"
+#include "cuda/portable_gemm.h"
 #include "cuda/tensor_map.h"
 
 namespace warploom::cuda {
@@ -161,6 +162,7 @@ GemmShape Product::shape() const {
 }
 
 void launch_gemm(Stream& stream, const Product& product) {
+  if (Gpu::use().kernels().are_portable) return portable::launch_gemm(stream, product);
   if (product.weight.has_integers()) return launch_integer_gemm(stream, product);
   launch_gemm(stream, product, plan_gemm(product.shape(), Gpu::use().multiprocessors()));
 }

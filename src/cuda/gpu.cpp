@@ -1,19 +1,34 @@
 #include "cuda/gpu.h"
 
 #include <array>
+#include <cstdlib>
 #include <map>
 #include <memory>
 #include <vector>
 
 #include "base/error.h"
-#include "cuda/kernel_images.h"
+#include "base/log.h"
 
 namespace warploom::cuda {
 namespace {
 
 thread_local const Gpu* current_gpu = nullptr;  // As the driver keeps a context for each thread.
 
+std::string& wish() {
+  static std::string kernels = [] {
+    const char* value = std::getenv("WARPLOOM_KERNELS");
+    return value != nullptr && *value != 0 ? value : "auto";
+  }();
+  return kernels;
+}
+
 }  // namespace
+
+void Gpu::wish_for(std::string kernels) { wish() = std::move(kernels); }
+
+std::string Gpu::description() const {
+  return wish_ == "auto" ? name_ : fmt::format("{}, {} kernels", name_, wish_);
+}
 
 // Each card has a mutex of its own, so that several start at once.
 const Gpu& Gpu::use(int index) {
@@ -54,7 +69,7 @@ void Gpu::reach(const Gpu& other) const {
   if (result != CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) check(result);
 }
 
-Gpu::Gpu(int index) : index_(index) {
+Gpu::Gpu(int index) : index_(index), wish_(wish()) {
   const CUresult started = driver().cuInit(0);
   if (started == CUDA_ERROR_NO_DEVICE) {
     throw InputError("no GPU is visible; check CUDA_VISIBLE_DEVICES, or pass --device cpu");
@@ -78,19 +93,21 @@ Gpu::Gpu(int index) : index_(index) {
     check(driver().cuDeviceGetAttribute(&value, which, device));
     return value;
   };
-  if (attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) != 9) {
-    throw InputError("our kernels need a Hopper GPU (H100, H200) and this is {}; pass --device cpu",
-                     name_);
-  }
+  const CardKind card{name_,
+                      10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                          attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+                      attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)};
+  const auto [set, kernels, warning] = choose_kernels(built_kernel_sets(), card, wish_);
+  if (!warning.empty()) log(LogLevel::kWarning, "{}", warning);
+  kernels_ = kernels;
   multiprocessors_ = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   // Two transfers a cycle, of which some 90% carry data.
   memory_bytes_s_ = 0.9 * 2e3 * attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) *
                     attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8;
-  block_shared_bytes_ = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
 
   check(driver().cuDevicePrimaryCtxRetain(&context_, device));
   check(driver().cuCtxSetCurrent(context_));
-  for (const void* image : kernel_images()) load(image);
+  for (const void* image : set->images) load(image);
 }
 
 void Gpu::load(const void* image) {
@@ -117,12 +134,15 @@ Gpu::Memory Gpu::memory() const {
 CUfunction Gpu::kernel(const std::string& name) const {
   const std::scoped_lock lock(mutex_);
   if (const auto found = ready_.find(name); found != ready_.end()) return found->second;
+  if (name.ends_with("bfloat16") && !modules_.contains(name)) {
+    throw InputError("{} does not multiply in bfloat16; use float16", description());
+  }
   CUfunction function = nullptr;
   check(driver().cuModuleGetFunction(&function, modules_.at(name), name.c_str()));
   int fixed_bytes = 0;
   check(driver().cuFuncGetAttribute(&fixed_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function));
   check(driver().cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                    block_shared_bytes_ - fixed_bytes));
+                                    kernels_.shared_bytes - fixed_bytes));
   // Kernels overlap on a multiprocessor only if they divide its L1 cache alike.
   check(driver().cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
                                     CU_SHAREDMEM_CARVEOUT_MAX_SHARED));

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "cuda/driver.h"
+#include "cuda/kernel_sets.h"
 
 namespace warploom::cuda {
 
@@ -17,10 +18,16 @@ class Gpu {
   static const Gpu& use();           // The thread's last, or else the first.
   void bind() const;
 
+  // One of kernel_wishes(), for cards that are not in use yet. The default is $WARPLOOM_KERNELS.
+  static void wish_for(std::string kernels);
+
   // Lets kernels here use the other's memory. Throws InputError if they cannot.
   void reach(const Gpu& other) const;
 
   const std::string& name() const { return name_; }
+  std::string description() const;  // With its kernels, if they are not the usual ones.
+  const GpuKernels& kernels() const { return kernels_; }
+  GpuShape shape() const { return {multiprocessors_, kernels_}; }
   int multiprocessors() const { return multiprocessors_; }
   double memory_bytes_s() const { return memory_bytes_s_; }  // What a good kernel reads.
 
@@ -30,7 +37,8 @@ class Gpu {
   };
   Memory memory() const;
 
-  // Ready for a launch with any amount of shared memory. The first call may take device memory.
+  // Ready for a launch with all the shared memory that `kernels` allows. The first call may take
+  // device memory.
   CUfunction kernel(const std::string& name) const;
 
  private:
@@ -45,7 +53,8 @@ class Gpu {
   std::string name_;
   int multiprocessors_ = 0;
   double memory_bytes_s_ = 0;
-  int block_shared_bytes_ = 0;
+  GpuKernels kernels_;
+  std::string wish_;
 };
 
 }  // namespace warploom::cuda

@@ -89,20 +89,6 @@ bool prepares(const Linear& weight) {
 // They come first, and a thread reads them in pairs.
 size_t row_scales_bytes(int rows) { return round_up<size_t>(sizeof(float) * (rows + 2), 256); }
 
-// Returns where x is then.
-std::byte* launch_prepare(Stream& stream, const Product& product, const IntegerLayout& layout,
-                          const int32_t* count) {
-  const auto& [weight, in, out, rows, max_rows, spans, transfer, changes] = product;
-  std::byte* x = weight.prepared + row_scales_bytes(max_rows);
-  const int blocks = std::min(max_rows, kPrepareBlocks * Gpu::use().multiprocessors());
-  stream.launch(fmt::format("prepare_inputs_{}", name_of(in.dtype)),
-                {blocks, kInputsThreads, static_cast<int>(size_of(in.dtype)) * weight.inputs},
-                PrepareInputsParams{count, spans.list, std::max(spans.rows, 1), in.data, in.stride,
-                                    weight.inputs, weight.order, x,
-                                    reinterpret_cast<float*>(weight.prepared), layout.places});
-  return x;
-}
-
 }  // namespace
 
 size_t prepared_bytes(const Linear& weight, int rows) {
@@ -110,21 +96,50 @@ size_t prepared_bytes(const Linear& weight, int rows) {
   return row_scales_bytes(rows) + size_t{kGemmChunkBytes} * integer_layout(weight).chunks() * rows;
 }
 
-void launch_integer_gemm(Stream& stream, const Product& product) {
-  const auto& [weight, in, out, rows, max_rows, spans, transfer, changes] = product;
-  const IntegerLayout layout = integer_layout(weight);
-  const Plan plan = plan_for(product, layout);
-  const GemmShape shape = product.shape();
+IntegerGemmParams integer_params(const Product& product) {
+  const IntegerLayout layout = integer_layout(product.weight);
   IntegerGemmParams params{common_params(product),
-                           weight.weight,
+                           product.weight.weight,
                            layout,
                            layout.scale_bytes(),
                            std::countr_zero(unsigned(layout.scale_places / kInt4Unit)),
-                           layout.run_bytes(),
-                           plan.slot_bytes,
-                           plan.runs,
-                           changes.values != nullptr && !prepares(weight)};
+                           layout.run_bytes()};
   params.chunks = layout.chunks();
+  return params;
+}
+
+ProductInput launch_input(Stream& stream, const Product& product, GemmParams& params) {
+  const auto& [weight, in, out, rows, max_rows, spans, transfer, changes] = product;
+  const auto value_bytes = static_cast<int>(size_of(in.dtype));
+  if (const DeviceCodes codes = codes_of(in); codes.data != nullptr) {
+    return {reinterpret_cast<std::byte*>(codes.data), in.rows, codes.stride,
+            codes.stride / kGemmChunkBytes};
+  }
+  if (!prepares(weight)) {
+    return {static_cast<std::byte*>(in.data), in.rows, in.stride * value_bytes,
+            ceil_div(weight.inputs * value_bytes, kGemmChunkBytes)};
+  }
+  const IntegerLayout layout = integer_layout(weight);
+  auto* scales = reinterpret_cast<float*>(weight.prepared);
+  std::byte* x = weight.prepared + row_scales_bytes(max_rows);
+  const int blocks = std::min(max_rows, kPrepareBlocks * Gpu::use().multiprocessors());
+  stream.launch(fmt::format("prepare_inputs_{}", name_of(in.dtype)),
+                {blocks, kInputsThreads, value_bytes * weight.inputs},
+                PrepareInputsParams{params.rows, spans.list, std::max(spans.rows, 1), in.data,
+                                    in.stride, weight.inputs, weight.order, x, scales,
+                                    layout.places});
+  params.row_scales = scales;
+  return {x, max_rows, kGemmChunkBytes * layout.chunks(), layout.chunks()};
+}
+
+void launch_integer_gemm(Stream& stream, const Product& product) {
+  const auto& [weight, in, out, rows, max_rows, spans, transfer, changes] = product;
+  IntegerGemmParams params = integer_params(product);
+  const Plan plan = plan_for(product, params.layout);
+  const GemmShape shape = product.shape();
+  params.slot_bytes = plan.slot_bytes;
+  params.tile_runs = plan.runs;
+  params.x_is_ready = changes.values != nullptr && !prepares(weight);
   params.stages = plan.stages;
   params.handover = handover_of(shape, plan.tiles, plan.runs * plan.slot_bytes);
   if (params.handover.pace_ns > 0 && weight.next != nullptr && shape.max_rows <= plan.tile.tokens) {
@@ -132,16 +147,9 @@ void launch_integer_gemm(Stream& stream, const Product& product) {
   }
   params.stream_weights = shape.expert_spans * ceil_div(shape.max_rows, plan.tile.tokens) == 1;
   params.x_rows = plan.tile.tokens == 8 && max_rows == 1 ? 1 : plan.tile.tokens;
-  const Extent box{params.x_rows, plan.tile.chunks};
-  if (prepares(weight)) {
-    params.row_scales = reinterpret_cast<const float*>(weight.prepared);
-    params.x =
-        map_of_operand(launch_prepare(stream, product, layout, params.rows),
-                       size_t{kGemmChunkBytes} * params.chunks, {max_rows, params.chunks}, box);
-  } else {
-    const auto chunks = static_cast<int>(weight.stride * size_of(in.dtype) / kGemmChunkBytes);
-    params.x = map_of_operand(in.data, in.stride * size_of(in.dtype), {in.rows, chunks}, box);
-  }
+  const ProductInput x = launch_input(stream, product, params);
+  params.x = map_of_operand(x.data, x.stride_bytes, {x.rows, x.chunks},
+                            {params.x_rows, plan.tile.chunks});
   stream.launch(fmt::format("gemm_{}_{}_{}_{}", name_of(weight.quantization), plan.tile.runs,
                             plan.tile.tokens, name_of(weight.dtype)),
                 {std::min(plan.tiles, Gpu::use().multiprocessors()), plan.tile.threads(plan.runs),

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/gemm.h"
+#include "cuda/kernels/integer_gemm.h"
 
 namespace warploom::cuda {
 
@@ -9,5 +10,19 @@ namespace warploom::cuda {
 size_t prepared_bytes(const Linear& weight, int rows);
 
 void launch_integer_gemm(Stream& stream, const Product& product);
+
+// What does not depend on the plan.
+IntegerGemmParams integer_params(const Product& product);
+
+// x as a product reads it.
+struct ProductInput {
+  const std::byte* data;
+  int rows;
+  int stride_bytes;
+  int chunks;  // Of a row.
+};
+
+// Launches `prepare_inputs` if the weight needs it, and then sets the `row_scales`.
+ProductInput launch_input(Stream& stream, const Product& product, GemmParams& params);
 
 }  // namespace warploom::cuda

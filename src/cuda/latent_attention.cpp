@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "base/error.h"
+#include "cuda/attention.h"
 #include "cuda/gemm.h"
 #include "cuda/gpu.h"
 #include "cuda/matrices.h"
@@ -133,10 +134,8 @@ void LatentDecode::launch(Stream& stream, const DeviceStep* step) const {
   const int blocks = Gpu::use().multiprocessors();
   const int ways = latent_ways(heads);
   auto* floats = reinterpret_cast<float*>(scratch + kCounterBytes);
-  const LatentDecodeParams params{
-      .latents = map_of(cache, cache.rows, {kPageTokens, kLatentRank / 2 / kChunkValues}),
-      .rotary_keys =
-          map_of(cache.columns(kLatentRank, kLatentRotary), cache.rows, {kPageTokens, 1}),
+  LatentDecodeParams params{
+      .cache = head_rows(cache, 0, 0),
       .step = step,
       .latent_queries = latent_queries,
       .rotary_queries = rotary_queries,
@@ -149,9 +148,15 @@ void LatentDecode::launch(Stream& stream, const DeviceStep* step) const {
       .per_head = ceil_div(kPerHeadUnit, static_cast<unsigned>(heads)),
       .scale_log2 = log2_scale(scale),
       .slack = kSlackLog2 / log2_scale(scale)};
+  if (!Gpu::use().kernels().are_portable) {
+    params.latents = map_of(cache, cache.rows, {kPageTokens, kLatentRank / 2 / kChunkValues});
+    params.rotary_keys =
+        map_of(cache.columns(kLatentRank, kLatentRotary), cache.rows, {kPageTokens, 1});
+  }
   stream.launch(
       fmt::format("latent_decode_{}", name_of(cache.dtype)),
-      {blocks / ways * ways, kLatentDecodeThreads, kLatentDecodeSharedBytes, params.sharers},
+      attention_launch(kLatentWidth, kLatentRank, {blocks / ways * ways, kLatentDecodeThreads,
+                                                   kLatentDecodeSharedBytes, params.sharers}),
       params);
   stream.launch(fmt::format("merge_latent_parts_{}", name_of(cache.dtype)),
                 {6 * blocks, kMergeLatentThreads}, params);
@@ -223,7 +228,7 @@ CacheMemory PagedLatents::memory() const {
   for (size_t i = 0; i < options_.cache.layers.size(); ++i) {
     layers.push_back({cache_ + i * pages_ * kLatentPageBytes,
                       kLatentPageBytes,
-                      {"Hopper", 1, 1, kLatentPageBytes}});
+                      {"GPU", 1, 1, kLatentPageBytes}});
   }
   return layers;
 }
@@ -273,20 +278,27 @@ void PagedLatents::expand(Stream& stream, const DeviceStep* step, int rows,
     project(weights.keys, keys_);
     project(weights.values, values_);
 
-    constexpr Extent kPage{kPageTokens, 1};
     const Matrix queries = call.queries.columns(first * kExpandedDim, heads * kExpandedDim);
-    stream.launch(
-        typed("latent_prefill"), {blocks, kLatentPrefillThreads, kLatentPrefillSharedBytes},
-        LatentPrefillParams{
-            .queries = map_of(queries, rows, {kQueryTile, kExpandedDim / kChunkValues}),
-            .plain_keys = map_of(keys_, tokens, kPage),
-            .rotary_keys = map_of(context_.columns(kLatentRank, kLatentRotary), tokens, kPage),
-            .values = map_of(values_, tokens, kPage),
-            .step = step,
-            .out = head_rows(call.out, first * kPlainDim, kPlainDim),
-            .heads = heads,
-            .scale_log2 = log2_scale(call.layer.scale),
-            .slack = kSlackLog2 / log2_scale(call.layer.scale)});
+    const Matrix rotary = context_.columns(kLatentRank, kLatentRotary);
+    const auto attend = [&]<typename Operand>(const Operand& of_queries, const Operand& of_keys,
+                                              const Operand& of_rotary, const Operand& of_values) {
+      stream.launch(typed("latent_prefill"),
+                    attention_launch(kExpandedDim, kPlainDim,
+                                     {blocks, kLatentPrefillThreads, kLatentPrefillSharedBytes}),
+                    ExpandedParams<Operand>{
+                        of_queries, of_keys, of_rotary, of_values, step,
+                        head_rows(call.out, first * kPlainDim, kPlainDim), heads,
+                        log2_scale(call.layer.scale), kSlackLog2 / log2_scale(call.layer.scale)});
+    };
+    if (Gpu::use().kernels().are_portable) {
+      attend(head_rows(queries, 0, kExpandedDim), head_rows(keys_, 0, kPlainDim),
+             head_rows(rotary, 0, 0), head_rows(values_, 0, kPlainDim));
+    } else {
+      constexpr Extent kPage{kPageTokens, 1};
+      attend(map_of(queries, rows, {kQueryTile, kExpandedDim / kChunkValues}),
+             map_of(keys_, tokens, kPage), map_of(rotary, tokens, kPage),
+             map_of(values_, tokens, kPage));
+    }
   }
 }
 

@@ -15,6 +15,10 @@ constexpr const char* kReason =
 
 std::optional<std::string> cuda_unavailable(int /*gpu*/) { return kReason; }
 
+bool has_unfit_gpu() { return false; }
+
+void wish_for_kernels(const std::string& /*kernels*/) {}
+
 void check_cuda_link(int /*gpu*/, int /*other*/) { throw InputError("{}", kReason); }
 
 void wait_for_gpu(int /*gpu*/) { throw InputError("{}", kReason); }

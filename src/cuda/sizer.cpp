@@ -36,7 +36,7 @@ class Sizer final : public MeteredBackend {
       : options_(options), ledger_(ledger), at_start_(ledger.taken_bytes) {
     if (at_start_ == 0) take(kDriverMarginBytes);
     for (const size_t bytes :
-         StepQueue::allocations(options.limits, options.vocabulary, ledger.card.multiprocessors)) {
+         StepQueue::allocations(options.limits, options.vocabulary, ledger.card.shape.multiprocessors)) {
       take(bytes);
     }
     buffers_.allocate_slots();
@@ -168,7 +168,7 @@ class Sizer final : public MeteredBackend {
   CardLedger& ledger_;
   size_t at_start_;  // Of the ledger.
   Adapters adapters_{options_};
-  Buffers buffers_{options_, adapters_, ledger_.card.multiprocessors, [this](size_t bytes) {
+  Buffers buffers_{options_, adapters_, ledger_.card.shape, [this](size_t bytes) {
                      return take(bytes, options_.can_release && options_.peers.is_alone());
                    }};
   std::deque<PackedLinear> linears_;
@@ -182,11 +182,11 @@ class Sizer final : public MeteredBackend {
 GpuCard visible_card(int gpu) {
   const cuda::Gpu& card = cuda::Gpu::use(gpu);
   const auto [free, total] = card.memory();
-  return {card.name(), total, free, card.multiprocessors()};
+  return {card.name(), total, free, card.shape()};
 }
 
 std::unique_ptr<MeteredBackend> make_cuda_sizer(const BackendOptions& options, CardLedger& ledger) {
-  cuda::check_runnable(options);
+  cuda::check_runnable(options, ledger.card.shape.kernels);
   return std::make_unique<cuda::Sizer>(options, ledger);
 }
 

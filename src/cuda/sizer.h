@@ -5,6 +5,7 @@
 #include <string>
 
 #include "backend/memory_use.h"
+#include "cuda/kernel_sets.h"
 
 namespace warploom {
 
@@ -12,7 +13,7 @@ struct GpuCard {
   std::string name;
   size_t total_bytes = 0;     // As cuMemGetInfo gives it.
   size_t free_bytes = 0;      // Once the process has its context.
-  int multiprocessors = 132;  // The most that a Hopper has.
+  GpuShape shape;
 };
 
 GpuCard visible_card(int gpu);  // As it is now.

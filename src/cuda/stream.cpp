@@ -14,6 +14,7 @@ Stream::Stream() {
 
 void Stream::launch_erased(const std::string& kernel, const LaunchShape& shape,
                            const void* params) {
+  const Gpu& gpu = Gpu::use();
   std::array<CUlaunchAttribute, 2> attributes{};
   attributes[0].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
   attributes[0].value.programmaticStreamSerializationAllowed = owner_ ? 1 : 0;
@@ -28,9 +29,9 @@ void Stream::launch_erased(const std::string& kernel, const LaunchShape& shape,
                               .sharedMemBytes = static_cast<unsigned>(shape.shared_bytes),
                               .hStream = stream_,
                               .attrs = attributes.data(),
-                              .numAttrs = shape.cluster > 1 ? 2U : 1U};
+                              .numAttrs = shape.cluster > 1 ? 2U : gpu.kernels().start_early() ? 1U : 0U};
   void* argument = const_cast<void*>(params);
-  check(driver().cuLaunchKernelEx(&config, Gpu::use().kernel(kernel), &argument, nullptr));
+  check(driver().cuLaunchKernelEx(&config, gpu.kernel(kernel), &argument, nullptr));
 }
 
 void Stream::upload(void* device, const void* host, size_t bytes) {

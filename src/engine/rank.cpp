@@ -51,7 +51,10 @@ std::optional<OpenDevice> open_gpu(const EngineOptions& options, const ModelInfo
   const int gpu = gpu_of(options, local_rank);
   const bool is_here = rehearsal == nullptr || !rehearsal->card;
   if (const auto reason = is_here ? cuda_unavailable(gpu) : std::nullopt) {
-    if (!required && cuda_unavailable()) return std::nullopt;
+    if (!required && cuda_unavailable()) {
+      if (has_unfit_gpu()) log(LogLevel::kWarning, "running on the CPU, as {}", *reason);
+      return std::nullopt;
+    }
     throw InputError("--device cuda cannot be used: {}", *reason);
   }
   required = required || options.parallelism.ranks() > 1;
@@ -61,6 +64,10 @@ std::optional<OpenDevice> open_gpu(const EngineOptions& options, const ModelInfo
     for (const int other : group.local_ranks()) check_cuda_link(gpu, gpu_of(options, other));
   }
   BackendOptions planned = plan_backend(options, model, Device::kCuda);
+  const GpuKernels kernels = (is_here ? visible_card(gpu) : *rehearsal->card).shape.kernels;
+  if (!kernels.has_bfloat16() && !options.dtype && !model.outgrows_float16) {
+    planned.dtype = DType::kFloat16;
+  }
   planned.gpu = gpu;
   planned.gpu_sharers = std::max(static_cast<int>(std::ranges::count(options.devices, gpu)), 1);
   planned.peers = peers;

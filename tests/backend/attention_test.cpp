@@ -337,7 +337,7 @@ class AttentionTest : public LargeBackendTest {
                  reference(shape, inputs, cached, position));
     }
     EXPECT_TRUE(errors.holds());
-    if (reader != Quantization::kNone) {
+    if (reader != Quantization::kNone && has_codes()) {
       runner = make_runner(shape, inputs, reader);
       const std::vector<float> plain = std::exchange(whole, runner->attend({{shape.length}})[0]);
       EXPECT_TRUE(holds_codes_of(whole, plain, shape.out_cols(), runner->codes(), rounding()));

@@ -24,7 +24,7 @@ class LinearTest : public BackendTest {
     const Linear& linear = backend->pack(weight.source());
     const Matrix in = backend->input_for(
         linear, backend->allocate(Rows::kTokens, linear.inputs, Role::kLinearInput), form.writer);
-    ASSERT_EQ(in.codes.scaling, input_scaling(linear, form.writer));
+    ASSERT_EQ(in.codes.scaling, has_codes() ? input_scaling(linear, form.writer) : Scaling::kNone);
     std::vector<Matrix> outs{backend->allocate(Rows::kTokens, linear.outputs, shape.role)};
     if (form.next != Quantization::kNone) {
       outs.push_back(backend->input_for(
@@ -53,14 +53,14 @@ class LinearTest : public BackendTest {
     const std::vector<float> plain = backend->read(outs.front(), most);
     for (int row = most - 1; row >= 0; row -= most / 12 + 1) {
       const std::vector<float> held_x = quantized(rows_of(x, in.cols, row), in.cols,
-                                                  run_of(in.codes, in.cols), form.quantization);
+                                                  run_of(in.codes, in.cols), in.codes.quantization);
       std::vector<double> expected = weight.times({held_x.begin(), held_x.end()});
       for (int i = 0; shape.adds && i < cols; ++i) expected[i] += rows_of(before, cols, row)[i];
       EXPECT_LT(relative_error(rows_of(plain, cols, row), expected),
                 rounding() + (shape.gated ? 2 : 1) * truncation(in))
           << "row " << row;
     }
-    if (outs.size() > 1) {
+    if (outs.size() > 1 && has_codes()) {
       EXPECT_TRUE(holds_codes_of(all, plain, cols, outs.back().codes, rounding()));
     }
     for (const int rows : batches) {

@@ -13,6 +13,7 @@
 
 #include "cpu/cpu_backend.h"
 #include "cuda/cuda_backend.h"
+#include "cuda/sizer.h"
 
 namespace warploom {
 namespace {
@@ -79,6 +80,9 @@ void PrintTo(const Target& target, std::ostream* out) { *out << name_of(target);
 void BackendTest::SetUp() {
   if (!GetParam().cuda) return;
   if (const auto reason = cuda_unavailable()) GTEST_SKIP() << *reason;
+  if (GetParam().dtype == DType::kBFloat16 && !visible_card(0).shape.kernels.has_bfloat16()) {
+    GTEST_SKIP() << "this GPU has no bfloat16";
+  }
 }
 
 void LargeBackendTest::SetUp() {
@@ -136,7 +140,12 @@ double BackendTest::rounding() {
   }
 }
 
+bool BackendTest::has_codes() {
+  return !GetParam().cuda || visible_card(0).shape.kernels.has_float8();
+}
+
 std::vector<Quantization> BackendTest::quantizations() {
+  if (!has_codes()) return {};
   if (GetParam().cuda) return {Quantization::kFloat8};
   return {Quantization::kFloat8, Quantization::kInt8};
 }

@@ -35,7 +35,9 @@ class BackendTest : public testing::TestWithParam<Target> {
   static std::vector<float> noise(size_t count, uint64_t seed, float deviation = 1);
   // Bounds the relative error of a result that was rounded to the dtype once.
   static double rounding();
-  // Those that the target has, besides none.
+  // If not, FP8 weights take their inputs as they are.
+  static bool has_codes();
+  // Those of inputs that the target has, besides none.
   static std::vector<Quantization> quantizations();
   // The multiplications that a reference may spend on one case. Beyond them it takes a sample.
   static double reference_budget() { return GetParam().cuda ? 1e9 : 3e7; }

@@ -4,6 +4,6 @@ target_link_libraries(stand_in_driver PRIVATE warploom_cuda_internals)
 set_target_properties(stand_in_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
   CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/stand_in")
 
-warploom_test(cuda SOURCES weights_test.cpp USES cuda_internals)
+warploom_test(cuda SOURCES kernel_sets_test.cpp weights_test.cpp USES cuda_internals)
 target_link_libraries(cuda_test PRIVATE stand_in_driver)
 target_link_options(cuda_test PRIVATE LINKER:--disable-new-dtags)

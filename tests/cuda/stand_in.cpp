@@ -105,7 +105,6 @@ CUresult cuDriverGetVersion(int* version) { return give(version, CUDA_VERSION); 
 CUresult cuDeviceGetCount(int* count) { return give(count, 1); }
 CUresult cuDeviceGet(CUdevice* device, int index) { return give(device, index); }
 CUresult cuDeviceGetName(char* name, int, CUdevice) { return give(name, 0); }
-CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute, CUdevice) { return give(value, 9); }
 CUresult cuDevicePrimaryCtxRetain(CUcontext*, CUdevice) { return CUDA_SUCCESS; }
 CUresult cuCtxSetCurrent(CUcontext) { return give(&contexts, std::max(contexts, 1)); }
 CUresult cuCtxPushCurrent(CUcontext) { return give(&contexts, contexts + 1); }
@@ -124,6 +123,11 @@ CUresult cuMemGetInfo(size_t* free, size_t*) { return give(free, 0); }
 CUresult cuMemRelease(CUmemGenericAllocationHandle) { return CUDA_SUCCESS; }
 CUresult cuMemAddressFree(CUdeviceptr at, size_t) { return holds(at, 1) ? kInvalid : CUDA_SUCCESS; }
 // clang-format on
+
+// A Hopper, on which some set of every build runs.
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice) {
+  return give(value, which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR ? 0 : 9);
+}
 
 CUresult cuStreamSynchronize(CUstream stream) {
   return in_context([&] { return drain(stream); });

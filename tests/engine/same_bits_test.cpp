@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "cuda/sizer.h"
 #include "engine/rig.h"
 #include "scheduler/fake_constraint.h"
 #include "scheduler/sequence.h"
@@ -102,7 +103,9 @@ class SameBits : public testing::TestWithParam<Case> {
 
   EngineOptions options() const {
     EngineOptions options = folder_.options(GetParam().device);
-    options.dtype = GetParam().dtype;
+    const bool is_turing =
+        GetParam().device == Device::kCuda && !visible_card(0).shape.kernels.has_bfloat16();
+    options.dtype = is_turing ? DType::kFloat16 : GetParam().dtype;
     options.quantization = GetParam().quantization;
     options.float8_cache = GetParam().float8_cache;
     if (GetParam().parallelism.ranks() > 1) spread(options, GetParam().parallelism);

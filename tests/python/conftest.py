@@ -137,7 +137,7 @@ def gpu(request, warploom, tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpu_probe")
     config = {"model_type": "gpt2", "n_layer": 1, "n_embd": 64, "n_head": 1, "vocab_size": 64}
     (folder / "config.json").write_text(json.dumps(config))
-    flags = ["--random-weights", "--dtype", "bfloat16", "--kv-cache-tokens", 1024]
+    flags = ["--random-weights", "--dtype", "float16", "--kv-cache-tokens", 1024]
     try:
         with Server(warploom, folder, "--device", "cuda", *flags):
             pass

@@ -11,6 +11,7 @@ import torch
 import transformers
 from harness import families
 from harness.checkpoints import WRAPPERS, write_tiny
+from harness.gpu import require_dtype
 from harness.parity import FLOAT32_TOLERANCE, MAX_RATIO
 from harness.ranks import layout
 from harness.server import Server, StartError, wait_until
@@ -101,6 +102,7 @@ def test_it_matches_peft(warploom, tmp_path, case, report):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("case", CASES)
 def test_a_gpu_is_as_near_to_fp32_as_peft(warploom, gpu, tmp_path, case, dtype, report):
+    require_dtype("cuda", dtype)
     model, server = prepare(warploom, tmp_path, case, "cuda", "--dtype", dtype)
     exact = peft_scores(model)
     theirs = (peft_scores(model.to("cuda", getattr(torch, dtype))) - exact).abs().mean().item()

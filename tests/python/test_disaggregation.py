@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness.checkpoints import TINY
+from harness.gpu import half_on
 from harness.ranks import layout
 from harness.router import router
 from harness.server import Server, StartError, wait_until
@@ -146,7 +147,7 @@ def test_through_the_router_a_real_model_keeps_its_bits(fleet, smollm):
 def test_the_decode_server_computes_a_page_at_most(
     fleet, tmp_path, device, case, giver, taker, flags
 ):
-    fleet.of(write_case(tmp_path, case)[0], "--dtype", "bfloat16", *SMALL, *flags, device=device)
+    fleet.of(write_case(tmp_path, case)[0], "--dtype", half_on(device), *SMALL, *flags, device=device)
     single = fleet.single(ranks=giver if "tp" in giver else "")
     prefill = fleet.prefill(*["--kv-overlap"] * ("pp" in giver), ranks=giver)
     decode = fleet.decode([prefill], ranks=taker)

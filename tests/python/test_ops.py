@@ -5,13 +5,15 @@ import itertools
 
 import pytest
 import torch
+from harness.gpu import half_on, has_float8
 from torch.nn import functional
 
 pytestmark = pytest.mark.gpu
 
 DEVICE = "cuda"
 BF16, F16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
-HALVES = pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+USUAL = getattr(torch, half_on(DEVICE))
+HALVES = pytest.mark.parametrize("dtype", dict.fromkeys([USUAL, F16]), ids=str)
 # What shares a scale in a and in b, as rows and columns. None is a whole row.
 SCALINGS = {
     "plain": None,
@@ -19,6 +21,8 @@ SCALINGS = {
     "mixed": ((1, 128), (1, None)),
     "rows": ((1, None), (1, None)),
 }
+if not has_float8(DEVICE):
+    SCALINGS = {"plain": None}
 
 
 @pytest.fixture
@@ -29,7 +33,7 @@ def ops(wl, gpu):
     return importlib.import_module("warploom.ops")
 
 
-def noise(*shape, dtype=BF16):
+def noise(*shape, dtype=USUAL):
     return torch.randn(shape, device=DEVICE).to(dtype)
 
 
@@ -75,6 +79,17 @@ def test_gemm(ops, scaling, m, n, k):
     assert_close(got, a_values @ b_values.T + bias)
     last = tuple(part[-1:] for part in a) if isinstance(a, tuple) else a[-1:]
     assert torch.equal(ops.gemm(last, b, bias=bias), got[-1:])
+
+
+def test_what_the_card_cannot_multiply_is_refused(ops):
+    if has_float8(DEVICE):
+        pytest.skip("this GPU multiplies in every type")
+    operand = ops.quantize(noise(128, 128), per_row=True)
+    with pytest.raises(ValueError, match="no FP8 units"):
+        ops.gemm(operand, operand)
+    if USUAL != BF16:
+        with pytest.raises(ValueError, match="does not multiply in bfloat16"):
+            ops.gemm(noise(8, 64, dtype=BF16), noise(8, 64, dtype=BF16))
 
 
 @HALVES
@@ -187,7 +202,7 @@ def shuffled_pages(batch, pages):
 
 @pytest.mark.parametrize(
     ("dtype", "cached", "head_dim", "window"),
-    [(BF16, BF16, 128, 0), (F16, F16, 64, 100), (BF16, FP8, 128, 0)],
+    [(USUAL, USUAL, 128, 0), (F16, F16, 64, 100), (USUAL, FP8, 128, 0)],
 )
 def test_paged_attention_gives_the_same_bits_however_it_is_cut(
     ops, dtype, cached, head_dim, window
@@ -222,8 +237,8 @@ def test_paged_attention_gives_the_same_bits_however_it_is_cut(
 
 
 def test_paged_attention_skips_what_does_not_fit(ops):
-    qkv, cache = noise(6, 3, 64), ops.kv_cache(3, 1, 64, BF16).zero_()
-    out = torch.zeros(6, 1, 64, dtype=BF16, device=DEVICE)
+    qkv, cache = noise(6, 3, 64), ops.kv_cache(3, 1, 64, USUAL).zero_()
+    out = torch.zeros(6, 1, 64, dtype=USUAL, device=DEVICE)
     table, lengths, starts = ints([[0], [1], [2]]), ints([1, 1, 65]), ints([0, 2, 3, 5])
     ops.paged_attention(qkv, cache, table, lengths, starts, out=out)
     assert out.flatten(1).any(1).tolist() == [False, False, True, False, False, False]

@@ -11,6 +11,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from harness.gpu import has_float8
 from test_ops import BF16, DEVICE, SCALINGS, assert_close, captured, noise, operands
 
 pytestmark = pytest.mark.gpu
@@ -28,7 +29,8 @@ def draw_tokens(ranks, experts, most, turn):
         scores[:, turn % experts] += 0.5
         indices = scores.topk(TOP_K).indices
         indices[torch.rand(count, TOP_K, device=DEVICE) < 0.1] = -1
-        drawn.append((noise(count, HIDDEN), indices, torch.rand(count, TOP_K, device=DEVICE)))
+        x = noise(count, HIDDEN, dtype=BF16)
+        drawn.append((x, indices, torch.rand(count, TOP_K, device=DEVICE)))
     return drawn
 
 
@@ -165,7 +167,7 @@ def check_grouped_products(ops, buffer, rank, ranks):
 
 
 def check_refusals(ops, buffer, rank, ranks):
-    x, indices = noise(4, HIDDEN), torch.zeros(4, 2, dtype=torch.int64, device=DEVICE)
+    x, indices = noise(4, HIDDEN, dtype=BF16), torch.zeros(4, 2, dtype=torch.int64, device=DEVICE)
     for arguments, cause in [
         ((x, indices, 3, ranks), "max_tokens is 3"),
         ((x, indices, 4, ranks + 1), "num_experts must be a multiple"),
@@ -198,7 +200,8 @@ def run_rank(rank, ranks, store):
     with ops.Buffer(None, 32 << 20) as buffer:
         check_refusals(ops, buffer, rank, ranks)
         check_throughput_mode(ops, buffer, rank, ranks)
-        check_low_latency_mode(ops, buffer, rank, ranks)
+        if has_float8(DEVICE):
+            check_low_latency_mode(ops, buffer, rank, ranks)
         check_products(ops, buffer, rank, ranks)
         check_grouped_products(ops, buffer, rank, ranks)
     with pytest.raises(ValueError, match="closed"):

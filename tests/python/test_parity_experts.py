@@ -7,6 +7,7 @@ import random
 import pytest
 import torch
 from harness.checkpoints import TINY, edit_config, heads, latent_heads, rope, write_tiny
+from harness.gpu import half_on
 from harness.parity import Run, check_float32, check_half, run_tiny
 from harness.quantized import DEEPSEEK, Format, write_float8, write_mxfp4
 from harness.reference import Reference
@@ -155,6 +156,7 @@ def test_float32(warploom, tmp_path, case, report):
 @pytest.mark.parametrize(("case", "dtype"), HALF_CASES)
 def test_half_precision(warploom, tmp_path, device, case, dtype, report):
     """In the first layer with experts, one starves and another takes every token."""
+    dtype = half_on(device, dtype)
     served, source = write_case(tmp_path, case, decisive=True)
     loads = expert_loads(source, list(range(TINY["vocab_size"])))
     assert (min(loads[0]), max(loads[0])) == (0, TINY["vocab_size"])
@@ -174,9 +176,10 @@ def test_a_prompt_of_several_segments_and_steps(warploom, tmp_path, device, case
     changes = LONG_CASES[case] | {"max_position_embeddings": 4096, "decisive": True}
     served, source = write_case(tmp_path, case, **changes)
     flags = ["--max-num-seqs", 4, "--max-num-batched-tokens", 1000, "--kv-cache-tokens", 4096]
-    server = Server(warploom, served, "--device", device, "--dtype", "bfloat16", *flags)
+    dtype = half_on(device)
+    server = Server(warploom, served, "--device", device, "--dtype", dtype, *flags)
     reference = functools.partial(Reference, source, device=device)
-    check_half(Run(server, reference, TINY["vocab_size"], [2200, 200]), "bfloat16", report)
+    check_half(Run(server, reference, TINY["vocab_size"], [2200, 200]), dtype, report)
 
 
 # Keys that published configs may lack, or that only their own code reads.

@@ -8,6 +8,7 @@ import pytest
 import torch
 from harness.checkpoints import TINY, edit_config, write_tiny
 from harness.families import CASES, write_family
+from harness.gpu import half_on, require_dtype
 from harness.parity import (
     PROMPT_LENGTHS,
     TINY_FLAGS,
@@ -23,7 +24,7 @@ from safetensors.torch import load_file, save_file
 
 
 def run_with(warploom, folder, *flags, source=None, device="cpu"):
-    dtype = "float32" if device == "cpu" else "bfloat16"
+    dtype = "float32" if device == "cpu" else half_on(device)
     server = Server(warploom, folder, "--device", device, "--dtype", dtype, *TINY_FLAGS, *flags)
     reference = functools.partial(Reference, source or folder, device=device)
     return Run(server, reference, TINY["vocab_size"], PROMPT_LENGTHS)
@@ -37,6 +38,7 @@ def test_float32(warploom, tmp_path, case, report):
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision(warploom, tmp_path, device, dtype, case, report):
+    require_dtype(device, dtype)
     if (device, dtype) == ("cpu", "float16") and "multimodal" not in case:
         pytest.skip("the CPU's two 16-bit types differ only in kernels that other cases cover")
     folder = write_family(tmp_path, case, every_expert=True)
@@ -57,7 +59,7 @@ SPREAD = [
 def test_over_ranks(warploom, tmp_path, device, case, ranks, report):
     folder = write_family(tmp_path, case, every_expert=device == "cuda")
     run = run_with(warploom, folder, *layout(ranks, device)[1], device=device)
-    check_float32(run, report) if device == "cpu" else check_half(run, "bfloat16", report)
+    check_float32(run, report) if device == "cpu" else check_half(run, half_on(device), report)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import pytest
 from harness.checkpoints import TINY, write_tiny
+from harness.gpu import half_on
 from harness.integers import Packing, write_integers
 from harness.parity import PROMPT_LENGTHS, TINY_FLAGS, Run, check_half
 from harness.quantized import LAYER_MATRICES, QuantizedReference, Scheme
@@ -55,7 +56,7 @@ def original(tmp_path_factory):
 @pytest.fixture
 def check(warploom, original, tmp_path, report):
     def run(device, family, packing, modules=LAYER_MATRICES, ranks=None, dtype="bfloat16"):
-        source = original(family)
+        source, dtype = original(family), half_on(device, dtype)
         meant = write_integers(source, tmp_path, packing, modules)
         exact = IntegerInputs("int8", NO_MODULE, meant, run=64 if device == "cpu" else None)
         rounds = device == "cpu" or packing.bits == 8

@@ -13,6 +13,7 @@ from dataclasses import replace
 import pytest
 import torch
 from harness.checkpoints import TINY, heads, latent_heads, write_tiny
+from harness.gpu import half_on, has_float8
 from harness.parity import TINY_FLAGS, Run, check_half
 from harness.quantized import (
     DEEPSEEK,
@@ -181,6 +182,7 @@ def run(warploom, original, tmp_path):
         folder = source = original(family)
         flags = ["--device", device, "--dtype", dtype, "--kv-cache-dtype", cache, *TINY_FLAGS]
         settings = {"modules": modules, "float8_cache": cache == "fp8"}
+        settings["rounds_inputs"] = has_float8(device)
         if ranks:
             flags += layout(ranks, device)[1]
         if mxfp4:
@@ -291,6 +293,7 @@ HALF_CASES = {
 @pytest.mark.parametrize("case", HALF_CASES)
 def test_half_precision(run, device, case, report):
     dtype, family, weights, settings = HALF_CASES[case]
+    dtype = half_on(device, dtype)
     check_half(run(device, dtype, family, weights, **settings), dtype, report)
 
 

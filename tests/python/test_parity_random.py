@@ -7,6 +7,7 @@ import shutil
 import pytest
 import torch
 from harness.checkpoints import TINY, edit_config, heads, rope, write_tiny
+from harness.gpu import require_dtype
 from harness.parity import Run, check_float32, check_half, run_tiny
 from harness.reference import Reference
 from harness.server import Server
@@ -116,11 +117,13 @@ def test_float32(warploom, tmp_path, case, report):
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("dtype", HALF_DTYPES)
 def test_half_precision(warploom, tmp_path, device, dtype, case, report):
+    require_dtype(device, dtype)
     check_half(run_tiny(warploom, write_case(tmp_path, case), device, dtype), dtype, report)
 
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES)
 def test_long_prompt_with_outliers(warploom, tmp_path, device, dtype, report):
+    require_dtype(device, dtype)
     settings = copy.deepcopy(LONG | LONG_SIZES[device])
     folder = write_tiny(tmp_path / "model", "llama", device=device, **settings)
     try:

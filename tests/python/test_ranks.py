@@ -15,6 +15,7 @@ import test_parity_experts as experts
 import test_parity_random as dense
 import torch
 from harness.checkpoints import TINY
+from harness.gpu import half_on
 from harness.parity import (
     FLOAT32_TOLERANCE,
     PROMPT_LENGTHS,
@@ -105,6 +106,7 @@ def test_half_precision(warploom, tmp_path, case, ranks, report):
     ],
 )
 def test_on_a_gpu(warploom, gpu, tmp_path, case, ranks, dtype, report):
+    dtype = half_on("cuda", dtype)
     folders = write_case(tmp_path, case, decisive=True)
     check_half(run(warploom, folders, ranks, dtype, "cuda"), dtype, report)
 
@@ -144,7 +146,7 @@ def test_gpus_give_the_same_bits_in_any_batch(warploom, gpu, tmp_path, first, se
 def test_collectives_between_processes(warploom, device, case, ranks):
     launcher, _ = layout(ranks, device)
     target = {"cpu": "avx2", "cuda": "cuda"}[device]
-    cases = f"--gtest_filter=*PeersTest.{case}/*{target}_bfloat16"
+    cases = f"--gtest_filter=*PeersTest.{case}/*{target}_{half_on(device)}"
     command = [*launcher, warploom.parent / "backend_test", cases, "--gtest_color=no"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stdout + result.stderr

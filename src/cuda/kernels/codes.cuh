@@ -19,10 +19,15 @@ class Quantizer {
 
   __device__ uint32_t operator()(float a, float b, float c, float d) const {
     uint32_t codes;
-    asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
-        "  cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
-        : "=r"(codes)
-        : "f"(a * inverse_), "f"(b * inverse_), "f"(c * inverse_), "f"(d * inverse_));
+    if constexpr (kLevel >= 89) {
+      asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+          "  cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+          : "=r"(codes)
+          : "f"(a * inverse_), "f"(b * inverse_), "f"(c * inverse_), "f"(d * inverse_));
+    } else {
+      const auto code = [&](float v) -> uint32_t { return from_float<Float8>(v * inverse_).bits; };
+      codes = code(a) | code(b) << 8 | code(c) << 16 | code(d) << 24;
+    }
     return codes;
   }
 
@@ -36,16 +41,41 @@ class Quantizer {
   float inverse_;
 };
 
+// The lower or upper pair of four codes, exactly. Without an instruction for it, their bits move to
+// where T has its own, and a power of two makes up for the exponent's other bias.
+template <typename T>
+__device__ uint32_t widen_pair(uint32_t codes, bool upper) {
+  if constexpr (kLevel >= 89 && kIsHalf<T>) {
+    uint32_t pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
+        : "=r"(pair)
+        : "h"(static_cast<uint16_t>(upper ? codes >> 16 : codes)));
+    return pair;
+  } else {
+    const uint32_t spread = __byte_perm(codes, 0, upper ? 0x3424 : 0x1404);
+    return multiply_pairs<T>((spread & 0x80008000) | (spread & 0x7f007f00) >> (kIsHalf<T> ? 1 : 4),
+                             kIsHalf<T> ? 0x5c005c00 : 0x7b807b80);  // 2^8 or 2^120
+  }
+}
+
 // Two pairs of codes, each times a pair of FP16 scales, as FP16.
 __device__ inline uint2 widen(uint32_t codes, uint32_t scales) {
-  uint2 pairs;
-  asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2;"
-      "  cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b;"
-      "  mul.rn.f16x2 %0, %0, %3; mul.rn.f16x2 %1, %1, %3; }"
-      : "=&r"(pairs.x), "=&r"(pairs.y)
-      : "r"(codes), "r"(scales));
-  return pairs;
+  return {multiply_pairs<float16>(widen_pair<float16>(codes, false), scales),
+          multiply_pairs<float16>(widen_pair<float16>(codes, true), scales)};
 }
+
+// A unit of an FP8 cache, as cache.cuh lays it out.
+struct WidenedUnit {
+  uint4 chunk;
+  uint4 twin;
+
+  __device__ static WidenedUnit of(uint4 codes, uint32_t scale) {
+    const uint32_t both = scale * 0x10001U;
+    const uint2 x = widen(codes.x, both), y = widen(codes.y, both);
+    const uint2 z = widen(codes.z, both), w = widen(codes.w, both);
+    return {{x.x, y.x, z.x, w.x}, {x.y, y.y, z.y, w.y}};
+  }
+};
 
 __device__ inline uint8_t* codes_at(const DeviceCodes& codes, int row, int col) {
   return codes.data + int64_t{row} * codes.stride + col;

@@ -77,8 +77,10 @@ inline constexpr int kDeltaResidentBlocks = 2;
 inline constexpr int kDeltaFinishResidentBlocks = 4;
 
 struct DeltaPrepareShared {
-  DeltaKeyRecord rows[kPageTokens];
-  float products[2][kPageTokens][kPageTokens + 8];  // q_i . k_j and k_i . k_j, for j <= i.
+  union {  // Both would be too much for Turing.
+    DeltaKeyRecord rows[kPageTokens];
+    float products[2][kPageTokens][kPageTokens + 8];  // q_i . k_j and k_i . k_j, for j <= i.
+  };
   float log2_decays[kMaxDeltaGroup][kPageTokens];
   float log2_sums[kMaxDeltaGroup][kPageTokens];
   float rates[kMaxDeltaGroup][kPageTokens];
@@ -96,6 +98,20 @@ struct DeltaScanShared {
 
   Stage stages[kDeltaScanStages];
   uint64_t full[kDeltaScanStages];
+};
+
+// The portable kernel's only stage, in which a block has only its own columns of v.
+struct DeltaScanPortableShared {
+  struct alignas(16) Record {
+    uint16_t solution[kPageTokens];
+    uint16_t scores[kPageTokens];
+    uint16_t v[kDeltaDim / kDeltaScanBlocks];
+    float decay_before;
+    float decay_after;
+  };
+
+  DeltaKeyRecord keys[kPageTokens];
+  Record values[kPageTokens];
 };
 
 }  // namespace warploom::cuda

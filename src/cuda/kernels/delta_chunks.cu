@@ -50,22 +50,25 @@ __device__ void multiply_keys(DeltaPrepareShared& shared) {
   const int row_tile = warp_index() % kRowTiles;
   const Tiles keys{shared_address(shared.rows[0].k)};
   const Tiles own{part == kKey ? keys.first : shared_address(shared.rows[0].q)};
-  for (int col_tile = 0; col_tile <= row_tile; ++col_tile) {
-    float sums[2][4] = {};
+  float sums[kRowTiles][2][4] = {};
+#pragma unroll
+  for (int col_tile = 0; col_tile < kRowTiles; ++col_tile) {
+    if (col_tile > row_tile) break;
 #pragma unroll
     for (int tile = 0; tile < kKeyTiles; ++tile) {
       uint32_t a[4], b[4];
       own.load_down(a, row_tile, tile);
       keys.load_across(b, col_tile, tile);
-      add_tile(sums[0], sums[1], a, b);
+      add_tile<float16>(sums[col_tile][0], sums[col_tile][1], a, b);
     }
+  }
+  __syncthreads();  // The products take the place of the rows.
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int row = 16 * row_tile + 8 * (i % 2) + lane_index() / 4;
-      const int col = 16 * col_tile + 8 * (i / 2) + 2 * (lane_index() % 4);
-      reinterpret_cast<float2&>(shared.products[part][row][col]) = {sums[i / 2][2 * (i % 2)],
-                                                                    sums[i / 2][2 * (i % 2) + 1]};
-    }
+  for (int i = 0; i < 4 * kRowTiles; ++i) {
+    const int row = 16 * row_tile + 8 * (i % 2) + lane_index() / 4;
+    const int col = 8 * (i / 2) + 2 * (lane_index() % 4);
+    const float* pair = sums[i / 4][i / 2 % 2] + 2 * (i % 2);
+    reinterpret_cast<float2&>(shared.products[part][row][col]) = {pair[0], pair[1]};
   }
 }
 

@@ -7,8 +7,8 @@
 //   state    S = exp(G_last) (S + K^T E^-1 D)
 //
 // Work:   delta_prepare makes all that does not depend on S, a block for each chunk and key head.
-//         delta_scan goes through a sequence's chunks, a warp for each slice of S^T, while bulk
-//         copies bring the records. delta_finish applies the gated norm.
+//         delta_scan goes through a sequence's chunks, a warp for each slice of S^T, while a
+//         ScanFeed brings the records. delta_finish applies the gated norm.
 // Order:  operands are FP16; sums, the inverse and S are FP32. Only ratios of decays that are at
 //         most 1 are formed. Later rows add exact zeros to a row.
 #pragma once
@@ -29,15 +29,22 @@ __device__ Shared& dynamic_shared() {
 
 // To FP16, without overflow.
 __device__ inline uint32_t pack_finite(float low, float high) {
-  uint32_t pair;
-  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
+  if constexpr (kLevel >= 80) {
+    uint32_t pair;
+    asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  } else {
+    constexpr float kLargest = 65504;
+    const auto finite = [](float v) { return fabsf(v) > kLargest ? copysignf(kLargest, v) : v; };
+    return pack<float16>(finite(low), finite(high));
+  }
 }
 
 // Tiles of 16 x 16 in one field of a chunk's records. The second quarter is below the first or
 // beside it, which is what an A or a B of `add_product` needs; if transposed, a B or an A.
 struct Tiles {
   uint32_t first;
+  int record_bytes = kDeltaRecordBytes;
 
   template <bool kTransposed = false>
   __device__ void load_down(uint32_t (&pairs)[4], int row_tile, int col_tile) const {
@@ -53,17 +60,10 @@ struct Tiles {
   }
 
   __device__ uint32_t at(int row_tile, int col_tile, int row, int half) const {
-    return first + (row * kDeltaRecordBytes + 16 * half) +
-           (16 * row_tile * kDeltaRecordBytes + 32 * col_tile);
+    return first + (row * record_bytes + 16 * half) +
+           (16 * row_tile * record_bytes + 32 * col_tile);
   }
 };
-
-// d += A B^T for 16 x 16 values, whose left and right halves are given.
-__device__ inline void add_tile(float (&left)[4], float (&right)[4], const uint32_t (&a)[4],
-                                const uint32_t (&b)[4]) {
-  add_product<float16>(left, a, b);
-  add_product<float16>(right, a, b + 2);
-}
 
 __device__ inline DeltaKeyRecord* key_records(const ValueHead& head, int row) {
   return head.p.key_records + int64_t{head.key_head} * head.p.record_rows + row;

@@ -1,7 +1,13 @@
 // The part of the chunked form that goes from chunk to chunk; see delta_chunks.cuh.
-//
-// Hazard: a short chunk leaves stale bytes in its stage, and 0 * NaN is NaN, so they are cleared.
 #include "cuda/kernels/delta_chunks.cuh"
+
+// A ScanFeed brings a sequence's records, a chunk at a time. 0 * NaN is NaN, so it leaves zeros
+// after a short chunk. The whole block calls each method, and meets before `release`.
+#ifdef WARPLOOM_HOPPER
+#include "cuda/kernels/hopper/scan_feed.cuh"
+#else
+#include "cuda/kernels/portable/scan_feed.cuh"
+#endif
 
 namespace warploom::cuda {
 namespace {
@@ -22,16 +28,18 @@ struct Operand {
 
 // Takes a slice through one chunk. R and D are transposed like S, so sums become operands without
 // leaving their lanes. `out` is the slice's place in the chunk's first row.
-__device__ void advance(StateSlice& state, const DeltaScanShared::Stage& stage, int slice, int rows,
+__device__ void advance(StateSlice& state, const ScanFeed::Stage& stage, int slice, int rows,
                         uint16_t* out, int out_stride) {
   const int lane = lane_index();
+  constexpr int kRecordBytes = sizeof stage.values[0];
+  constexpr int kSlices = sizeof stage.values[0].v / 32;  // That the stage has.
   const Tiles queries{shared_address(stage.keys[0].q)};
   const Tiles keys{shared_address(stage.keys[0].k)};
-  const Tiles solution{shared_address(stage.values[0].solution)};
-  const Tiles scores{shared_address(stage.values[0].scores)};
-  const Tiles values{shared_address(stage.values[0].v)};
+  const Tiles solution{shared_address(stage.values[0].solution), kRecordBytes};
+  const Tiles scores{shared_address(stage.values[0].scores), kRecordBytes};
+  const Tiles values{shared_address(stage.values[0].v), kRecordBytes};
   // Of the chunk's row that is element i of half `half` of a transposed tile.
-  const auto record_at = [&](int tile, int half, int i) -> const DeltaValueRecord& {
+  const auto record_at = [&](int tile, int half, int i) -> const auto& {
     return stage.values[16 * tile + 8 * half + 2 * (lane % 4) + i % 2];
   };
   uint32_t loaded[4];
@@ -44,9 +52,9 @@ __device__ void advance(StateSlice& state, const DeltaScanShared::Stage& stage, 
 #pragma unroll
     for (int tile = 0; tile < kRowTiles; ++tile) {
       keys.load_across(loaded, tile, j);
-      add_tile(recalled[tile][0], recalled[tile][1], before.pairs, loaded);
+      add_tile<float16>(recalled[tile][0], recalled[tile][1], before.pairs, loaded);
       queries.load_down(loaded, tile, j);
-      add_tile(results[tile][0], results[tile][1], loaded, before.as_b().pairs);
+      add_tile<float16>(results[tile][0], results[tile][1], loaded, before.as_b().pairs);
     }
   }
   state.scale(stage.values[rows - 1].decay_before);
@@ -54,7 +62,7 @@ __device__ void advance(StateSlice& state, const DeltaScanShared::Stage& stage, 
   Operand errors[kRowTiles];
 #pragma unroll
   for (int tile = 0; tile < kRowTiles; ++tile) {
-    values.load_across<true>(loaded, tile, slice);
+    values.load_across<true>(loaded, tile, slice % kSlices);
     float error[2][4];
 #pragma unroll
     for (int at = 0; at < 8; ++at) {
@@ -73,7 +81,7 @@ __device__ void advance(StateSlice& state, const DeltaScanShared::Stage& stage, 
 #pragma unroll
     for (int tile = j; tile < kRowTiles; ++tile) {
       solution.load_across(loaded, tile, j);
-      add_tile(updates[tile][0], updates[tile][1], errors[j].pairs, loaded);
+      add_tile<float16>(updates[tile][0], updates[tile][1], errors[j].pairs, loaded);
     }
   }
 
@@ -83,7 +91,7 @@ __device__ void advance(StateSlice& state, const DeltaScanShared::Stage& stage, 
 #pragma unroll
     for (int tile = j; tile < kRowTiles; ++tile) {
       scores.load_down(loaded, tile, j);
-      add_tile(results[tile][0], results[tile][1], loaded, update.pairs);
+      add_tile<float16>(results[tile][0], results[tile][1], loaded, update.pairs);
     }
 #pragma unroll
     for (int at = 0; at < 8; ++at) {
@@ -93,7 +101,7 @@ __device__ void advance(StateSlice& state, const DeltaScanShared::Stage& stage, 
 #pragma unroll
     for (int tile = 0; tile < kKeyTiles; ++tile) {
       keys.load_down<true>(loaded, j, tile);
-      add_tile(state.at[2 * tile], state.at[2 * tile + 1], lasting.pairs, loaded);
+      add_tile<float16>(state.at[2 * tile], state.at[2 * tile + 1], lasting.pairs, loaded);
     }
   }
 
@@ -108,44 +116,14 @@ __device__ void advance(StateSlice& state, const DeltaScanShared::Stage& stage, 
   }
 }
 
-__device__ void clear_tail(DeltaScanShared::Stage& stage, int rows) {
-  constexpr int kWords = kDeltaRecordBytes / sizeof(uint4);
-  for (int i = rows * kWords + threadIdx.x; i < kPageTokens * kWords; i += kDeltaScanThreads) {
-    reinterpret_cast<uint4*>(stage.keys)[i] = {};
-    reinterpret_cast<uint4*>(stage.values)[i] = {};
-  }
-  publish_shared();
-  __syncthreads();
-}
-
-// One block's slices of one value head. Every stage is free before and after, and `ring` is at the
-// next to be filled.
-__device__ void scan_sequence(const DeltaParams& p, int index, int block, RingCursor& ring) {
-  auto& shared = dynamic_shared<DeltaScanShared>();
+// One block's slices of one value head.
+__device__ void scan_sequence(const DeltaParams& p, int index, int block, ScanFeed& feed) {
   const StepSequence sequence = p.step->recurrent.sequences[index];
   const StateUse use = p.step->recurrent.states[index];
   const int rows = chunked_rows(sequence);
   const ValueHead head(p, block / kDeltaScanBlocks);
   const int slice = block % kDeltaScanBlocks * (kDeltaScanThreads / 32) + warp_index();
-  const Barrier full = Barrier::first_of(shared.full);
-
-  RingCursor filling = ring;
-  const auto fetch = [&](int row) {
-    if (row >= rows) return;
-    if (threadIdx.x == 0) {
-      const int bytes = min(kPageTokens, rows - row) * kDeltaRecordBytes;
-      const DeltaScanShared::Stage& stage = shared.stages[filling.stage];
-      const Barrier barrier = full[filling.stage];
-      barrier.arrive_expecting(2 * bytes);
-      copy_bulk(shared_address(stage.keys), key_records(head, sequence.first_row + row), bytes,
-                barrier, l2_policy(false));
-      copy_bulk(shared_address(stage.values), value_records(head, sequence.first_row + row), bytes,
-                barrier, l2_policy(false));
-    }
-    __syncwarp();
-    filling.advance(kDeltaScanStages);
-  };
-  for (int i = 0; i < kDeltaScanStages; ++i) fetch(i * kPageTokens);
+  feed.begin(head, sequence.first_row, rows, block % kDeltaScanBlocks);
 
   // The first three slices' warps also save a part of the window each.
   const InputRun run(head, min(slice, kValue), sequence.first_row,
@@ -160,14 +138,10 @@ __device__ void scan_sequence(const DeltaParams& p, int index, int block, RingCu
 
   for (int row = 0; row < rows; row += kPageTokens) {
     const int count = min(kPageTokens, rows - row);
-    DeltaScanShared::Stage& stage = shared.stages[ring.stage];
-    full[ring.stage].wait(ring.lap);
-    ring.advance(kDeltaScanStages);
-    if (count < kPageTokens) clear_tail(stage, count);
-    advance(state, stage, slice, count, head.out(sequence.first_row + row) + 16 * slice,
+    advance(state, feed.take(row), slice, count, head.out(sequence.first_row + row) + 16 * slice,
             p.out_stride);
     __syncthreads();
-    fetch(row + kDeltaScanStages * kPageTokens);
+    feed.release(row);
     if (use.snapshot.state != kNoState && use.snapshot.rows == row + count) {
       save(use.snapshot.state, row + count);
     }
@@ -178,24 +152,19 @@ __device__ void scan_sequence(const DeltaParams& p, int index, int block, RingCu
 // The blocks take turns over the sequences that have chunks, which may be few among many.
 __device__ void scan(const DeltaParams& p) {
   let_next_kernel_start();
-  if (threadIdx.x == 0) {
-    for (uint64_t& full : dynamic_shared<DeltaScanShared>().full) Barrier::at(&full).init(1);
-    Barrier::publish();
-  }
-  __syncthreads();
+  ScanFeed feed;
   const RecurrentStep& step = p.step->recurrent;
   const int sequences = step.sequence_count;
   const int blocks = kDeltaScanBlocks * p.shape.value_heads;  // For each sequence.
   wait_for_previous_kernel();
 
-  RingCursor ring;
   int block = blockIdx.x;  // Counted from the next sequence with chunks.
   for (int first = 0; first < sequences; first += 32) {
     const int own = first + lane_index();
     const bool has_chunks = own < sequences && chunked_rows(step.sequences[own]) > 0;
     for (unsigned left = __ballot_sync(kWholeWarp, has_chunks); left != 0; left &= left - 1) {
       for (; block < blocks; block += gridDim.x) {
-        scan_sequence(p, first + __ffs(left) - 1, block, ring);
+        scan_sequence(p, first + __ffs(left) - 1, block, feed);
       }
       block -= blocks;
     }

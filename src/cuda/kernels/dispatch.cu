@@ -67,7 +67,7 @@ class Layout {
       }
     });
     if (threadIdx.x % 32 == 31) *list.counts = {index, end_row_};
-    return __reduce_add_sync(kWholeWarp, touched);
+    return reduce_warp(touched, Sum{});
   }
 
  private:
@@ -108,7 +108,7 @@ __device__ void post(const DispatchParams& p, const Choice& own, int row) {
   for (int holder = 0; holder < p.holders; ++holder) {
     const Manifest& manifest = p.manifests[holder];
     const int place = p.all_hold_all || own.holder == holder ? own.place : -1;
-    const int first = __reduce_min_sync(kWholeWarp, static_cast<unsigned>(place));
+    const int first = reduce_warp(static_cast<unsigned>(place), Min{});
     if (first < 0 || threadIdx.x >= manifest.top_k) continue;
     const int token = p.index * manifest.room + row;
     manifest.choices[token * manifest.top_k + threadIdx.x] = {place, own.weight};

@@ -49,13 +49,4 @@ __device__ inline void release(uint32_t count, int added) {
   asm volatile("red.release.cta.shared.add.s32 [%0], %1;" ::"r"(count), "r"(added) : "memory");
 }
 
-// Between what threads and what the copy engine do to the same global memory.
-__device__ inline void publish_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
-
-// Until what this thread gave `store_box` may be released.
-__device__ inline void wait_for_stored_boxes() {
-  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
-  publish_global();
-}
-
 }  // namespace warploom::cuda

@@ -23,6 +23,7 @@
 
 #include <cuda.h>
 
+#include <algorithm>
 #include <cstdint>
 
 #include "base/math.h"
@@ -145,6 +146,20 @@ struct GemmTile {
     return scaling == Scaling::kNone ? 0 : 4 * (cols + 16);
   }
 };
+
+// Tiles go through one strip after another, and across a strip before they go along it.
+struct StripPlace {
+  int edge;  // Of its strip.
+  int over;
+  int along;
+};
+
+constexpr StripPlace place_in_strips(int index, int breadth, int length, int strip) {
+  const int edge = index / (strip * length) * strip;
+  const int thickness = std::min(strip, breadth - edge);
+  const int within = index - edge * length;
+  return {edge, edge + within % thickness, within / thickness};
+}
 
 enum class GemmOutput : uint8_t { kFloat16, kBFloat16, kFloat32, kCodes };
 

@@ -1,5 +1,5 @@
-// The general form of attention.h: any Attention, over heads that the cache pads to a width of 128,
-// 256 or 512. One kernel takes prefill and decode alike, so a row has the same bits in either.
+// The general form of attention.h: any Attention, over heads that the cache pads to a width of 64,
+// 128, 256 or 512. One kernel takes prefill and decode alike, so a row has the same bits in either.
 //
 //   qkv    [rows, query heads (each perhaps with its gates) + 2 * kv_heads, head_dim]  16-bit
 //   out    [rows, query_heads, head_dim]                                               16-bit
@@ -13,7 +13,7 @@
 //         rows, even of a whole one.
 // Hazard: a last page holds stale bytes, so attend clears the rest of V in shared memory.
 // Floor:  live KV bytes / memory bandwidth, or operations / tensor rate.
-// Needs:  sm_90a; head_dim a multiple of 32; a multiple of 4 angles; at most 64 query heads in a
+// Needs:  head_dim a multiple of 32; a multiple of 4 angles; at most 64 query heads in a
 //         group.
 #pragma once
 
@@ -21,16 +21,13 @@
 
 namespace warploom::cuda {
 
-// X(name, dtype, width, whether the cache is in FP8)
-// clang-format off
-#define WARPLOOM_GENERAL_FORMS(X)                                     \
-  X(128, float16, 128, false)  X(128_fp8, float16, 128, true)         \
-  X(128, bfloat16, 128, false) X(128_fp8, bfloat16, 128, true)        \
-  X(256, float16, 256, false)  X(256_fp8, float16, 256, true)         \
-  X(256, bfloat16, 256, false) X(256_fp8, bfloat16, 256, true)        \
-  X(512, float16, 512, false)  X(512_fp8, float16, 512, true)         \
-  X(512, bfloat16, 512, false) X(512_fp8, bfloat16, 512, true)
-// clang-format on
+// X(dtype, name, width, whether the cache is in FP8), for each dtype that the tensor cores take.
+#define WARPLOOM_FORMS_OF(X, width) \
+  WARPLOOM_TENSOR_DTYPES(X, width, width, false) WARPLOOM_TENSOR_DTYPES(X, width##_fp8, width, true)
+#define WARPLOOM_GENERAL_FORMS(X) \
+  WARPLOOM_FORMS_OF(X, 128) WARPLOOM_FORMS_OF(X, 256) WARPLOOM_FORMS_OF(X, 512)
+// Only the portable kernels need these, as they have no other form.
+#define WARPLOOM_NARROW_FORMS(X) WARPLOOM_FORMS_OF(X, 64)
 
 inline constexpr int kPrepareThreads = 256;  // A warp for each head of a row.
 inline constexpr int kMergeHeadsThreads = 128;

@@ -1,6 +1,5 @@
 // What comes before and after `attend` of general.h.
 #include "cuda/kernels/general.cuh"
-#include "cuda/kernels/softmax.cuh"
 
 namespace warploom::cuda {
 namespace {
@@ -77,8 +76,13 @@ class WarpHead {
       const Float16 scale = cache_scale(reduce_lanes<32>(largest, Max{}));
       const Quantizer quantize(to_float(scale));
 #pragma unroll
-      for (int i = 0; i < kPairs; i += 2) {
+      for (int i = 0; i + 1 < kPairs; i += 2) {
         word(i / 2) = quantize(pairs_[i].x, pairs_[i].y, pairs_[i + 1].x, pairs_[i + 1].y);
+      }
+      if constexpr (kPairs == 1) {
+        char* unit = cached + CacheLayout<kWidth, true>::offset(token, place() / 4 % 4);
+        reinterpret_cast<uint16_t*>(unit)[place() % 4 * 2 + place() / 16] =
+            quantize(pairs_[0].x, pairs_[0].y, 0, 0);
       }
       if (lane() == 0) reinterpret_cast<Float16*>(cached + kWidth * kPageTokens)[token] = scale;
     } else {
@@ -158,7 +162,7 @@ __device__ void merge_heads(const GeneralParams& p) {
 
 }  // namespace
 
-#define WL_GENERAL_HEADS(name, T, width, float8)                                                \
+#define WL_GENERAL_HEADS(T, name, width, float8)                                                \
   extern "C" __global__ __launch_bounds__(kPrepareThreads) void prepare_heads_##name##_##T(     \
       const __grid_constant__ GeneralParams params) {                                           \
     prepare_heads<T, width, float8>(params);                                                    \
@@ -168,5 +172,8 @@ __device__ void merge_heads(const GeneralParams& p) {
     merge_heads<T, width>(params);                                                              \
   }
 WARPLOOM_GENERAL_FORMS(WL_GENERAL_HEADS)
+#ifndef WARPLOOM_HOPPER
+WARPLOOM_NARROW_FORMS(WL_GENERAL_HEADS)
+#endif
 
 }  // namespace warploom::cuda

@@ -14,7 +14,7 @@
 // Graphs: the items and pages come from device memory.
 // Hazard: a last page holds stale bytes, and 0 * NaN is NaN. So both forms clear their copy of it.
 // Floor:  live cache bytes / memory bandwidth with few heads, operations / tensor rate with many.
-// Needs:  sm_90a; the sizes below.
+// Needs:  the sizes below.
 #pragma once
 
 #include <cuda.h>
@@ -76,6 +76,7 @@ struct LatentDecodeParams {
   // Of the cache, as [chunk, token, byte]. A box is half of a page's latents, or its rotary keys.
   CUtensorMap latents;
   CUtensorMap rotary_keys;
+  HeadRows cache;  // The portable kernel reads this instead.
   const DeviceStep* step;
   HeadRows latent_queries;
   HeadRows rotary_queries;
@@ -97,18 +98,21 @@ inline constexpr int kLatentPrefillThreads = 384;
 inline constexpr int kLatentPrefillSharedBytes =
     2 * (kQueryTile * kExpandedDim + 2 * kKeyTile * (kExpandedDim + kPlainDim));
 
-// For some of the heads. All maps are [chunk, row, byte].
-struct LatentPrefillParams {
-  CUtensorMap queries;  // A box is kQueryTile rows of a head.
-  // A box is one chunk of one page. Rows are those of the context.
-  CUtensorMap plain_keys;
-  CUtensorMap rotary_keys;
-  CUtensorMap values;
+// For some of the heads. The portable kernel's operands are HeadRows. Hopper's are maps of [chunk,
+// row, byte], in which a box is kQueryTile rows of a head's queries, or one chunk of one page.
+template <typename Operand>
+struct ExpandedParams {
+  Operand queries;
+  Operand plain_keys;  // The rows of these three are those of the context.
+  Operand rotary_keys;
+  Operand values;
   const DeviceStep* step;
   HeadRows out;
   int32_t heads;
   float scale_log2;
   float slack;
 };
+
+using LatentPrefillParams = ExpandedParams<CUtensorMap>;
 
 }  // namespace warploom::cuda

@@ -1,19 +1,21 @@
 #include "base/math.h"
 #include "cuda/kernels/codes.cuh"
-#include "cuda/kernels/low_rank.h"
+#include "cuda/kernels/low_rank_cluster.cuh"
 #include "cuda/kernels/mma.cuh"
 
 namespace warploom::cuda {
 namespace {
 
 constexpr int kThreads = 32 * kLowRankWarps;
+// On Hopper, two blocks fit beside one of the product's.
+constexpr int kRegisters = kIsHopper ? 104 : 168;
 constexpr int kBatch = 4;   // Steps or units that a warp loads before it needs the first.
 constexpr int kAhead = 12;  // Units that it has asked L2 for by then.
 
 // A tile's [kGroupRows, kRankTile] values, as the four pairs that each lane holds of them.
 struct Shared {
   float2 of_warps[kLowRankWarps][kThreads];
-  float2 of_block[kMaxAdaptedParts][kThreads];
+  BlockSums of_block;
 };
 static_assert(sizeof(Shared) == kLowRankSharedBytes);
 
@@ -39,14 +41,15 @@ class GroupChange {
   // share one exchange, and `up` is always loaded one batch ahead.
   // reduced: [down_tiles, kThreads], in shared memory.
   __device__ void run(Shared& shared, uint32_t* reduced) const {
+    const Cluster cluster(p_, shared.of_block);
     UpBatch up{};
     for (int first = 0; first < change_.down_tiles; first += kMaxAdaptedParts) {
       const int count = min(change_.down_tiles - first, kMaxAdaptedParts);
-      for (int i = 0; i < count; ++i) sum_block(first + i, shared, shared.of_block[i]);
+      for (int i = 0; i < count; ++i) sum_block(first + i, shared, cluster.own()[i]);
       up = load_up(first_unit(), 0);
-      sync_cluster();
-      sum_cluster(shared, count, reduced + first * kThreads);
-      sync_cluster();
+      cluster.sync();
+      sum_cluster(cluster, count, reduced + first * kThreads);
+      cluster.sync();
     }
     expand(reduced, up);
   }
@@ -70,11 +73,9 @@ class GroupChange {
         sum_of<kLowRankWarps>([&](int warp) { return shared.of_warps[warp][threadIdx.x]; });
   }
 
-  __device__ static void sum_cluster(Shared& shared, int tiles, uint32_t* reduced) {
+  __device__ static void sum_cluster(const Cluster& cluster, int tiles, uint32_t* reduced) {
     for (int i = 0; i < tiles; ++i) {
-      const uint32_t own = shared_address(&shared.of_block[i][threadIdx.x]);
-      const float2 sum =
-          sum_of<kLowRankBlocks>([&](int block) { return load_from_block(own, block); });
+      const float2 sum = sum_of<kLowRankBlocks>([&](int block) { return cluster.of(block, i); });
       reduced[i * kThreads + threadIdx.x] = pack<T>(sum.x, sum.y);
     }
   }
@@ -163,13 +164,11 @@ class GroupChange {
     }
     const uint2 codes = *reinterpret_cast<const uint2*>(codes_at(p_.codes, row, col));
     const float scale = scale_at(p_.codes, row, p_.codes.by_rows ? 0 : col);
-    const auto scaled = [&](uint32_t two_codes) {
-      uint32_t halves;
-      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<uint16_t>(two_codes)));
-      const float2 values = unpack<float16>(halves);
+    const auto scaled = [&](uint32_t four_codes, bool upper) {
+      const float2 values = unpack<float16>(widen_pair<float16>(four_codes, upper));
       return pack<T>(values.x * scale, values.y * scale);
     };
-    return {scaled(codes.x), scaled(codes.x >> 16), scaled(codes.y), scaled(codes.y >> 16)};
+    return {scaled(codes.x, false), scaled(codes.x, true), scaled(codes.y, false), scaled(codes.y, true)};
   }
 
   // A lane takes 8 consecutive inputs of both operands, which only reorders the sum.
@@ -240,13 +239,11 @@ __device__ void low_rank(const LowRankParams& params) {
 
 }  // namespace
 
-// Few registers, so that two blocks fit beside one of the product's.
-#define WL_LOW_RANK(T)                                      \
-  extern "C" __global__ __maxnreg__(104) void low_rank_##T( \
+#define WL_LOW_RANK(T, ...)                                      \
+  extern "C" __global__ __maxnreg__(kRegisters) void low_rank_##T( \
       const __grid_constant__ LowRankParams params) {       \
     low_rank<T>(params);                                    \
   }
-WL_LOW_RANK(float16)
-WL_LOW_RANK(bfloat16)
+WARPLOOM_TENSOR_DTYPES(WL_LOW_RANK)
 
 }  // namespace warploom::cuda

@@ -13,6 +13,8 @@
 // Floor:  the bytes of the step's adapters / memory bandwidth.
 #pragma once
 
+#include <vector_types.h>
+
 #include <cstdint>
 
 #include "base/math.h"
@@ -65,11 +67,19 @@ struct AdapterGroups {
   int32_t count;
 };
 
+using BlockSums = float2[kMaxAdaptedParts][32 * kLowRankWarps];
+
+struct ClusterLedger {
+  BlockSums of_blocks[kLowRankBlocks];
+  uint32_t arrivals;  // Zero at first.
+};
+
 struct LowRankParams {
   const AdapterGroups* rows;
   const void* x;
   DeviceCodes codes;
   uint16_t* changes;
+  ClusterLedger* ledgers;  // For each cluster. Hopper's kernel needs none.
   int32_t x_stride;
   int32_t inputs;
   int32_t steps;  // Of each slice of the inputs.

@@ -122,8 +122,8 @@ class Router {
     for (int i = 1; i < kOwn; ++i) {
       if (orders[i] > order) order = orders[i], own = {32 * i + lane_, scores_[i]};
     }
-    const bool leads = order == __reduce_max_sync(kWholeWarp, order);
-    const int expert = __reduce_min_sync(kWholeWarp, leads ? own.expert : kExperts);
+    const bool leads = order == reduce_warp(order, Max{});
+    const int expert = reduce_warp(leads ? own.expert : kExperts, Min{});
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
       if (32 * i + lane_ == expert) orders[i] = kBarred;

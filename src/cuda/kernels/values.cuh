@@ -5,6 +5,7 @@
 #include <cuda_fp16.h>
 
 #include <cstdint>
+#include <type_traits>
 
 #include "cuda/kernels/ptx.cuh"
 
@@ -19,10 +20,24 @@ inline constexpr bool kIsHalf = false;
 template <>
 inline constexpr bool kIsHalf<float16> = true;
 
+// X(dtype, ...) for each that the tensor cores take.
+#if __CUDA_ARCH__ >= 800
+#define WARPLOOM_TENSOR_DTYPES(X, ...) X(float16, __VA_ARGS__) X(bfloat16, __VA_ARGS__)
+#else
+#define WARPLOOM_TENSOR_DTYPES(X, ...) X(float16, __VA_ARGS__)
+#endif
+
+template <typename T>
+using PairOf = std::conditional_t<kIsHalf<T>, __half2, __nv_bfloat162>;
+
 template <typename T>
 __device__ uint32_t pack(float low, float high) {
   uint32_t pair;
-  if constexpr (kIsHalf<T>) {
+  if constexpr (kLevel < 80 && kIsHalf<T>) {
+    reinterpret_cast<__half2&>(pair) = __floats2half2_rn(low, high);
+  } else if constexpr (kLevel < 80) {
+    reinterpret_cast<__nv_bfloat162&>(pair) = __floats2bfloat162_rn(low, high);
+  } else if constexpr (kIsHalf<T>) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -39,7 +54,7 @@ __device__ float2 unpack(uint32_t pair) {
   }
 }
 
-// to += eight packed values, without waiting for memory.
+// From level 90: to += eight packed values, without waiting for memory.
 template <typename T>
 __device__ void add_packed(T* to, uint4 bits) {
 #define WL_ADD_PACKED(type)                                                                       \
@@ -51,6 +66,13 @@ __device__ void add_packed(T* to, uint4 bits) {
   } else {
     WL_ADD_PACKED("bf16x2");
   }
+}
+
+template <typename T>
+__device__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  const PairOf<T> product =
+      __hmul2_rn(reinterpret_cast<const PairOf<T>&>(a), reinterpret_cast<const PairOf<T>&>(b));
+  return reinterpret_cast<const uint32_t&>(product);
 }
 
 // Eight neighbouring values: 16 bytes of a 16-bit matrix.
@@ -125,6 +147,13 @@ struct Max {
   }
 };
 
+struct Min {
+  template <typename V>
+  __device__ V operator()(V a, V b) const {
+    return min(a, b);
+  }
+};
+
 // Over each aligned run of kLanes lanes, all of which get the same bits.
 template <int kLanes, typename V, typename Op>
 __device__ V reduce_lanes(V value, Op op) {
@@ -133,6 +162,18 @@ __device__ V reduce_lanes(V value, Op op) {
     value = op(value, __shfl_xor_sync(kWholeWarp, value, distance));
   }
   return value;
+}
+
+// The same for integers over the whole warp, which is one instruction from level 80.
+template <typename V, typename Op>
+__device__ V reduce_warp(V value, [[maybe_unused]] Op op) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (std::is_same_v<Op, Sum>) return __reduce_add_sync(kWholeWarp, value);
+  if constexpr (std::is_same_v<Op, Max>) return __reduce_max_sync(kWholeWarp, value);
+  if constexpr (std::is_same_v<Op, Min>) return __reduce_min_sync(kWholeWarp, value);
+#else
+  return reduce_lanes<32>(value, op);
+#endif
 }
 
 // Over the block, all of which gets the result. Zero must be neutral for `op`.

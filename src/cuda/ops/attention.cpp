@@ -149,7 +149,8 @@ void paged_attention(Call& call) {
       cache.dtype,
       static_cast<std::byte*>(cache.data),
       call.scratch<std::byte>(PagedLayer::parts_bytes(decode.max_parts, heads, head_dim)),
-      call.scratch<std::byte>(arrivals_bytes)};
+      call.scratch<std::byte>(arrivals_bytes),
+      call.scratch<std::byte>(PagedLayer::merged_bytes(head_dim, Gpu::use().shape()))};
   if (arrivals_bytes > 0) call.stream().clear(paged.arrivals, arrivals_bytes);
   paged.launch(call.stream(), step, {.decodes_alone = !ragged, .rows = qkv.rows},
                {layer, qkv, frequencies ? &angles : nullptr, out});

@@ -1,5 +1,6 @@
 #include "cuda/ops/operands.h"
 
+#include "cuda/gpu.h"
 #include "cuda/matrices.h"
 
 namespace warploom::cuda::ops {
@@ -43,6 +44,9 @@ Operands::Operands(Call& call, const Dimensions& rows, const Dimensions& groups)
   weight_.inputs = weight_.stride = call.size("K");
   weight_.outputs = weight_.weight_rows = weight_.expert_rows = call.size("N");
   weight_.experts = groups.empty() ? 0 : call.size("G");
+  if (has_codes && !Gpu::use().kernels().has_float8()) {
+    throw InputError("{} has no FP8 units; pass a and b in 16 bits", Gpu::use().description());
+  }
   if (has_codes) {
     read_scales(b, groups);
   } else if (call.has("a_scales") || call.has("b_scales")) {

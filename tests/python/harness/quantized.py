@@ -141,6 +141,7 @@ class Scheme:
     stored: dict | None = None  # From write_float8. Without it, the weights are converted.
     by_blocks: bool = False
     float8_cache: bool = False
+    rounds_inputs: bool = True
 
     def input_run(self, module):
         if self.kind == "int8":
@@ -202,7 +203,7 @@ class QuantizedReference(Reference):
                 weight = rounded(originals.get(f"{name}.weight", module.weight), scheme.kind)
             else:
                 continue
-            if re.search(scheme.modules, name):
+            if scheme.rounds_inputs and re.search(scheme.modules, name):
                 self._round_inputs(module.float(), scheme.input_run(name), own_dtype)
             module.weight.copy_(weight)
 

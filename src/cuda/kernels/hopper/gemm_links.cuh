@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/couriers.cuh"
+#include "cuda/kernels/hopper/ptx.cuh"
 
 namespace warploom::cuda {
 

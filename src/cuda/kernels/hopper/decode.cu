@@ -6,7 +6,7 @@
 //       quarter of the values' columns. K and V are the products' left side, and FP8 is widened in
 //       registers. When there is too little work to fill the GPU, an item is one segment, and the
 //       block that ends the row's last merges them all.
-#include "cuda/kernels/decode_feed.cuh"
+#include "cuda/kernels/hopper/decode_feed.cuh"
 #include "cuda/kernels/mma.cuh"
 #include "cuda/kernels/softmax.cuh"
 

@@ -1,8 +1,8 @@
 // A thread's part of integer weights, from shared memory into wgmma's left operand.
 #pragma once
 
-#include "cuda/kernels/integer_gemm.h"
-#include "cuda/kernels/wgmma.cuh"
+#include "cuda/kernels/four_bits.cuh"
+#include "cuda/kernels/hopper/wgmma.cuh"
 
 namespace warploom::cuda {
 
@@ -87,23 +87,11 @@ class Int4Weights {
   }
 
  private:
-  using Pair = std::conditional_t<kIsHalf<T>, __half2, __nv_bfloat162>;
   static constexpr int kChunkBytes = IntegerLayout::kInt4Bytes;
-  static constexpr uint32_t kBases = code_base(kIsHalf<T>) * 0x10001U;
 
-  // The difference is exact, so only the product rounds.
   __device__ static void unfold_word(uint32_t codes, uint32_t scale_and_zero, uint32_t* a) {
-    const Pair both = reinterpret_cast<const Pair&>(scale_and_zero);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      uint32_t based;
-      asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;"
-          : "=r"(based)
-          : "r"(codes >> 4 * i), "r"(kBases));
-      const Pair weights = __hmul2_rn(
-          __hsub2_rn(reinterpret_cast<const Pair&>(based), {both.y, both.y}), {both.x, both.x});
-      a[2 * i] = reinterpret_cast<const uint32_t&>(weights);
-    }
+    for (int i = 0; i < 4; ++i) a[2 * i] = int4_pair<T>(codes >> 4 * i, scale_and_zero);
   }
 
   int scale_bytes_;

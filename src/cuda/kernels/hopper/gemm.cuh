@@ -1,9 +1,9 @@
 // The product of gemm.h, up to its sums. The files gemm*.cu compile it.
 #pragma once
 
-#include "cuda/kernels/gemm_finish.cuh"
-#include "cuda/kernels/gemm_links.cuh"
-#include "cuda/kernels/mxfp4.cuh"
+#include "cuda/kernels/hopper/gemm_finish.cuh"
+#include "cuda/kernels/hopper/gemm_links.cuh"
+#include "cuda/kernels/hopper/mxfp4.cuh"
 
 namespace warploom::cuda {
 
@@ -160,12 +160,9 @@ class Gemm {
     const int breadth = by_slabs ? across : down, length = by_slabs ? down : across;
     for (int index = among(blockIdx.x - rank, cluster_); index < down * across;
          index += rehearses ? 0 : among(gridDim.x, cluster_), rehearses = false) {
-      const int edge = index / (strip * length) * strip;
-      const int thickness = min(strip, breadth - edge);
-      const int within = index - edge * length;
-      int over = edge + within % thickness + turn;
+      auto [edge, over, along] = place_in_strips(index, breadth, length, strip);
+      over += turn;
       if (kLinked && over >= breadth) over -= breadth;
-      const int along = within / thickness;
       Tile tile = tile_at(by_slabs ? along : over, by_slabs ? over : along, rehearses);
       tile.band = !kExperts ? edge / band : by_slabs ? 0 : (tile.end_row - 1) / kBandRows;
       visit(tile);

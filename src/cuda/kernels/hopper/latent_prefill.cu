@@ -6,7 +6,7 @@
 //       softmax overlaps the other's products.
 #include "cuda/kernels/attention_work.cuh"
 #include "cuda/kernels/latent.cuh"
-#include "cuda/kernels/wgmma.cuh"
+#include "cuda/kernels/hopper/wgmma.cuh"
 
 namespace warploom::cuda {
 namespace {

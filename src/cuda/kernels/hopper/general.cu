@@ -5,14 +5,13 @@
 //       where it lands. Two warpgroups take 64 query rows each. At a width of 512 both score the
 //       same 64, and each weighs half of the values' columns. A single row fills little of a
 //       product, which still takes less time than its page takes to arrive.
-#include "cuda/kernels/general_feed.cuh"
-#include "cuda/kernels/softmax.cuh"
-#include "cuda/kernels/wgmma.cuh"
+#include "cuda/kernels/hopper/general_feed.cuh"
+#include "cuda/kernels/warp_rows.cuh"
+#include "cuda/kernels/hopper/wgmma.cuh"
 
 namespace warploom::cuda {
 namespace {
 
-using PageSoftmax = TileSoftmax<kPageTokens>;
 constexpr int kWarpgroupRows = 64;
 
 template <int kThreads>
@@ -39,26 +38,24 @@ class Share {
 #pragma unroll 1
     for (int page = warp_uniform(work_.first_page);;) {
       const bool follows = page > work_.first_page;
-#pragma unroll
-      for (int i = 0; i < kValues; ++i) value(i) = 0;
+      rows_.begin_segment();
 #pragma unroll 1
       do {
         score();
         weigh(page);
         add_values(page);
       } while (++page < end && page % kSegmentPages != 0);
-      merge_segment(follows);
+      // A warp whose first row is not in use sets nothing aside.
+      rows_.template end_segment<kAttendConsumers>(warp_uniform(follows && row_of(0) < rows()),
+                                                   merged(), p_.scale_log2);
       if (page == end) break;
-      set_aside();
+      if (warp_uniform(row_of(0) < rows())) rows_.template set_aside<kAttendConsumers>(merged());
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (row_of(half) >= rows()) continue;
-      if (work_.item.segment == kAllSegments) {
-        store_output(half);
-      } else {
-        store_part(half);
-      }
+      store_half<T, kWidth>(p_, work_.item, token_of(row_of(half)), head_of(row_of(half)),
+                            kPieces == 1 ? 0 : kCols * warpgroup_, rows_, half);
     }
     __syncwarp();
   }
@@ -66,7 +63,6 @@ class Share {
  private:
   static constexpr int kPieces = GeneralTiling{kWidth}.pieces();
   static constexpr int kCols = GeneralTiling{kWidth}.cols();
-  static constexpr int kValues = kCols / 2;
   static constexpr int kSegmentPages = GeneralTiling{kWidth}.segment_pages();
 
   __device__ int rows() const { return work_.item.rows * p_.group; }
@@ -77,25 +73,12 @@ class Share {
   __device__ int token_of(int row) const { return row / p_.group; }
   __device__ int head_of(int row) const { return work_.kv_head * p_.group + row % p_.group; }
 
-  __device__ float& value(int i) { return values_[i / 64][i % 64]; }
-
-  // A half's eight neighbouring columns of the output, from `col_of(vector)`.
-  __device__ Vector vector_of(int half, int vector) {
-    Vector result;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) result.at[i] = value(16 * vector + i / 2 * 4 + 2 * half + i % 2);
-    return result;
-  }
-  __device__ int col_of(int vector) const {
-    return (kPieces == 1 ? 0 : kCols * warpgroup_) + 32 * vector + threadIdx.x % 4 * 8;
-  }
-
   // They follow the stages, in blocks of 64 columns.
   __device__ uint32_t queries() const {
     return ring_.address(ring_.kStages) + first_row() * 2 * kWidth;
   }
 
-  // This thread's column of [kValues / 4, kAttendConsumers].
+  // This thread's column of [kCols / 8, kAttendConsumers].
   __device__ float4* merged() const {
     constexpr GeneralTiling kTiling{kWidth};
     if constexpr (kTiling.shares_merged()) {
@@ -141,55 +124,25 @@ class Share {
     for (int k = 0; k < kWidth / 16; ++k) {
       const auto offset = [](int step) { return step / 4 * kSwizzledBytes + step % 4 * 32; };
       const uint64_t keys = describe(ring_.address(stages[k / (kCols / 16)]));
-      multiply<Operand>(scores_, offset_by(left, offset(k)),
+      multiply<Operand>(rows_.scores, offset_by(left, offset(k)),
                         offset_by(keys, offset(k % (kCols / 16))), k > 0);
     }
     commit_products();
     wait_for_products<0>();
-    pin(scores_);
+    pin(rows_.scores);
 #pragma unroll
     for (const int stage : stages) ring_.release(stage);
   }
 
-  __device__ auto scores_of(int half) {
-    return [this, half](int i) -> float& { return scores_[i / 2 * 4 + 2 * half + i % 2]; };
-  }
-
   __device__ void weigh(int page) {
-    if (p_.cap_log2 != 0) {
-      // The error of tanh.approx is too large once the cap multiplies it.
-#pragma unroll
-      for (float& score : scores_) {
-        score = fmaf(-2, fast_inverse(1 + fast_exp2(score * p_.cap_log2)), 1);
-      }
-    }
+    if (p_.cap_log2 != 0) rows_.cap(p_.cap_log2);
     const int first_own = work_.item.first_position - page * kPageTokens;
-    if (first_own < kPageTokens - 1) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        PageSoftmax::hide_after(scores_of(half), first_own + token_of(row_of(half)));
-      }
-    }
+    const auto own_key = [&](int half) { return first_own + token_of(row_of(half)); };
+    if (first_own < kPageTokens - 1) rows_.hide_after(own_key);
     if (first_own + work_.item.rows > p_.window) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        PageSoftmax::hide_before(scores_of(half),
-                                 first_own + token_of(row_of(half)) - p_.window + 1);
-      }
+      rows_.hide_before([&](int half) { return own_key(half) - p_.window + 1; });
     }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      softmax_[half].raise_peak(scores_of(half), p_.slack, p_.scale_log2);
-      softmax_[half].template weigh<0, PageSoftmax::kScores>(scores_of(half), p_.scale_log2);
-    }
-#pragma unroll
-    for (int i = 0; i < kPageTokens / 4; ++i) {
-      weights_[i] = pack<Operand>(scores_[2 * i], scores_[2 * i + 1]);
-    }
-    if (__any_sync(kWholeWarp, softmax_[0].shrink() != 1 || softmax_[1].shrink() != 1)) {
-#pragma unroll
-      for (int i = 0; i < kValues; ++i) value(i) *= softmax_[i / 2 % 2].shrink();
-    }
+    rows_.template weigh<Operand>(p_.slack, p_.scale_log2);
   }
 
   // Warpgroups that read the same stage each write the same zeros.
@@ -220,9 +173,9 @@ class Share {
     for (int k = 0; k < kPageTokens / 16; ++k) {
 #pragma unroll
       for (int i = 0; i < kCols / 128; ++i) {
-        uint32_t left[4] = {weights_[4 * k], weights_[4 * k + 1], weights_[4 * k + 2],
-                            weights_[4 * k + 3]};
-        multiply_transposed<Operand>(values_[i], left,
+        const uint32_t* own = rows_.weights + 4 * k;
+        uint32_t left[4] = {own[0], own[1], own[2], own[3]};
+        multiply_transposed<Operand>(reinterpret_cast<float (&)[64]>(rows_.values[64 * i]), left,
                                      offset_by(right, 2 * i * kSwizzledBytes + k * 16 * 128), 1);
       }
     }
@@ -234,72 +187,8 @@ class Share {
   }
 
   __device__ void pin_operands() {
-#pragma unroll
-    for (auto& values : values_) pin(values);
-    pin(weights_);
-  }
-
-  // Merges the segments that were set aside, if this one `follows` any, into its values. A warp
-  // whose first row is not in use sets nothing aside.
-  __device__ void merge_segment(bool follows) {
-    const Merge upper = softmax_[0].merge(softmax_[0].end_segment(), p_.scale_log2);
-    const Merge lower = softmax_[1].merge(softmax_[1].end_segment(), p_.scale_log2);
-    if (warp_uniform(follows && row_of(0) < rows())) {
-      const float4* from = merged();
-#pragma unroll
-      for (int j = 0; j < kValues / 4; ++j) {
-        const float4 before = from[j * kAttendConsumers];
-        value(4 * j) = upper(before.x, value(4 * j));
-        value(4 * j + 1) = upper(before.y, value(4 * j + 1));
-        value(4 * j + 2) = lower(before.z, value(4 * j + 2));
-        value(4 * j + 3) = lower(before.w, value(4 * j + 3));
-      }
-    }
-  }
-
-  __device__ void set_aside() {
-    if (warp_uniform(row_of(0) < rows())) {
-      float4* to = merged();
-#pragma unroll
-      for (int j = 0; j < kValues / 4; ++j) {
-        to[j * kAttendConsumers] = {value(4 * j), value(4 * j + 1), value(4 * j + 2),
-                                    value(4 * j + 3)};
-      }
-    }
-  }
-
-  __device__ void store_output(int half) {
-    const int row = work_.item.first_row + token_of(row_of(half)), head = head_of(row_of(half));
-    const float inverse = normalizer(softmax_[half].total(), p_.sink_of(head), p_.scale_log2);
-    uint4 gates[kCols / 32] = {};  // All load before the first store.
-#pragma unroll
-    for (int v = 0; v < kCols / 32; ++v) {
-      if (!p_.gated() || col_of(v) >= p_.head_dim) continue;
-      gates[v] =
-          *reinterpret_cast<const uint4*>(query_at<T>(p_, row, head) + p_.head_dim + col_of(v));
-    }
-#pragma unroll
-    for (int v = 0; v < kCols / 32; ++v) {
-      Vector out = vector_of(half, v);
-#pragma unroll
-      for (float& element : out.at) element *= inverse;
-      if (p_.gated()) {
-        const Vector gate = Vector::unpacked<T>(gates[v]);
-#pragma unroll
-        for (int i = 0; i < 8; ++i) out.at[i] *= sigmoid_of(gate.at[i]);
-      }
-      if (col_of(v) < p_.head_dim) out.store(output_at<T>(p_, row, head) + col_of(v));
-    }
-  }
-
-  __device__ void store_part(int half) {
-    float* part = p_.parts + (work_.item.part() * p_.query_heads() + head_of(row_of(half))) *
-                                 part_floats(kWidth);
-#pragma unroll
-    for (int v = 0; v < kCols / 32; ++v) vector_of(half, v).store(part + col_of(v));
-    if (col_of(0) != 0) return;
-    const Softmax total = softmax_[half].total();
-    *reinterpret_cast<float2*>(part + kWidth) = {total.peak, total.sum};
+    pin(rows_.values);
+    pin(rows_.weights);
   }
 
   const GeneralParams& p_;
@@ -307,10 +196,7 @@ class Share {
   PageRing<kWidth>& ring_;
   int warpgroup_;
 
-  float scores_[kPageTokens / 2];
-  uint32_t weights_[kPageTokens / 4];
-  float values_[kCols / 128][64];  // Of this segment.
-  PageSoftmax softmax_[2];
+  WarpRows<kPageTokens, kCols> rows_;
 };
 
 template <typename T, int kWidth, bool kFloat8>
@@ -352,7 +238,7 @@ __device__ void attend(const GeneralParams& p) {
 
 }  // namespace
 
-#define WL_ATTEND(name, T, width, float8)                                                         \
+#define WL_ATTEND(T, name, width, float8)                                                         \
   extern "C" __global__ __launch_bounds__(                                                        \
       kAttendThreads, 1) void attend_##name##_##T(const __grid_constant__ GeneralParams params) { \
     attend<T, width, float8>(params);                                                             \

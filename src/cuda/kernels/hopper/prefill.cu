@@ -4,9 +4,9 @@
 //       the heads of the group. One thread copies tiles of 128 keys through a ring. Two warpgroups
 //       take turns at the tensor cores, so one's softmax overlaps the other's products. Three more
 //       warps unfold an FP8 tile where it lands.
-#include "cuda/kernels/prefill_feed.cuh"
+#include "cuda/kernels/hopper/prefill_feed.cuh"
 #include "cuda/kernels/softmax.cuh"
-#include "cuda/kernels/wgmma.cuh"
+#include "cuda/kernels/hopper/wgmma.cuh"
 
 namespace warploom::cuda {
 namespace {

@@ -1,5 +1,5 @@
-// As gemm_finish.cuh, for sums that lie the other way round: a warp has 16 weight rows as the rows
-// of wgmma's result, and the tile's tokens as its columns.
+// What follows a product's sums: scales, bias, adapters, activation and the store. A warp has 16
+// weight rows as the rows of the tensor cores' result, and tokens as its columns.
 #pragma once
 
 #include "cuda/kernels/activation.cuh"
@@ -14,13 +14,19 @@ __device__ inline uint32_t transpose_pairs(uint32_t pair) {
   return pair;
 }
 
+// From this one among the weight rows of all experts.
+__device__ inline const float* int8_scales(const IntegerGemmParams& p, int stack_row) {
+  const std::byte* end = p.runs + (stack_row / kRunRows + int64_t{1}) * p.run_bytes;
+  return reinterpret_cast<const float*>(end - IntegerLayout::kScaleBytes) + stack_row % kRunRows;
+}
+
 template <typename T, int kTokens>
-class IntegerFinish {
+class TransposedFinish {
  public:
   using Sums = float[kTokens / 2];
 
   // `stack_row` is `weight_row` among the rows of all experts.
-  __device__ IntegerFinish(const IntegerGemmParams& params, int first_row, int end_row,
+  __device__ TransposedFinish(const GemmParams& params, int first_row, int end_row,
                            int weight_row, int stack_row)
       : p_(params),
         first_row_(first_row),
@@ -30,15 +36,15 @@ class IntegerFinish {
 
   __device__ bool has_work() const { return weight_row_ < p_.weight_rows; }
 
-  __device__ void scale(Sums& sums) const {
-    const auto* of_run = reinterpret_cast<const float*>(
-        p_.runs + (stack_row_ / kRunRows + int64_t{1}) * p_.run_bytes - IntegerLayout::kScaleBytes);
-    const float* own = of_run + stack_row_ % kRunRows + threadIdx.x % 32 / 4;
-    const float of_weights[2] = {own[0], own[8]};
+  // `of_rows` has the warp's 16 weight rows, and `of_tokens`, unless it is null, all tokens.
+  __device__ void scale(const float* of_rows, const float* of_tokens, Sums& sums) const {
+    const float of_weights[2] = {of_rows[threadIdx.x % 32 / 4], of_rows[threadIdx.x % 32 / 4 + 8]};
 #pragma unroll
     for (int i = 0; i < kTokens / 2; i += 4) {
-      const float2 of_x =
-          __ldcg(reinterpret_cast<const float2*>(p_.row_scales + min(token(i), end_row_ & ~1)));
+      const int first = min(token(i), (end_row_ - 1) & ~1);
+      const float2 of_x = of_tokens != nullptr
+                              ? __ldcg(reinterpret_cast<const float2*>(of_tokens + first))
+                              : float2{1, 1};
 #pragma unroll
       for (int j = 0; j < 4; ++j) sums[i + j] *= of_weights[j / 2] * (j % 2 == 0 ? of_x.x : of_x.y);
     }
@@ -117,16 +123,31 @@ class IntegerFinish {
     const auto block = [&](int i) {
       return i < kBlocks ? transpose_pairs(pair(i * 4 / kGroups)) : 0;
     };
+    const auto exists = [&](int i) { return first + i / kGroups * 8 < end; };
+    // Where memory cannot add for us, all loads go before the first store.
+    [[maybe_unused]] uint4 before[ceil_div(kBlocks, 4)];
+    if constexpr (kLevel < 90) {
+#pragma unroll
+      for (int i = 0; i < kBlocks; i += 4) {
+        const auto* from = reinterpret_cast<const uint4*>(to + i / kGroups * 8 * p_.out_stride);
+        before[i / 4] = exists(i) && p_.adds ? __ldcg(from) : uint4{};
+      }
+    }
 #pragma unroll
     for (int i = 0; i < kBlocks; i += 4, to += 32 / kGroups * p_.out_stride) {
-      const uint4 bits = transpose_quad({block(i), block(i + 1), block(i + 2), block(i + 3)});
-      const bool exists = first + i / kGroups * 8 < end;
-      if (exists && p_.adds) add_packed(to, bits);
-      if (exists && !p_.adds) *reinterpret_cast<uint4*>(to) = bits;
+      uint4 bits = transpose_quad({block(i), block(i + 1), block(i + 2), block(i + 3)});
+      if constexpr (kLevel >= 90) {
+        if (exists(i) && p_.adds) add_packed(to, bits);
+      } else if (p_.adds) {
+        Vector sum = Vector::unpacked<T>(bits);
+        sum += Vector::unpacked<T>(before[i / 4]);
+        bits = sum.packed<T>();
+      }
+      if (exists(i) && (kLevel < 90 || !p_.adds)) *reinterpret_cast<uint4*>(to) = bits;
     }
   }
 
-  const IntegerGemmParams& p_;
+  const GemmParams& p_;
   int first_row_;
   int end_row_;
   int weight_row_;

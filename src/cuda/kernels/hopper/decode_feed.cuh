@@ -4,6 +4,7 @@
 
 #include "cuda/kernels/attention_work.cuh"
 #include "cuda/kernels/cache.cuh"
+#include "cuda/kernels/hopper/ptx.cuh"
 
 namespace warploom::cuda {
 

@@ -8,7 +8,7 @@
 //       take the same pages each load one side for both.
 #include "cuda/kernels/attention_work.cuh"
 #include "cuda/kernels/latent.cuh"
-#include "cuda/kernels/wgmma.cuh"
+#include "cuda/kernels/hopper/wgmma.cuh"
 
 namespace warploom::cuda {
 namespace {

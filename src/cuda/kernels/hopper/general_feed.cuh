@@ -1,57 +1,12 @@
 // How the pages of K and V get from the cache into the shared memory of `attend`.
 #pragma once
 
-#include "cuda/kernels/attention_work.cuh"
 #include "cuda/kernels/general.cuh"
+#include "cuda/kernels/hopper/ptx.cuh"
 
 namespace warploom::cuda {
 
 inline constexpr int kWidenThreads = 96;
-
-// A way is a KV head.
-struct PagesWork {
-  AttentionItem item;
-  int kv_head;
-  int first_page;  // Of the sequence's.
-  int end_page;
-
-  __device__ int last_position() const { return item.first_position + item.rows - 1; }
-};
-
-// Prefill's items, then decode's. Every role of a block goes through the same works.
-//
-// Items are planned without a window. Where one hides most of decode's, the few that remain would
-// fall to few blocks. Each row is then taken once for each segment that its window can reach.
-template <int kWidth, typename Visit>
-__device__ void for_each_work(const GeneralParams& p, Visit visit) {
-  constexpr int kPages = GeneralTiling{kWidth}.segment_pages();
-  const int reach = (p.window - 1) / (kPages * kPageTokens) + 2;
-  const unsigned ways = p.cache.kv_heads;
-#pragma unroll 1
-  for (int kind = p.decodes_alone ? 1 : 0; kind < 2; ++kind) {
-    const DeviceStep& step = *p.step;
-    const bool by_rows = kind == 1 && int64_t{step.split.count} * reach < step.decode.count;
-    const AttentionItems list = kind == 0 ? step.prefill : by_rows ? step.split : step.decode;
-    __builtin_assume(__isGlobal(list.items));
-    const unsigned count = list.count * ways * (by_rows ? reach : 1);
-#pragma unroll 1
-    for (int round = 0; WorkList::index(round) < count; ++round) {
-      const unsigned index = WorkList::index(round);
-      const int lap = index / ways / list.count;
-      PagesWork work{list.items[index / ways - lap * list.count], static_cast<int>(index % ways)};
-      work.first_page = max(0, work.item.first_position + 1 - p.window) / kPageTokens;
-      work.end_page = work.last_position() / kPageTokens + 1;
-      if (work.item.segment != kAllSegments) {
-        if (by_rows) work.item.segment = work.first_page / kPages + lap;
-        work.first_page = max(work.first_page, work.item.segment * kPages);
-        work.end_page = min(work.end_page, (work.item.segment + 1) * kPages);
-      } else if (lap > 0) {
-        continue;
-      }
-      if (work.first_page < work.end_page) visit(work);
-    }
-  }
-}
 
 // A stage is one piece of a page's K or V, in blocks of 64 columns. A page takes the pieces of K,
 // then those of V.
@@ -176,11 +131,9 @@ __device__ void widen_stage(const PageRing<kWidth>& ring, int stage, unsigned th
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       if (!exists(i)) continue;
-      const uint32_t both = scales[i] * 0x10001U;
-      const uint2 x = widen(codes[i].x, both), y = widen(codes[i].y, both);
-      const uint2 z = widen(codes[i].z, both), w = widen(codes[i].w, both);
-      in_shared<uint4>(address(i)) = {x.x, y.x, z.x, w.x};
-      in_shared<uint4>(address(i) + kSwizzledBytes) = {x.y, y.y, z.y, w.y};
+      const auto [chunk, twin] = WidenedUnit::of(codes[i], scales[i]);
+      in_shared<uint4>(address(i)) = chunk;
+      in_shared<uint4>(address(i) + kSwizzledBytes) = twin;
     }
   }
 }

@@ -1,4 +1,4 @@
-#include "cuda/kernels/gemm.cuh"
+#include "cuda/kernels/hopper/gemm.cuh"
 
 namespace warploom::cuda {
 

@@ -3,6 +3,7 @@
 
 #include "cuda/kernels/attention_work.cuh"
 #include "cuda/kernels/cache.cuh"
+#include "cuda/kernels/hopper/ptx.cuh"
 
 namespace warploom::cuda {
 
@@ -162,16 +163,14 @@ __device__ void unfold_codes(uint32_t image, const Float16* scales, unsigned thr
     if (!exists(first)) break;
     const auto [codes, scale] = next;
     if (first + kThreads < kUnits && exists(first + kThreads)) next = load(first + kThreads);
-    const uint32_t scales = scale * 0x10001U;
-    const uint2 x = widen(codes.x, scales), y = widen(codes.y, scales);
-    const uint2 z = widen(codes.z, scales), w = widen(codes.w, scales);
+    const auto [chunk, twin] = WidenedUnit::of(codes, scale);
     uint32_t own = image + 16 * thread + 16 * first;
     if constexpr (kDim == 64) {
       own = (own ^ 64 * is_guest(first)) + 32 * 128 * is_guest(first);
       __syncwarp();
     }
-    in_shared<uint4>(own) = {x.x, y.x, z.x, w.x};
-    in_shared<uint4>(kDim == 64 ? own ^ 64 : own + Ring<kDim>::kBlockBytes) = {x.y, y.y, z.y, w.y};
+    in_shared<uint4>(own) = chunk;
+    in_shared<uint4>(kDim == 64 ? own ^ 64 : own + Ring<kDim>::kBlockBytes) = twin;
   }
 }
 

@@ -9,6 +9,7 @@
 #include <type_traits>
 
 #include "base/float8.h"
+#include "cuda/kernels/hopper/ptx.cuh"
 #include "cuda/kernels/values.cuh"
 
 namespace warploom::cuda {

@@ -5,7 +5,7 @@
 #include "cuda/kernels/codes.cuh"
 #include "cuda/kernels/gemm.h"
 #include "cuda/kernels/low_rank.h"
-#include "cuda/kernels/wgmma.cuh"
+#include "cuda/kernels/hopper/wgmma.cuh"
 
 namespace warploom::cuda {
 

@@ -1,5 +1,5 @@
-#include "cuda/kernels/integer_finish.cuh"
-#include "cuda/kernels/integer_weights.cuh"
+#include "cuda/kernels/transposed_finish.cuh"
+#include "cuda/kernels/hopper/integer_weights.cuh"
 
 namespace warploom::cuda {
 
@@ -84,11 +84,8 @@ class IntegerGemm {
     const int across = ceil_div(runs(), p_.tile_runs);
     const int band = spans != nullptr ? 1 : max(kBandRows / kTokens, 1);
     for (int index = blockIdx.x; index < down * across; index += gridDim.x) {
-      const int edge = index / (band * across) * band;
-      const int thickness = min(band, down - edge);
-      const int within = index - edge * across;
-      const int over = edge + within % thickness;
-      Tile tile{over * kTokens, count, within / thickness * p_.tile_runs, 0};
+      const auto [edge, over, along] = place_in_strips(index, down, across, band);
+      Tile tile{over * kTokens, count, along * p_.tile_runs, 0};
       if (spans != nullptr) {
         const int4 span = load_past_l1(reinterpret_cast<const int4*>(spans + over));
         tile = {span.y, span.z, tile.run, span.x * runs()};
@@ -175,7 +172,7 @@ class IntegerGemm {
       is_first = false;
 
       const int weight_row = tile.run * kRunRows + 16 * (kTurns > 1 ? warp % 4 : warp);
-      const IntegerFinish<T, kTokens> finish(p_, tile.row, tile.end_row, weight_row,
+      const TransposedFinish<T, kTokens> finish(p_, tile.row, tile.end_row, weight_row,
                                              tile.first_run * kRunRows + weight_row);
       if (!has_sums || !finish.has_work()) return;
       if (kInt8 || p_.changes != nullptr) wait_for_previous_kernel();
@@ -185,7 +182,10 @@ class IntegerGemm {
         sums[i] =
             kInt8 ? static_cast<float>(static_cast<int>(words[i])) : __uint_as_float(words[i]);
       }
-      if constexpr (kInt8) finish.scale(sums);
+      if constexpr (kInt8) {
+        __builtin_assume(p_.row_scales != nullptr);
+        finish.scale(int8_scales(p_, tile.first_run * kRunRows + weight_row), p_.row_scales, sums);
+      }
       finish(sums);
     });
   }
@@ -278,7 +278,7 @@ class IntegerGemm {
       for (int i = 0; i < kTokens / 2; i += 4) {
         handed[32 * i] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
       }
-      asm volatile("bar.arrive %0, 256;" ::"r"(1 + turn) : "memory");
+      give_turn_to(turn);
       release(ring.stage);
     }
     return is_own;
@@ -294,62 +294,6 @@ class IntegerGemm {
   uint32_t ring_;
 };
 
-namespace {
-
-template <typename T>
-__device__ void prepare_row(const PrepareInputsParams& p, int64_t row, int expert) {
-  extern __shared__ __align__(16) uint16_t staged[];
-  const auto vector_at = [&](int col) -> uint4& { return *reinterpret_cast<uint4*>(staged + col); };
-  float largest = 0;
-  __syncthreads();  // The last row has been read.
-  for (int col = 8 * threadIdx.x; col < p.inputs; col += 8 * kInputsThreads) {
-    const uint4 bits = __ldcg(
-        reinterpret_cast<const uint4*>(static_cast<const T*>(p.in) + row * p.in_stride + col));
-    largest = fmaxf(largest, Vector::unpacked<T>(bits).largest());
-    vector_at(col) = bits;
-  }
-  const float scale = int8_scale(reduce_block(largest, Max{}));  // Which also shares the row.
-  const float inverse = __frcp_rn(scale);
-  if (p.order == nullptr && threadIdx.x == 0) p.scales[row] = scale;
-
-  for (int place = 8 * threadIdx.x; place < p.places; place += 8 * kInputsThreads) {
-    if (p.order != nullptr) {
-      const auto* order = reinterpret_cast<const int4*>(p.order + expert * p.places + place);
-      const auto value = [&](int col) -> uint32_t { return col < 0 ? 0 : staged[col]; };
-      const auto pair = [&](int low, int high) { return value(low) | value(high) << 16; };
-      const int4 a = order[0], b = order[1];
-      *reinterpret_cast<uint4*>(static_cast<T*>(p.out) + row * p.places + place) = {
-          pair(a.x, a.y), pair(a.z, a.w), pair(b.x, b.y), pair(b.z, b.w)};
-      continue;
-    }
-    const Vector values = Vector::unpacked<T>(place < p.inputs ? vector_at(place) : uint4{});
-    uint32_t codes[2] = {};
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      codes[i / 4] |= (__float2int_rn(values.at[i] * inverse) & 0xff) << i % 4 * 8;
-    }
-    *reinterpret_cast<uint2*>(static_cast<int8_t*>(p.out) + row * p.places + place) = {codes[0],
-                                                                                       codes[1]};
-  }
-}
-
-template <typename T>
-__device__ void prepare_inputs(const PrepareInputsParams& p) {
-  let_next_kernel_start();
-  wait_for_previous_kernel();
-  const int count = load_past_l1(p.count) * p.span_rows;
-  for (int index = blockIdx.x; index < count; index += gridDim.x) {
-    int4 span{0, index, index + 1};
-    if (p.spans != nullptr) {
-      span = load_past_l1(reinterpret_cast<const int4*>(p.spans + index / p.span_rows));
-      span.y += index % p.span_rows;
-    }
-    if (span.y < span.z) prepare_row<T>(p, span.y, span.x);
-  }
-}
-
-}  // namespace
-
 #define WL_INTEGER_GEMM(T, bits, runs, tokens, chunks, turns)                                    \
   extern "C" __global__ __launch_bounds__(                                                       \
       (IntegerTile{runs, tokens, chunks, turns}.threads(runs)),                                  \
@@ -363,13 +307,5 @@ __device__ void prepare_inputs(const PrepareInputsParams& p) {
   WL_INTEGER_GEMM(float16, 8, __VA_ARGS__) WL_INTEGER_GEMM(bfloat16, 8, __VA_ARGS__)
 WARPLOOM_INT4_TILES(WL_INT4)
 WARPLOOM_INT8_TILES(WL_INT8)
-
-#define WL_PREPARE_INPUTS(T)                                                       \
-  extern "C" __global__ __launch_bounds__(kInputsThreads) void prepare_inputs_##T( \
-      const __grid_constant__ PrepareInputsParams params) {                        \
-    prepare_inputs<T>(params);                                                     \
-  }
-WL_PREPARE_INPUTS(float16)
-WL_PREPARE_INPUTS(bfloat16)
 
 }  // namespace warploom::cuda
