@@ -9,6 +9,9 @@ target_compile_definitions(warploom_settings INTERFACE SPDLOG_FMT_EXTERNAL)
 target_compile_options(warploom_settings INTERFACE
   -Wall -Wextra -Wshadow -Wno-missing-field-initializers -ffp-contract=off)
 target_link_libraries(warploom_settings INTERFACE Threads::Threads)
+if(WIN32)
+  target_compile_definitions(warploom_settings INTERFACE _WIN32_WINNT=0x0A00 WIN32_LEAN_AND_MEAN)
+endif()
 
 # warploom_library(NAME SOURCES ... [USES folders]) defines the static library warploom_NAME.
 function(warploom_library name)

@@ -21,7 +21,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#if !defined(_WIN32)
 #define WARPLOOM_API __attribute__((visibility("default")))
+#elif defined(WARPLOOM_EXPORTS)
+#define WARPLOOM_API __declspec(dllexport)
+#else
+#define WARPLOOM_API __declspec(dllimport)
+#endif
 
 #ifdef __cplusplus
 extern "C" {

@@ -2,11 +2,20 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdio>
 #include <filesystem>
+#include <memory>
 #include <span>
 #include <string>
+#include <utility>
 
 namespace warploom {
+
+#ifdef _WIN32
+inline constexpr bool kWindows = true;
+#else
+inline constexpr bool kWindows = false;
+#endif
 
 // Physical cores that this process may use, within its affinity mask and its cgroup's quota.
 int usable_cores();
@@ -16,6 +25,24 @@ size_t available_memory_bytes();
 
 // As far as the process may. Many systems start it with 1,024, too few for a server's sockets.
 void raise_open_file_limit();
+
+// Windows calls the user's folder USERPROFILE, where libraries from Unix look for HOME.
+void ensure_home_variable();
+
+struct CloseFile {
+  void operator()(std::FILE* file) const { std::fclose(file); }
+};
+using OpenFile = std::unique_ptr<std::FILE, CloseFile>;
+
+// Binary, created if need be, and hidden from child processes. Null, with errno, on a failure.
+OpenFile open_to_append(const std::filesystem::path& path);
+
+// Until it is closed, and only against others who ask. False if one of them has the lock, and
+// `wait` is not set. A file system without locks grants every one.
+bool lock_file(std::FILE* file, bool wait);
+
+// Waits until what was flushed is on the disk. False, with errno, on a failure.
+bool sync_file(std::FILE* file);
 
 // A whole file, mapped read-only. Throws InputError when it cannot be opened.
 class MappedFile {
@@ -42,8 +69,11 @@ class HostMemory {
   HostMemory() = default;
   HostMemory(size_t bytes, Pages pages);
   ~HostMemory();
-  HostMemory(HostMemory&& other) noexcept;
-  HostMemory& operator=(HostMemory&& other) noexcept;
+  HostMemory(HostMemory&& other) noexcept : bytes_(std::exchange(other.bytes_, {})) {}
+  HostMemory& operator=(HostMemory&& other) noexcept {
+    std::swap(bytes_, other.bytes_);
+    return *this;
+  }
 
   std::byte* data() const { return bytes_.data(); }
   size_t size() const { return bytes_.size(); }

@@ -10,12 +10,15 @@ struct SharedLibrary {
   const char* file;
   const char* lack;  // The error's two halves.
   const char* remedy;
+  const char* windows_file = nullptr;  // Null if it exists only on Linux.
 
   // Throws InputError.
   template <typename T>
   T* find(const char* symbol) const {
-    if (void* found = find_library_symbol(file, symbol)) return reinterpret_cast<T*>(found);
-    throw InputError("{} ({} with {}); {}", lack, file, symbol, remedy);
+    const char* name = kWindows ? windows_file : file;
+    if (name == nullptr) throw InputError("{}; it exists only on Linux", lack);
+    if (void* found = find_library_symbol(name, symbol)) return reinterpret_cast<T*>(found);
+    throw InputError("{} ({} with {}); {}", lack, name, symbol, remedy);
   }
 };
 

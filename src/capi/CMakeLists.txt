@@ -11,17 +11,27 @@ target_link_libraries(warploom_shared PRIVATE warploom_server)
 set_source_files_properties(boundary.cpp PROPERTIES
   COMPILE_DEFINITIONS WARPLOOM_VERSION="${PROJECT_VERSION}")
 
-# nodelete: Rust's thread-local destructors and worker threads may outlive a dlclose.
-set(exports "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
-target_link_options(warploom_shared PRIVATE "LINKER:--version-script=${exports}" LINKER:-z,nodelete)
 set_target_properties(warploom_shared PROPERTIES
   OUTPUT_NAME warploom EXPORT_NAME warploom VERSION "${PROJECT_VERSION}" SOVERSION 0
-  LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib" LINK_DEPENDS "${exports}")
+  LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib"
+  ARCHIVE_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
+# The library is never unloaded: Rust's thread-local destructors and worker threads may outlive that.
+if(WIN32)
+  target_sources(warploom_shared PRIVATE pin_windows.cpp)
+  # warploom.dll and warploom.lib, as every compiler there expects.
+  set_target_properties(warploom_shared PROPERTIES
+    PREFIX "" IMPORT_PREFIX "" IMPORT_SUFFIX .lib DEFINE_SYMBOL WARPLOOM_EXPORTS)
+else()
+  set(exports "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
+  target_link_options(warploom_shared PRIVATE "LINKER:--version-script=${exports}" LINKER:-z,nodelete)
+  set_target_properties(warploom_shared PROPERTIES LINK_DEPENDS "${exports}")
+endif()
 
 configure_file(warploom.pc.in warploom.pc @ONLY)
 write_basic_package_version_file(warploom-config-version.cmake COMPATIBILITY SameMajorVersion)
 
-install(TARGETS warploom_shared EXPORT warploom LIBRARY DESTINATION lib COMPONENT sdk)
+install(TARGETS warploom_shared EXPORT warploom LIBRARY DESTINATION lib COMPONENT sdk
+  RUNTIME DESTINATION bin COMPONENT sdk ARCHIVE DESTINATION lib COMPONENT sdk)
 install(DIRECTORY "${PROJECT_SOURCE_DIR}/include/warploom" DESTINATION include COMPONENT sdk)
 install(EXPORT warploom FILE warploom-config.cmake NAMESPACE warploom::
   DESTINATION lib/cmake/warploom COMPONENT sdk)

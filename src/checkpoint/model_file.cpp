@@ -1,7 +1,6 @@
 #include "checkpoint/model_file.h"
 
-#include <iconv.h>
-
+#include <locale>
 #include <set>
 
 #include "base/error.h"
@@ -15,20 +14,26 @@ std::string_view text_of(const MappedFile& file) {
   return {reinterpret_cast<const char*>(file.bytes().data()), file.bytes().size()};
 }
 
-std::string from_utf16(std::string input, const fs::path& path) {
-  std::string output(input.size() / 2 * 3, '\0');
-  char* from = input.data();
-  char* to = output.data();
-  size_t unread = input.size();
-  size_t room = output.size();
-  iconv_t converter = iconv_open("UTF-8", "UTF-16");
-  if (reinterpret_cast<intptr_t>(converter) != -1) {
-    iconv(converter, &from, &unread, &to, &room);
-    iconv_close(converter);
+// `input` starts with its byte-order mark.
+std::string from_utf16(std::string_view input, const fs::path& path) {
+  const size_t high = input.starts_with('\xFE') ? 0 : 1;
+  const auto byte = [&](size_t index) { return static_cast<unsigned char>(input[index]); };
+  std::u16string units(input.size() / 2, 0);
+  for (size_t i = 0; i < units.size(); ++i) {
+    units[i] = static_cast<char16_t>(byte(2 * i + high) << 8 | byte(2 * i + 1 - high));
   }
-  if (unread > 0) throw InputError("{} cannot be read as UTF-16; save it as UTF-8", path.string());
-  output.resize(output.size() - room);
-  return output;
+  using Converter = std::codecvt<char16_t, char8_t, std::mbstate_t>;
+  std::u8string output(3 * units.size(), 0);
+  std::mbstate_t state{};
+  const char16_t* end = units.data() + units.size();
+  const char16_t* read = nullptr;
+  char8_t* written = nullptr;
+  std::use_facet<Converter>(std::locale::classic())
+      .out(state, units.data(), end, read, output.data(), output.data() + output.size(), written);
+  if (read != end || input.size() % 2 != 0) {
+    throw InputError("{} cannot be read as UTF-16; save it as UTF-8", path.string());
+  }
+  return {output.data(), written};
 }
 
 [[noreturn]] void refuse_gguf(const fs::path& path) {
@@ -55,10 +60,10 @@ std::unique_ptr<MappedFile> map_model_file(const fs::path& path) {
                                                     : "is a broken link";
     throw InputError("{} {}; download or copy it again", path.string(), problem);
   }
-  if (fs::file_size(path, error) == 0) {
+  auto file = std::make_unique<MappedFile>(path);
+  if (file->bytes().empty()) {
     throw InputError("{} is empty; download or copy it again", path.string());
   }
-  auto file = std::make_unique<MappedFile>(path);
   if (text_of(*file).starts_with("version https://git-lfs")) {
     throw InputError("{} is a Git LFS pointer, not the file itself; run `git lfs pull` there",
                      path.string());
@@ -69,7 +74,7 @@ std::unique_ptr<MappedFile> map_model_file(const fs::path& path) {
 ModelText::ModelText(const fs::path& path) : file_(map_model_file(path)) {
   const std::string_view text = text_of(*file_);
   if (!text.starts_with("\xFF\xFE") && !text.starts_with("\xFE\xFF")) return;
-  converted_ = from_utf16(std::string(text), path);
+  converted_ = from_utf16(text, path);
   file_.reset();
 }
 

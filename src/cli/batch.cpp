@@ -1,13 +1,12 @@
 #include "cli/batch.h"
 
-#include <unistd.h>
-
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <chrono>
 #include <filesystem>
 #include <memory>
 
+#include "base/process.h"
 #include "cli/batch_files.h"
 #include "cli/inbox.h"
 #include "server/openai/routes.h"
@@ -66,7 +65,7 @@ class Progress {
   size_t done_before_;
   size_t done_;
   size_t failed_ = 0;
-  bool terminal_ = isatty(STDERR_FILENO) != 0;
+  bool terminal_ = stderr_is_terminal();
   bool line_is_open_ = false;
   Clock::time_point start_ = Clock::now();
   Clock::time_point next_draw_;

@@ -1,8 +1,5 @@
 #include "cli/batch_files.h"
 
-#include <sys/file.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
@@ -13,6 +10,7 @@
 #include <unordered_set>
 
 #include "base/error.h"
+#include "base/random_id.h"
 #include "server/http_server.h"
 #include "server/json.h"
 
@@ -187,11 +185,10 @@ BatchOutput::BatchOutput(fs::path path, std::vector<BatchLine>& lines)
 
 void BatchOutput::add(std::string_view result) { write(file_.get(), fmt::format("{}\n", result)); }
 
-BatchOutput::File BatchOutput::open_locked(const fs::path& path) const {
-  File file(std::fopen(path.c_str(), "ae"), std::fclose);
+OpenFile BatchOutput::open_locked(const fs::path& path) const {
+  OpenFile file = open_to_append(path);
   if (!file) fail();
-  if (fs::is_regular_file(path) && flock(fileno(file.get()), LOCK_EX | LOCK_NB) != 0 &&
-      errno == EWOULDBLOCK) {
+  if (fs::is_regular_file(path) && !lock_file(file.get(), /*wait=*/false)) {
     throw InputError("another run is writing {}; wait for it", path_.string());
   }
   return file;
@@ -200,17 +197,18 @@ BatchOutput::File BatchOutput::open_locked(const fs::path& path) const {
 // By a rename, so that at every moment the file has all its answers.
 void BatchOutput::replace_with(std::string_view text) {
   const fs::path target = fs::canonical(path_);
-  std::string temporary = target.string() + ".XXXXXX";
-  const int descriptor = mkstemp(temporary.data());
-  if (descriptor < 0) fail();
-  close(descriptor);
+  const fs::path temporary = target.string() + random_id(".");
   try {
-    File file = open_locked(temporary);
-    write(file.get(), text);
-    if (fsync(fileno(file.get())) != 0) fail();
+    OpenFile file = open_locked(temporary);
     fs::permissions(temporary, fs::status(target).permissions());
+    write(file.get(), text);
+    if (!sync_file(file.get())) fail();
+    if (kWindows) {  // It renames no file that is open.
+      file.reset();
+      file_.reset();
+    }
     fs::rename(temporary, target);
-    file_ = std::move(file);
+    file_ = file ? std::move(file) : open_locked(target);
   } catch (...) {
     fs::remove(temporary);
     throw;

@@ -4,10 +4,11 @@
 #include <cstddef>
 #include <cstdio>
 #include <filesystem>
-#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "base/os.h"
 
 namespace warploom {
 
@@ -42,15 +43,13 @@ class BatchOutput {
   void add(std::string_view result);
 
  private:
-  using File = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
-
-  File open_locked(const std::filesystem::path& path) const;
+  OpenFile open_locked(const std::filesystem::path& path) const;
   void replace_with(std::string_view text);
   void write(std::FILE* file, std::string_view text) const;
   [[noreturn]] void fail() const;
 
   std::filesystem::path path_;
-  File file_;
+  OpenFile file_;
 };
 
 }  // namespace warploom

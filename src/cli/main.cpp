@@ -2,6 +2,7 @@
 #include <exception>
 #include <iostream>
 
+#include "base/process.h"
 #include "cli/batch.h"
 #include "cli/bench.h"
 #include "cli/inspect.h"
@@ -17,6 +18,7 @@ constexpr int kUsageStatus = 2;
 int parse_and_run(int argc, char** argv) {
   CLI::App app("Warploom runs large language models.", "warploom");
   app.set_version_flag("--version", "warploom " WARPLOOM_VERSION);
+  app.allow_windows_style_options(false);  // A path or a prompt may start with a slash.
   app.require_subcommand(0, 1);
   warploom::add_run_command(app);
   warploom::add_serve_command(app);
@@ -43,6 +45,7 @@ int parse_and_run(int argc, char** argv) {
 
 int main(int argc, char** argv) {
   try {
+    warploom::prepare_process();
     return parse_and_run(argc, argv);
   } catch (const std::exception& error) {
     std::cerr << "error: " << error.what() << '\n';

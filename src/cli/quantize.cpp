@@ -6,6 +6,7 @@
 
 #include "base/log.h"
 #include "base/os.h"
+#include "base/process.h"
 #include "engine/option_names.h"
 #include "models/quantize.h"
 
@@ -27,7 +28,7 @@ void quantize(const QuantizeArguments& arguments) {
   check_quantize_output(arguments.output);
   const std::filesystem::path folder = resolve(arguments.model).folder;
   // So that the partial folder is removed.
-  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
+  for (const int signal : stop_signals()) {
     const auto before = std::signal(signal, [](int number) { quantize_signal = number; });
     if (before == SIG_IGN) std::signal(signal, SIG_IGN);  // As under nohup.
   }

@@ -2,11 +2,11 @@
 
 #include <CLI/CLI.hpp>
 #include <cstdio>
-#include <iostream>
 #include <limits>
 #include <memory>
 
 #include "base/error.h"
+#include "base/process.h"
 #include "cli/terminal_reply.h"
 #include "engine/validation.h"
 
@@ -73,7 +73,8 @@ class Conversation {
 int chat(Conversation& conversation) {
   int status = 0;
   fmt::print(stderr, "Type a message. Ctrl-C stops a reply, and Ctrl-D leaves.\n> ");
-  for (std::string line; std::getline(std::cin, line); fmt::print(stderr, "> ")) {
+  for (; std::optional<std::string> input = read_input_line(); fmt::print(stderr, "> ")) {
+    std::string& line = *input;
     if (line.ends_with('\r')) line.pop_back();
     if (line.empty()) continue;
     try {

@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include "base/log.h"
+#include "base/process.h"
 #include "cli/role_flags.h"
 #include "cli/tgi_flags.h"
 #include "server/all_routes.h"
@@ -25,6 +26,7 @@ struct ServeArguments {
   ServiceOptions service{.max_queued_requests = kDefaultQueuedRequests};
   AccessPolicy access;
   RoleArguments role;
+  bool exit_with_parent = false;
 };
 
 // Each value is an origin, a list with commas as TGI takes it, or a JSON list as vLLM does.
@@ -65,7 +67,8 @@ AccessPolicy complete(AccessPolicy policy) {
 void serve(const ServeArguments& arguments, bool as_tgi) {
   // Until the server takes the signals over, there is nothing to finish.
   for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, [](int) { std::_Exit(0); });
-  std::signal(SIGPIPE, SIG_IGN);  // The reader of the log may leave.
+  survive_broken_pipes();  // The reader of the log may leave.
+  if (arguments.exit_with_parent) interrupt_when_parent_ends();
 
   const AccessPolicy access = complete(arguments.access);
   const EngineOptions& engine = arguments.model.engine;
@@ -173,6 +176,8 @@ void add_serve_command(CLI::App& app) {
       ->capture_default_str();
   command.add_option("--served-model-name", arguments->served_model_name,
                      "The name that clients ask for, instead of MODEL");
+  command.add_flag("--exit-with-parent", arguments->exit_with_parent,
+                   "Stop when the process that started this one ends");
   add_access_flags(command, arguments->access);
   add_limit_flags(command, *arguments);
   add_role_flags(command, arguments->role, arguments->model.engine);

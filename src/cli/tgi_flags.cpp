@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/process.h"
 
 namespace warploom {
 namespace {
@@ -97,10 +98,7 @@ void apply(CLI::App& serve, const TgiFlag& flag, const std::string& source,
            const std::vector<std::string>& values) {
   const std::string& value = values.back();
   if (flag.use == Use::kIgnored) return log(LogLevel::kInfo, "{} has no effect here", source);
-  if (flag.use == Use::kCache) {
-    setenv("HF_HUB_CACHE", value.c_str(), 1);
-    return;
-  }
+  if (flag.use == Use::kCache) return set_environment_variable("HF_HUB_CACHE", value);
   if (flag.use == Use::kRefused) {
     if (value == flag.detail) return;
     throw InputError("Warploom cannot honour {} '{}'; leave it out", source, value);

@@ -9,7 +9,7 @@ namespace warploom::cuda {
 namespace {
 
 constexpr SharedLibrary kLibrary{"libcuda.so.1", "there is no NVIDIA driver here",
-                                 "install one, or pass --device cpu"};
+                                 "install one, or pass --device cpu", "nvcuda.dll"};
 
 template <typename Call>
 void find(Call*& call, const char* symbol) {

@@ -38,6 +38,6 @@ warploom_library(server
     web/routes.cpp
     "${CMAKE_CURRENT_BINARY_DIR}/web_files.cpp"
   USES engine transfer)
-target_link_libraries(warploom_server PRIVATE Boost::headers)
+target_link_libraries(warploom_server PRIVATE Boost::headers $<$<PLATFORM_ID:Windows>:mswsock>)
 set_source_files_properties(tgi/routes.cpp PROPERTIES
   COMPILE_DEFINITIONS WARPLOOM_VERSION="${PROJECT_VERSION}")

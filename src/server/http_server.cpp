@@ -250,7 +250,8 @@ class HttpServer::Listener {
     try {
       const auto found =
           tcp::resolver(shared_.network).resolve(options.host, std::to_string(options.port));
-      acceptor_ = tcp::acceptor(shared_.network, found.begin()->endpoint());
+      // On Windows, to reuse an address is to share it with a server that still runs.
+      acceptor_ = tcp::acceptor(shared_.network, found.begin()->endpoint(), !kWindows);
       endpoint_ = acceptor_.local_endpoint();
     } catch (const boost::system::system_error& error) {
       throw InputError("cannot listen on {} port {}: {}; choose another --host or --port",

@@ -1,13 +1,9 @@
 #include "text/hub.h"
 
-#include <sys/file.h>
-
 #include <algorithm>
 #include <array>
 #include <cctype>
-#include <cerrno>
 #include <charconv>
-#include <cstdio>
 #include <cstdlib>
 #include <exception>
 #include <fstream>
@@ -17,6 +13,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/os.h"
 #include "checkpoint/model_file.h"
 #include "checkpoint/safetensors.h"
 #include "text/bridge.h"
@@ -146,18 +143,16 @@ std::optional<Snapshot> find_cached(const Source& source, bool with_weights) {
   return snapshot;
 }
 
-using File = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
-
 // Servers that start together download in turn, so the later ones find every file there. hf-hub's
 // own locks keep files whole, but it gives up on one after 10 s. The turn ends with the result.
-File wait_for_turn(const Source& source) {
+OpenFile wait_for_turn(const Source& source) {
   const fs::path folder = cache_folder() / ".locks" / source.cache_name();
   std::error_code left_to_the_download;
   fs::create_directories(folder, left_to_the_download);
-  File lock(std::fopen((folder / "warploom.lock").c_str(), "ae"), &std::fclose);
-  if (lock && flock(fileno(lock.get()), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+  OpenFile lock = open_to_append(folder / "warploom.lock");
+  if (lock && !lock_file(lock.get(), /*wait=*/false)) {
     log(LogLevel::kWarning, "waiting for another download of {}", source.id);
-    flock(fileno(lock.get()), LOCK_EX);
+    lock_file(lock.get(), /*wait=*/true);
   }
   return lock;
 }
@@ -276,8 +271,9 @@ class Download {
 };
 
 fs::path from_hub(const Source& source, bool with_weights, const DownloadSink& progress) {
+  ensure_home_variable();  // For hf-hub's cache and token.
   std::optional<Snapshot> cached = find_cached(source, with_weights);
-  File turn(nullptr, &std::fclose);
+  OpenFile turn;
   if (!cached && with_weights && !hub_is_switched_off()) {
     turn = wait_for_turn(source);
     cached = find_cached(source, with_weights);

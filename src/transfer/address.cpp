@@ -1,12 +1,9 @@
 #include "transfer/address.h"
 
-#include <netdb.h>
+#include <fmt/format.h>
 
 #include <charconv>
 #include <cstdint>
-#include <cstring>
-
-#include "base/error.h"
 
 namespace warploom {
 
@@ -28,21 +25,6 @@ std::optional<HostAndPort> HostAndPort::parse(std::string_view text) {
 std::string HostAndPort::text() const {
   if (host.find(':') == std::string::npos) return fmt::format("{}:{}", host, port);
   return fmt::format("[{}]:{}", host, port);
-}
-
-SocketAddress SocketAddress::of(const HostAndPort& place) {
-  const addrinfo wanted{.ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  const std::string port = std::to_string(place.port);
-  if (const int error = getaddrinfo(place.host.c_str(), port.c_str(), &wanted, &found)) {
-    throw InputError("{} has no address: {}", place.host, gai_strerror(error));
-  }
-  const addrinfo* chosen = found;
-  while (chosen->ai_family != AF_INET && chosen->ai_next != nullptr) chosen = chosen->ai_next;
-  SocketAddress address{.bytes = chosen->ai_addrlen};
-  std::memcpy(&address.storage, chosen->ai_addr, chosen->ai_addrlen);
-  freeaddrinfo(found);
-  return address;
 }
 
 }  // namespace warploom

@@ -10,7 +10,7 @@
 #include <string>
 
 #include "comm/message.h"
-#include "transfer/address.h"
+#include "transfer/socket_address.h"
 #include "transfer/wire.h"
 
 namespace warploom {

@@ -163,7 +163,7 @@ TEST(MappedFile, StaysReadableAfterRelease) {
   file.release(file.bytes().subspan(5000));
   ASSERT_EQ(file.bytes().size(), 10001);
   EXPECT_EQ(file.bytes().back(), std::byte{'b'});
-  EXPECT_THROW(MappedFile{path}, InputError);
+  EXPECT_THROW(MappedFile{path.string() + ".missing"}, InputError);
   EXPECT_THROW(MappedFile{path.parent_path()}, InputError);
 }
 
@@ -171,8 +171,38 @@ TEST(HostMemory, IsZeroedAndAlignedForHugePages) {
   constexpr size_t kBytes = (3 << 20) + 5;
   HostMemory memory;
   memory = HostMemory(kBytes, HostMemory::Pages::kHuge);
-  EXPECT_EQ(reinterpret_cast<uintptr_t>(memory.data()) % (2 << 20), 0);
+  EXPECT_EQ(reinterpret_cast<uintptr_t>(memory.data()) % (kWindows ? 4096 : 2 << 20), 0);
   EXPECT_EQ(std::count(memory.data(), memory.data() + memory.size(), std::byte{0}), kBytes);
+}
+
+TEST(HostMemory, IsZeroAgainAfterDiscard) {
+  HostMemory memory(10000, HostMemory::Pages::kSmall);
+  std::fill_n(memory.data(), memory.size(), std::byte{1});
+  memory.discard();
+  EXPECT_EQ(std::count(memory.data(), memory.data() + memory.size(), std::byte{0}), 10000);
+}
+
+TEST(OpenFile, HasAUnicodeNameAndOneLockThatLetsOthersRead) {
+  const std::string name = "warploom модель 模型 🦙";
+  const std::filesystem::path path = testing::TempDir() + name;
+  ASSERT_EQ(path.filename().u32string(), U"warploom модель 模型 🦙");
+  EXPECT_EQ(path.filename().string(), name);
+  std::filesystem::remove(path);
+  {
+    OpenFile first = open_to_append(path);
+    const OpenFile second = open_to_append(path);
+    ASSERT_TRUE(first && second);
+    EXPECT_TRUE(lock_file(first.get(), /*wait=*/false));
+    EXPECT_FALSE(lock_file(second.get(), /*wait=*/false));
+    std::fputs("a\n", first.get());
+    std::fflush(first.get());
+    EXPECT_TRUE(sync_file(first.get()));
+    EXPECT_EQ(std::ifstream(path).get(), 'a');
+    first.reset();
+    EXPECT_TRUE(lock_file(second.get(), /*wait=*/false));
+  }
+  EXPECT_EQ(MappedFile(path).bytes().size(), 2);
+  std::filesystem::remove(path);
 }
 
 TEST(Excerpt, IsOneShortLineOfPrintableAscii) {
@@ -194,7 +224,7 @@ TEST(Os, ReportsWhatTheProcessMayUse) {
   EXPECT_GE(usable_cores(), 1);
   EXPECT_LE(usable_cores(), std::thread::hardware_concurrency());
   EXPECT_GT(available_memory_bytes(), 0);
-  EXPECT_NE(find_library_symbol("libm.so.6", "cos"), nullptr);
+  EXPECT_NE(find_library_symbol(kWindows ? "msvcrt.dll" : "libm.so.6", "cos"), nullptr);
   EXPECT_EQ(find_library_symbol("libwarploom_missing.so", "cos"), nullptr);
 }
 

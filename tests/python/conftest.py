@@ -15,6 +15,7 @@ from harness.server import Server, StartError
 from harness.tiny import write_config
 
 ROOT = Path(__file__).resolve().parents[2]
+collect_ignore = ["platforms"]  # `./dev test --platforms` names it.
 
 
 def pytest_addoption(parser):

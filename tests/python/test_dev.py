@@ -1,6 +1,7 @@
 """The build driver: what it counts as a pass, and what it may skip."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -187,6 +188,32 @@ def test_a_bad_option_builds_nothing(tmp_path, flag):
 def test_architectures_reach_cmake(tmp_path, flag, capabilities):
     commands = output(sys.executable, DEV, "build", flag, f"--build-dir={tmp_path}", "--dry-run")
     assert f"-DWARPLOOM_CUDA=ON '-DWARPLOOM_ARCHITECTURES={capabilities}'" in commands
+
+
+@pytest.mark.parametrize("target", ["native", "windows"])
+def test_the_matrix_has_a_bundle_for_each_family_and_one_for_all(tmp_path, capfd, target):
+    flags = ["--matrix", f"--target={target}", "--dry-run", "--build-dir=out"]
+    assert dev("package", "bundle", *flags, cwd=tmp_path) == 0
+    commands, messages = capfd.readouterr()
+    lists = ["75", "80;86;87", "89", "90", "100;103;110;120;121"]
+    assert re.findall(r"ARCHITECTURES=([0-9;]+)", commands) == [*lists, ";".join(lists)]
+    names = ["turing", "ampere", "ada", "hopper", "blackwell", "all"]
+    assert re.findall(r": bundle (\w+)", messages) == names
+    assert commands.count("toolchains/windows.cmake") == (6 if target == "windows" else 0)
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        (["package", "wheel", "--target=windows"], "makes only bundles"),
+        (["package", "all", "--matrix"], "makes only bundles"),
+        (["package", "bundle", "--matrix", "--arch=ada"], "chooses the architectures"),
+        (["build", "--sanitize", "--target=windows"], "only for this machine"),
+    ],
+)
+def test_names_options_that_do_not_go_together(tmp_path, capfd, command, cause):
+    assert dev(*command, "--dry-run", cwd=tmp_path) == 1
+    assert cause in capfd.readouterr().err
 
 
 def test_a_dry_run_and_a_refused_clean_change_nothing(tmp_path):

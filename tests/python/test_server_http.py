@@ -6,10 +6,12 @@ import re
 import resource
 import signal
 import subprocess
+import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
+from harness.parent import check_exit_with_parent
 from harness.server import Server, wait_until
 from harness.tiny import write_config
 from harness.wire import ENDLESS, SHORT, TIMEOUT, ask, begin_stream, connect, head, receive, request
@@ -225,6 +227,18 @@ def test_requests_that_cannot_finish_are_told_so(warploom, tiny, grace, signals)
         assert "shutting down" in json.loads(last_event)["error"]["message"]
         assert receive(whole)[0] == 503
         assert server.process.wait(TIMEOUT) == 0
+
+
+def test_exits_with_its_parent_but_not_with_the_thread_that_started_it(warploom, tmp_path):
+    (parent := tmp_path / "parent").write_text(
+        f"#!{sys.executable}\n"
+        "import subprocess, sys, threading, time\n"
+        f"command = [{str(warploom)!r}, *sys.argv[1:]]\n"
+        "threading.Thread(target=lambda: (subprocess.Popen(command), time.sleep(0.3))).start()\n"
+        "time.sleep(300)\n"
+    )
+    parent.chmod(0o755)
+    check_exit_with_parent(parent)
 
 
 def test_a_port_in_use_is_reported_before_the_model_is_opened(warploom, server, tmp_path):

@@ -15,6 +15,7 @@ from . import (
     host_tests,
     lint,
     packages,
+    platform_tests,
     python_env,
     rust,
     targets,
@@ -72,6 +73,9 @@ def _parser() -> argparse.ArgumentParser:
     package.add_argument(
         "--dist-dir", type=absolute, default=ROOT / "dist", metavar="DIR", help="default dist/"
     )
+    package.add_argument(
+        "--matrix", action="store_true", help="a bundle for each family of GPUs, and one for all"
+    )
     install = add("install", "build, then install the program and the SDK")
     install.add_argument("--prefix", type=absolute, required=True, metavar="DIR")
     for command, default_arch in (package, "all"), (install, "native"):
@@ -89,6 +93,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     kind.add_argument("--gpu", action="store_true", help="only the tests that need a GPU")
     kind.add_argument("--cuda", action="store_true", help="compile GPU kernels without a GPU")
+    kind.add_argument(
+        "--platforms", action="store_true", help="Windows, Arm64 and an old x86, under emulation"
+    )
     command.add_argument(
         "--prebuilt", type=_existing_path, metavar="DIR", help="with --gpu: build nothing, use DIR"
     )
@@ -110,10 +117,14 @@ def _parser() -> argparse.ArgumentParser:
 
 def _install_packages(args: argparse.Namespace) -> None:
     """All at once, so that someone without root has one command to pass on."""
-    target = targets.BY_NAME[getattr(args, "target", "native")]
-    wanted = [*apt.missing(apt.BUILD_PACKAGES), *rust.missing_packages(cross=bool(target.triple))]
-    wanted += apt.missing(target.compilers)
-    if args.command == "test" and not (args.gpu or args.sanitize):
+    platforms = getattr(args, "platforms", False)
+    chosen = targets.ALL if platforms else [targets.BY_NAME[getattr(args, "target", "native")]]
+    cross = any(target.triple for target in chosen)
+    wanted = [*apt.missing(apt.BUILD_PACKAGES), *rust.missing_packages(cross=cross)]
+    for target in chosen:
+        runs = args.command in ("package", "test")
+        wanted += apt.missing([*target.compilers, *(target.emulator if runs else ())])
+    if args.command == "test" and not (args.gpu or args.sanitize or platforms):
         wanted += [*apt.missing(apt.TEST_PACKAGES), *apt.missing_browser()]
     if wanted or args.command not in ("run", "build", "install"):
         apt.ensure([*wanted, *python_env.missing_packages()])
@@ -138,21 +149,41 @@ def _build(args: argparse.Namespace, options: build.Options) -> None:
     build.make(options, *components)
 
 
-def _ship(args: argparse.Namespace, options: build.Options) -> None:
-    installing = args.command == "install"
-    flag, destination = ("--prefix", args.prefix) if installing else ("--dist-dir", args.dist_dir)
+def _prepare_to_ship(
+    args: argparse.Namespace, options: build.Options, flag: str, destination: Path
+) -> build.Options:
     if destination.resolve().is_relative_to(options.folder.resolve()):
         raise DevError(f"--clean deletes {options.folder}; give {flag} a folder outside it")
     if not args.as_configured:
-        build.configure(options)
-    elif build_flags.configuring(args):
+        return options
+    if build_flags.configuring(args):
         raise DevError("--as-configured keeps the folder's options; drop it or the other flags")
-    elif not build.cmake_cache(options.folder):
+    if not build.cmake_cache(options.folder):
         raise DevError(f"{options.folder} is not configured; drop --as-configured")
-    if installing:
-        packages.install(options, args.prefix)
-    else:
-        packages.make(options, packages.KINDS if "all" in args.kinds else args.kinds, args.dist_dir)
+    return dataclasses.replace(options, target=build.configured_target(options.folder))
+
+
+def _install(args: argparse.Namespace, options: build.Options) -> None:
+    options = _prepare_to_ship(args, options, "--prefix", args.prefix)
+    if not args.as_configured:
+        build.configure(options)
+    packages.install(options, args.prefix)
+
+
+def _package(args: argparse.Namespace, options: build.Options) -> None:
+    options = _prepare_to_ship(args, options, "--dist-dir", args.dist_dir)
+    kinds = packages.KINDS if "all" in args.kinds else args.kinds
+    if set(kinds) != {"bundle"} and (args.matrix or options.target.triple):
+        flag = "--matrix" if args.matrix else f"--target {options.target.name}"
+        raise DevError(f"{flag} makes only bundles; run `./dev package bundle {flag}`")
+    if args.matrix:
+        if args.arch is not None or args.as_configured:
+            raise DevError("--matrix chooses the architectures; drop --arch or --as-configured")
+        packages.make_matrix(options, args.dist_dir)
+        return
+    if not args.as_configured:
+        build.configure(options)
+    packages.make(options, kinds, args.dist_dir)
 
 
 def _test(args: argparse.Namespace) -> int:
@@ -162,12 +193,14 @@ def _test(args: argparse.Namespace) -> int:
         raise DevError("--gpus chooses among the GPU's tests; add --gpu")
     if args.files and args.gpu:
         raise DevError("--gpu chooses its own tests; drop it or the files")
+    files = [str(file) for file in args.files]
     if args.prebuilt:
         cases = gpu_tests.run_prebuilt(args.prebuilt, args.gpus)
     elif args.gpu:
         cases = gpu_tests.build_and_run(args.gpus)
+    elif args.platforms:
+        cases = platform_tests.run(files)
     else:
-        files = [str(file) for file in args.files]
         cases = host_tests.run(files, sanitize=args.sanitize, kernels=args.cuda)
     print(cases)
     return 1 if cases.failed else 0
@@ -185,8 +218,10 @@ def main() -> int:
                 _run(args.model, args.prompt)
             case "build":
                 _build(args, build_flags.read(args))
-            case "package" | "install":
-                _ship(args, build_flags.read(args))
+            case "package":
+                _package(args, build_flags.read(args))
+            case "install":
+                _install(args, build_flags.read(args))
             case "test":
                 return _test(args)
             case "bench":

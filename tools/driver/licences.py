@@ -10,6 +10,7 @@ from typing import Any
 from . import rust
 from .commands import HOUR_S, DevError, capture, output_of
 from .paths import BRIDGE
+from .targets import WINDOWS, Target
 
 _FILE_NAME = re.compile(r"(un)?licen[cs]e|copying|copyright|notice|eula", re.IGNORECASE)
 _HEADERS = {
@@ -18,6 +19,11 @@ _HEADERS = {
     "fmt": "fmt/format.h",
     "nlohmann-json": "nlohmann/json.hpp",
     "spdlog": "spdlog/spdlog.h",
+}
+# On Windows, the compiler's runtimes are inside too.
+_MINGW = {
+    "mingw-w64": "/usr/x86_64-w64-mingw32/lib/libwinpthread.a",
+    "gcc": "/usr/bin/x86_64-w64-mingw32-g++-posix",
 }
 
 
@@ -34,12 +40,19 @@ def copy(files: Iterable[Path], base: Path, destination: Path) -> None:
         shutil.copyfile(file, target)
 
 
-def _linked_crates() -> list[dict[str, Any]]:
+def _linked_crates(target: Target) -> list[dict[str, Any]]:
     tools = rust.ensure()
     host = output_of([tools / "rustc", "-vV"]).partition("host: ")[2].split()[0]
-    command = ["metadata", "--locked", "--format-version=1", f"--filter-platform={host}"]
+    triple = target.triple or host
+    command = ["metadata", "--locked", "--format-version=1", f"--filter-platform={triple}"]
     metadata = json.loads(output_of([tools / "cargo", *command], HOUR_S, cwd=BRIDGE))
-    command = ["tree", "--locked", "--edges=normal,no-proc-macro", "--prefix=none"]
+    command = [
+        "tree",
+        "--locked",
+        "--edges=normal,no-proc-macro",
+        "--prefix=none",
+        f"--target={triple}",
+    ]
     tree = output_of([tools / "cargo", *command], HOUR_S, cwd=BRIDGE)
     linked = {tuple(line.split()[:2]) for line in tree.splitlines()}
     return [
@@ -49,10 +62,10 @@ def _linked_crates() -> list[dict[str, Any]]:
     ]
 
 
-def _crates(destination: Path) -> None:
+def _crates(target: Target, destination: Path) -> None:
     """Some crates publish no licence file, so the index gives each one's terms and authors."""
     index = []
-    for crate in _linked_crates():
+    for crate in _linked_crates(target):
         source = Path(crate["manifest_path"]).parent
         copy(files_in(source), source, destination / f"{crate['name']}-{crate['version']}")
         keys = ("name", "version", "license", "authors", "repository")
@@ -89,12 +102,14 @@ def _nvidia(root: Path, wheel: str, destination: Path) -> bool:
     return bool(files)
 
 
-def collect(destination: Path, nvidia_roots: Mapping[str, Path]) -> None:
+def collect(target: Target, destination: Path, nvidia_roots: Mapping[str, Path]) -> None:
     """`nvidia_roots` gives, by the name of its wheel, where each of NVIDIA's parts came from."""
-    _crates(destination / "crates")
+    _crates(target, destination / "crates")
     found = {"rust": _rust_library(destination / "rust")}
     for name, header in _HEADERS.items():
         found[name] = _debian(Path("/usr/include", header), destination / name)
+    for name, file in _MINGW.items() if target == WINDOWS else ():
+        found[name] = _debian(Path(file), destination / name)
     for wheel, root in nvidia_roots.items():
         found[wheel] = _nvidia(root, wheel, destination / wheel)
     if lacking := [name for name, present in found.items() if not present]:

@@ -86,6 +86,7 @@ def check(within: Sequence[Path]) -> None:
     typed = [file for file in typed if file != ROOT / "bench/upkeep.py"]
     rust_files = _sources(within, ".rs")
     cpp = _outside(_sources(within, ".cpp"), "bindings", "examples")  # Projects of their own.
+    cpp = [file for file in cpp if not file.stem.endswith("_windows")]  # They need MinGW's headers.
     checks: dict[str, Callable[[], bool]] = {
         "clang-format": lambda: _passes(
             [tools / "clang-format", "--dry-run", "--Werror"], _sources(within, *_CPP)

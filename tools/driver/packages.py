@@ -1,5 +1,6 @@
 """Installs and packages a configured build folder."""
 
+import dataclasses
 import hashlib
 import json
 import platform
@@ -7,12 +8,14 @@ import re
 import shutil
 import tarfile
 import tempfile
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import architectures, build, crate, licences, tiny_model, wheel
+from . import architectures, build, crate, emulators, licences, tiny_model, wheel
 from .commands import MINUTE_S, Command, DevError, capture, output_of, say
 from .paths import ROOT
+from .targets import WINDOWS, Target
 
 KINDS = ("bundle", "sdk", "wheel", "crate")
 _TARGETS = {"program": "warploom", "sdk": "warploom_shared"}
@@ -27,6 +30,7 @@ def _is_on(cache: dict[str, str], option: str) -> bool:
 def _manifest(folder: Path) -> str:
     """From CMake's cache, which knows what -D has changed."""
     cache = build.cmake_cache(folder)
+    target = build.configured_target(folder)
     kernels = build.configured_architectures(folder) if _is_on(cache, "CUDA") else frozenset()
     changes = capture(["git", "status", "--porcelain", "--untracked-files=no"]).stdout
     features = [name for name in ("CUDA", "FAST", "NVTX") if kernels and _is_on(cache, name)]
@@ -34,8 +38,8 @@ def _manifest(folder: Path) -> str:
         "version": cache["CMAKE_PROJECT_VERSION"],
         "commit": capture(["git", "rev-parse", "HEAD"]).stdout.strip() or None,
         "uncommitted_changes": bool(changes),
-        "platform": f"linux-{platform.machine()}",
-        "glibc": platform.libc_ver()[1],
+        "platform": target.platform,
+        "glibc": None if target == WINDOWS else platform.libc_ver()[1],
         "build_type": cache["CMAKE_BUILD_TYPE"],
         "architectures": architectures.names(kernels),
         "features": [name.lower() for name in features],
@@ -51,7 +55,7 @@ def _write_documents(folder: Path, destination: Path) -> None:
         for name, option in parts.items()
         if _is_on(cache, "CUDA") and _is_on(cache, option)
     }
-    licences.collect(destination / "licenses", roots)
+    licences.collect(build.configured_target(folder), destination / "licenses", roots)
     shutil.copy(ROOT / "LICENSE", destination)
     (destination / "manifest.json").write_text(_manifest(folder))
 
@@ -72,48 +76,70 @@ def install(options: build.Options, prefix: Path) -> None:
     say(f"{'would install' if options.dry_run else 'installed'} into {prefix}")
 
 
-def _pack_component(folder: Path, component: str, documents: Path, out: Path) -> Path:
+def _components(kind: str, target: Target) -> list[str]:
+    """Windows has one package, for users and developers alike."""
+    if target == WINDOWS:
+        return list(_TARGETS)
+    return {"bundle": ["program"], "sdk": ["sdk"]}.get(kind, list(_TARGETS))
+
+
+def _pack_archive(kind: str, folder: Path, documents: Path, out: Path, variant: str) -> Path:
+    target = build.configured_target(folder)
     version = build.cmake_cache(folder)["CMAKE_PROJECT_VERSION"]
-    name = "warploom-sdk" if component == "sdk" else "warploom"
-    root = out / f"{name}-{version}-linux-{platform.machine()}"
-    _install(folder, component, root)
+    product = "warploom-sdk" if kind == "sdk" else "warploom"
+    root = out / "-".join(filter(None, [product, version, target.platform, variant]))
+    for component in _components(kind, target):
+        _install(folder, component, root)
+    shutil.copytree(documents, root / "share/doc/warploom")
+    if target == WINDOWS:
+        return Path(shutil.make_archive(str(root), "zip", out, root.name))
     archive = out / f"{root.name}.tar.gz"
     with tarfile.open(archive, "w:gz", compresslevel=6) as tar:
         tar.add(root, root.name)
-        tar.add(documents, f"{root.name}/share/doc/warploom")
     return archive
 
 
-def _pack(kind: str, folder: Path, stage: Path, out: Path) -> Path:
+def _pack(kind: str, folder: Path, stage: Path, out: Path, variant: str) -> Path:
     documents = stage / "share/doc/warploom"
     if kind == "crate":
         return crate.pack(out / "work", out)
     if kind == "wheel":
         own = shutil.copytree(documents, out / "documents")
         return wheel.pack(stage, own, folder / "wheel", out)
-    return _pack_component(folder, "sdk" if kind == "sdk" else "program", documents, out)
+    return _pack_archive(kind, folder, documents, out, variant)
 
 
-def _trial(kind: str, package: Path, stage: Path, work: Path) -> Command:
+def unpack(archive: Path, into: Path) -> Path:
+    """A bundle or an SDK. Returns its one folder."""
+    if archive.suffix == ".zip":
+        with zipfile.ZipFile(archive) as files:
+            files.extractall(into)
+    else:
+        output_of(["tar", "-xf", archive, "-C", into])
+    return into / archive.stem.removesuffix(".tar")
+
+
+def _trial(kind: str, target: Target, package: Path, stage: Path, work: Path) -> Command:
     """Unpacks it into `work`. Returns a command that takes a model and a prompt."""
     if kind == "crate":
         return [crate.build_example(package, stage, work)]
     if kind == "wheel":
         return [wheel.install(package, work) / "python", ROOT / "examples/python/generate.py"]
-    output_of(["tar", "-xf", package, "--strip-components=1", "-C", work])
+    root = unpack(package, work)
     if kind == "bundle":
-        return [work / "bin/warploom", "run", "--temperature=0", "--max-tokens=16"]
+        program = [*emulators.launcher(target), root / target.program]
+        return [*program, "run", "--temperature=0", "--max-tokens=16"]
     example = work / "example"
-    output_of(["cmake", "-GNinja", ROOT / "examples/c", "-B", example, f"-Dwarploom_ROOT={work}"])
+    output_of(["cmake", "-GNinja", ROOT / "examples/c", "-B", example, f"-Dwarploom_ROOT={root}"])
     output_of(["cmake", "--build", example], _TIMEOUT_S)
     return [example / "generate"]
 
 
-def _try_elsewhere(kind: str, package: Path, stage: Path) -> None:
+def _try_elsewhere(kind: str, target: Target, package: Path, stage: Path) -> None:
     with tempfile.TemporaryDirectory(prefix="warploom-") as scratch:
         (work := Path(scratch, kind)).mkdir()
         model = tiny_model.write(Path(scratch, "model"))
-        command = [*_trial(kind, package, stage, work), model, _PROMPT]
+        command = [*_trial(kind, target, package, stage, work), model, _PROMPT]
         reply = output_of(command, _TIMEOUT_S, cwd=work).partition("\n")[0]
     if not (len(reply) == 16 and reply.isalpha()):
         raise DevError(f"{package.name} should answer with 16 letters, but said {reply!r}")
@@ -130,12 +156,13 @@ def _write_checksums(dist: Path) -> None:
     sums.write_bytes(b"\n".join(lines) + b"\n")
 
 
-def make(options: build.Options, kinds: Sequence[str], dist: Path) -> None:
-    """A package reaches `dist` only after it has answered a prompt."""
-    components = ["program"] if set(kinds) == {"bundle"} else list(_TARGETS)
+def make(options: build.Options, kinds: Sequence[str], dist: Path, variant: str = "") -> None:
+    """A package reaches `dist` only after it has answered a prompt. `variant` ends its name."""
+    target = options.target
+    components = sorted({name for kind in kinds for name in _components(kind, target)})
     build.compile_targets(options, [_TARGETS[component] for component in components])
     if options.dry_run:
-        say(f"would pack, try and move into {dist}: {', '.join(kinds)}")
+        say(f"would pack, try and move into {dist}: {', '.join(kinds)} {variant}".rstrip())
         return
     dist.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="packing-", dir=options.folder) as scratch:
@@ -145,9 +172,18 @@ def make(options: build.Options, kinds: Sequence[str], dist: Path) -> None:
         _write_documents(options.folder, stage / "share/doc/warploom")
         for kind in dict.fromkeys(kinds):
             (out := Path(scratch, kind)).mkdir()
-            package = _pack(kind, options.folder, stage, out)
-            _try_elsewhere(kind, package, stage)
+            package = _pack(kind, options.folder, stage, out, variant)
+            _try_elsewhere(kind, target, package, stage)
             shutil.copyfile(package, dist / package.name)
             (dist / f"{package.name}.manifest.json").write_text(_manifest(options.folder))
             _write_checksums(dist)
             say(f"{dist / package.name}: {package.stat().st_size / 1e6:.1f} MB, and it answers")
+
+
+def make_matrix(options: build.Options, dist: Path) -> None:
+    """A bundle for each family of GPUs, and one for all. Only the kernels are compiled anew."""
+    for variant, capabilities in architectures.BUNDLES.items():
+        options = dataclasses.replace(options, architectures=capabilities)
+        build.configure(options)
+        make(options, ["bundle"], dist, variant)
+        options = dataclasses.replace(options, clean=False)

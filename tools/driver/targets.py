@@ -41,8 +41,6 @@ ARM64 = Target(
     ("g++-aarch64-linux-gnu", "libc6-dev-arm64-cross"),
     ("qemu-user",),
 )
+ALL = (NATIVE, WINDOWS, ARM64)
 # An Arm64 machine needs no cross compiler for itself.
-BY_NAME = {
-    target.name: NATIVE if target.platform == NATIVE.platform else target
-    for target in (NATIVE, WINDOWS, ARM64)
-}
+BY_NAME = {target.name: NATIVE if target.platform == NATIVE.platform else target for target in ALL}

@@ -80,6 +80,11 @@ class Server:
         """What the program has written to stderr so far."""
         return "".join(self._lines)
 
+    @property
+    def log_has_ended(self):
+        """Whether every process that could write to it has ended."""
+        return not self._reader.is_alive()
+
     def ranks(self):
         """Under mpirun, the id of each process that is alive."""
         return processes_of(self._marker)

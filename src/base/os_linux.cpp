@@ -1,8 +1,7 @@
-#include "base/os.h"
-
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <sched.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -16,11 +15,11 @@
 #include <set>
 #include <system_error>
 #include <thread>
-#include <utility>
 #include <vector>
 
 #include "base/error.h"
 #include "base/math.h"
+#include "base/os.h"
 
 namespace warploom {
 namespace {
@@ -180,13 +179,6 @@ HostMemory::~HostMemory() {
   if (!bytes_.empty()) munmap(bytes_.data(), bytes_.size());
 }
 
-HostMemory::HostMemory(HostMemory&& other) noexcept : bytes_(std::exchange(other.bytes_, {})) {}
-
-HostMemory& HostMemory::operator=(HostMemory&& other) noexcept {
-  std::swap(bytes_, other.bytes_);
-  return *this;
-}
-
 void HostMemory::discard() {
   if (!bytes_.empty()) madvise(bytes_.data(), bytes_.size(), MADV_DONTNEED);
 }
@@ -197,6 +189,16 @@ void raise_open_file_limit() {
   limit.rlim_cur = limit.rlim_max;
   setrlimit(RLIMIT_NOFILE, &limit);
 }
+
+void ensure_home_variable() {}
+
+OpenFile open_to_append(const fs::path& path) { return OpenFile(std::fopen(path.c_str(), "ae")); }
+
+bool lock_file(std::FILE* file, bool wait) {
+  return flock(fileno(file), LOCK_EX | (wait ? 0 : LOCK_NB)) == 0 || errno != EWOULDBLOCK;
+}
+
+bool sync_file(std::FILE* file) { return fsync(fileno(file)) == 0; }
 
 void* find_library_symbol(const std::string& library, const std::string& symbol) {
   void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
