@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/shared_library.h"
+#include "cuda/kernel_sets.h"
 
 namespace warploom::cuda {
 namespace {
@@ -21,10 +22,8 @@ Driver open_driver() {
   int version = 0;
   find(table.cuDriverGetVersion, "cuDriverGetVersion");
   table.cuDriverGetVersion(&version);
-  if (version / 1000 < CUDA_VERSION / 1000) {
-    throw InputError("the NVIDIA driver supports CUDA {}.{} and our kernels need {}; upgrade it",
-                     version / 1000, version % 1000 / 10, CUDA_VERSION / 1000);
-  }
+  static_assert(CUDA_VERSION / 1000 == kCudaMajor);
+  check_driver_version(version);
   // cuda.h renames a call to its current version by macro, so the name is quoted after expansion.
 #define WARPLOOM_QUOTE(symbol) #symbol
 #define WARPLOOM_FIND(call) find(table.call, WARPLOOM_QUOTE(call));

@@ -43,6 +43,13 @@ std::string remedy_for(int capability) {
 
 }  // namespace
 
+void check_driver_version(int version) {
+  if (version / 1000 >= kCudaMajor) return;
+  throw UnfitGpuError(
+      "the NVIDIA driver supports CUDA {}.{}, and the kernels need {}; install release 580 or newer",
+      version / 1000, version % 1000 / 10, kCudaMajor);
+}
+
 // From Ampere on, the driver takes 1 KiB of each block's, besides the most that a block may have.
 int GpuKernels::blocks_with(int bytes) const {
   const int reserved = level >= 80 ? 1024 : 0;

@@ -17,6 +17,11 @@ class UnfitGpuError : public InputError {
   using InputError::InputError;
 };
 
+inline constexpr int kCudaMajor = 13;  // Of the compiler that makes the kernels.
+
+// `version` is the newest CUDA that the driver supports: 12080 for 12.8. Throws UnfitGpuError.
+void check_driver_version(int version);
+
 // What the kernels that a GPU runs can do.
 struct GpuKernels {
   bool are_portable = false;  // Or else they are Hopper's own.

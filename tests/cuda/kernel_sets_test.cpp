@@ -87,6 +87,14 @@ TEST(KernelSets, RefusesAWishThatCannotBeMet) {
   EXPECT_THAT([] { choose_kernels({&kTuring, 1}, h100(), "sm_80"); }, refusal("--arch ampere"));
 }
 
+TEST(KernelSets, NameADriverThatIsTooOld) {
+  EXPECT_THAT([] { check_driver_version(12080); },
+              testing::ThrowsMessage<UnfitGpuError>(testing::AllOf(
+                  testing::HasSubstr("supports CUDA 12.8"), testing::HasSubstr("release 580"))));
+  EXPECT_NO_THROW(check_driver_version(13000));
+  EXPECT_NO_THROW(check_driver_version(14010));
+}
+
 TEST(KernelSets, EveryKernelFitsEveryCard) {
   for (const char* wish : {"sm_75", "sm_86", "sm_89", "sm_120"}) {
     const GpuShape gpu{40, choose_kernels(kAll, h100(), wish).kernels};

@@ -18,7 +18,7 @@
 // Hazard: a last page holds stale bytes, and 0 * NaN is NaN. So store_kv clears the rest of V for
 //         prefill, and decode clears it in shared memory.
 // Floor:  live KV bytes / memory bandwidth, or operations / tensor rate.
-// Needs:  sm_90a; head_dim 64 or 128; at most 64 query heads in a group.
+// Needs:  head_dim 64 or 128; at most 64 query heads in a group.
 #pragma once
 
 #include <algorithm>

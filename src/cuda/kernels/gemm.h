@@ -18,7 +18,7 @@
 //         as the last loads are issued, so memory stays busy between two products. See Handover.
 // Graphs: the row count comes from device memory. Rows past it are not written.
 // Floor:  weight bytes / memory bandwidth, or operations / tensor rate; measured by kernel_bench.
-// Needs:  sm_90a; rows of x and W padded with zeros to whole chunks.
+// Needs:  rows of x and W padded with zeros to whole chunks.
 #pragma once
 
 #include <cuda.h>

@@ -11,7 +11,7 @@
 // Order:  every output is one chain of wgmma steps, from place 0 upwards. INT8's sums are exact.
 // Launch: as in gemm.h, but one thread copies the weights and another x.
 // Floor:  weight bytes / memory bandwidth, or operations / tensor rate.
-// Needs:  sm_90a; rows of x padded with zeros to whole chunks.
+// Needs:  rows of x padded with zeros to whole chunks.
 #pragma once
 
 #include <cstddef>

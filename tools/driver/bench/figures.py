@@ -117,6 +117,12 @@ def _experts_step(model: str, title: str, step: str, baseline: Baseline | None =
     return replace(_model_step(model, title, step, "experts-"), baseline=baseline)
 
 
+def _portable_step(kernels: str, step: str) -> Figure:
+    label, phase, batch, length = _STEPS[step]
+    work = Step(LLAMA, phase, batch, length, (f"--kernels={kernels}",))
+    return Figure(f"{kernels}-{step}".replace("_", "-"), f"{label}, `{kernels}`", work, None)
+
+
 def _kernel(name: str, label: str, baseline: Baseline) -> Figure:
     return Figure(f"kernel-{name.replace('_', '-')}", label, Kernel(name), baseline)
 
@@ -275,6 +281,15 @@ TABLES = [
         [
             *(_model_step("qwen3.5-9b", "Qwen3.5-9B", step) for step in _STEPS),
             _model_step("qwen3.5-35b-a3b", "Qwen3.5-35B-A3B", "decode-1"),
+        ],
+    ),
+    Table(
+        "portable",
+        "Llama-3.1-8B, tokens a second",
+        [
+            _portable_step(kernels, step)
+            for step in ("decode-1", "prefill")
+            for kernels in ("portable", "sm_89", "sm_80", "sm_75")
         ],
     ),
     Table(
