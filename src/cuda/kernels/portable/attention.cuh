@@ -86,20 +86,23 @@ class Pass {
   __device__ void run(Source& source) {
     extern __shared__ __align__(128) char shared[];
     const uint32_t base = warp_uniform(shared_address(shared));
-    uint32_t keys = base, values = base + kTiling.key_bytes();
-    const uint32_t traded = values + kTiling.value_bytes();
+    const uint32_t traded = base + kTiling.key_bytes() + kTiling.value_bytes();
+    // Where keys are values, the two tiles take turns. To swap their addresses would make the result
+    // of `warp_uniform` a variable of the loop, which ptxas 13.0 then also takes for `base`.
+    uint32_t turn = 0;
     const int end = min(sight_.end_key, sight_.last_position + 1);
     const auto start = [&](int part, uint32_t to, int key) {
       if (key < end) source.start(part, to, key, sight_.last_position + 1 - key);
     };
 
     __syncthreads();  // The last pass has read its tiles.
-    start(0, keys, sight_.first_key);
+    start(0, base, sight_.first_key);
     if (has_rows()) load_queries(source);
     rows_.begin_segment();
     bool follows = false;
 #pragma unroll 1
     for (int key = sight_.first_key; key < end;) {
+      const uint32_t keys = base + turn, values = base + kTiling.key_bytes() - turn;
       source.land(0, keys);
       __syncthreads();
       kValuesAreKeys ? start(0, values, key + kKeys) : start(1, values, key);
@@ -112,7 +115,7 @@ class Pass {
         weigh(source, key);
         add_values(kValuesAreKeys ? keys : values);
       }
-      if (kValuesAreKeys) keys = std::exchange(values, keys);
+      if (kValuesAreKeys) turn ^= kTiling.key_bytes();
 
       key += kKeys;
       if (!has_rows() || (key < end && (key & (sight_.segment_keys - 1)) != 0)) continue;
