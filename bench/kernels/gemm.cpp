@@ -31,8 +31,7 @@ GemmBench::GemmBench(const Projection& projection, Scaling scaling, int max_rows
   const int outputs = weights_[0].outputs;
   in_ = {loader.load({noise_matrix("x", max_rows, inputs)}).weight, dtype, max_rows, inputs,
          inputs};
-  out_ = {memory_.allocate(size_of(dtype) * max_rows * outputs), dtype, max_rows, outputs,
-          outputs};
+  out_ = {memory_.allocate(size_of(dtype) * max_rows * outputs), dtype, max_rows, outputs, outputs};
   if (!float8 || !Gpu::use().kernels().has_float8()) return;
   add_codes(in_, input_scaling(weights_[0], writer));
   launch_quantize(stream_, nullptr, max_rows, in_);

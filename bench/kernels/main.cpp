@@ -74,7 +74,8 @@ std::vector<Variant> portable_variants(const GemmShape& shape, const Linear& wei
   const portable::Format format = portable::format_of(weight, gpu.kernels);
   std::vector<portable::Tile> tiles = portable::tiles_for(shape, format, gpu.kernels);
   std::erase_if(tiles, [&](const portable::Tile& tile) {
-    return tile.tokens > 8 * shape.max_rows + 8 || 32 * tile.tokens < std::min(shape.max_rows, 2048);
+    return tile.tokens > 8 * shape.max_rows + 8 ||
+           32 * tile.tokens < std::min(shape.max_rows, 2048);
   });
   tiles.insert(tiles.begin(), portable::plan_tile(shape, format, gpu));
   std::vector<Variant> variants;

@@ -141,19 +141,19 @@ Changes Adapters::launch(Stream& stream, const PackedLinear& weight, const Matri
   const int tiles = kMaxAdaptedParts * ceil_div(options_.adapters.rank, kRankTile);
   const bool beside = max_rows <= kMostRowsBeside;
   const int clusters = beside ? std::min(max_rows, kClustersBeside) : kFillingClusters;
-  stream.launch(
-      fmt::format("low_rank_{}", name_of(options_.dtype)),
-      {clusters * kLowRankBlocks, 32 * kLowRankWarps, tiles * kFragmentBytes, ledgers_ ? 1 : kLowRankBlocks},
-      LowRankParams{.rows = rows,
-                    .x = in.data,
-                    .codes = codes_of(in),
-                    .changes = changes_,
-                    .ledgers = reinterpret_cast<ClusterLedger*>(ledgers_.get()),
-                    .x_stride = in.stride,
-                    .inputs = weight.inputs,
-                    .steps = low_rank_steps(weight),
-                    .units = change_units(weight.weight_rows),
-                    .layer = weight.adapted_layer});
+  stream.launch(fmt::format("low_rank_{}", name_of(options_.dtype)),
+                {clusters * kLowRankBlocks, 32 * kLowRankWarps, tiles * kFragmentBytes,
+                 ledgers_ ? 1 : kLowRankBlocks},
+                LowRankParams{.rows = rows,
+                              .x = in.data,
+                              .codes = codes_of(in),
+                              .changes = changes_,
+                              .ledgers = reinterpret_cast<ClusterLedger*>(ledgers_.get()),
+                              .x_stride = in.stride,
+                              .inputs = weight.inputs,
+                              .steps = low_rank_steps(weight),
+                              .units = change_units(weight.weight_rows),
+                              .layer = weight.adapted_layer});
   const int bytes =
       kBlocksBeside * (kDriverSharedBytes + kLowRankSharedBytes + tiles * kFragmentBytes);
   return {changes_, beside && bytes <= kMostBytesBeside ? bytes : 0};

@@ -253,10 +253,11 @@ void PagedLayer::launch_general(Stream& stream, const DeviceStep* step, GraphSha
   const int blocks = Gpu::use().multiprocessors();
   stream.launch("prepare_heads_" + form, {graph.rows * params.prepare_blocks(), kPrepareThreads},
                 params);
-  stream.launch("attend_" + form,
-                attention_launch(shape.width, shape.width,
-                                 {blocks, kAttendThreads, GeneralTiling{shape.width}.shared_bytes()}),
-                params);
+  stream.launch(
+      "attend_" + form,
+      attention_launch(shape.width, shape.width,
+                       {blocks, kAttendThreads, GeneralTiling{shape.width}.shared_bytes()}),
+      params);
   stream.launch("merge_heads_" + form, {4 * blocks, kMergeHeadsThreads}, params);
 }
 

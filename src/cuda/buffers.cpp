@@ -62,10 +62,7 @@ void check_runnable(const BackendOptions& options, const GpuKernels& kernels) {
 }
 
 Buffers::Buffers(BackendOptions& options, Adapters& adapters, const GpuShape& gpu, Zeroed zeroed)
-    : options_(options),
-      adapters_(adapters),
-      gpu_(gpu),
-      zeroed_(std::move(zeroed)) {
+    : options_(options), adapters_(adapters), gpu_(gpu), zeroed_(std::move(zeroed)) {
   if (options.adapters.slots > 0) options.overlap_rows = 0;  // An adapter needs all of x at once.
 }
 

@@ -88,10 +88,11 @@ void DeltaRules::launch(Stream& stream, const DeviceStep* step, GraphShape graph
                    sizeof(DeltaPrepareShared)},
                   params);
     const bool is_portable = Gpu::use().kernels().are_portable;
-    stream.launch("delta_scan",
-                  {blocks(sequences * shape.value_heads * kDeltaScanBlocks, 1), kDeltaScanThreads,
-                   static_cast<int>(is_portable ? sizeof(DeltaScanPortableShared) : sizeof(DeltaScanShared))},
-                  params);
+    stream.launch(
+        "delta_scan",
+        {blocks(sequences * shape.value_heads * kDeltaScanBlocks, 1), kDeltaScanThreads,
+         static_cast<int>(is_portable ? sizeof(DeltaScanPortableShared) : sizeof(DeltaScanShared))},
+        params);
     stream.launch(typed("delta_finish"),
                   {blocks(chunks * shape.value_heads, kDeltaFinishResidentBlocks), kDeltaThreads},
                   params);

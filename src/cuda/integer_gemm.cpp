@@ -123,11 +123,11 @@ ProductInput launch_input(Stream& stream, const Product& product, GemmParams& pa
   auto* scales = reinterpret_cast<float*>(weight.prepared);
   std::byte* x = weight.prepared + row_scales_bytes(max_rows);
   const int blocks = std::min(max_rows, kPrepareBlocks * Gpu::use().multiprocessors());
-  stream.launch(fmt::format("prepare_inputs_{}", name_of(in.dtype)),
-                {blocks, kInputsThreads, value_bytes * weight.inputs},
-                PrepareInputsParams{params.rows, spans.list, std::max(spans.rows, 1), in.data,
-                                    in.stride, weight.inputs, weight.order, x, scales,
-                                    layout.places});
+  stream.launch(
+      fmt::format("prepare_inputs_{}", name_of(in.dtype)),
+      {blocks, kInputsThreads, value_bytes * weight.inputs},
+      PrepareInputsParams{params.rows, spans.list, std::max(spans.rows, 1), in.data, in.stride,
+                          weight.inputs, weight.order, x, scales, layout.places});
   params.row_scales = scales;
   return {x, max_rows, kGemmChunkBytes * layout.chunks(), layout.chunks()};
 }
@@ -148,8 +148,8 @@ void launch_integer_gemm(Stream& stream, const Product& product) {
   params.stream_weights = shape.expert_spans * ceil_div(shape.max_rows, plan.tile.tokens) == 1;
   params.x_rows = plan.tile.tokens == 8 && max_rows == 1 ? 1 : plan.tile.tokens;
   const ProductInput x = launch_input(stream, product, params);
-  params.x = map_of_operand(x.data, x.stride_bytes, {x.rows, x.chunks},
-                            {params.x_rows, plan.tile.chunks});
+  params.x =
+      map_of_operand(x.data, x.stride_bytes, {x.rows, x.chunks}, {params.x_rows, plan.tile.chunks});
   stream.launch(fmt::format("gemm_{}_{}_{}_{}", name_of(weight.quantization), plan.tile.runs,
                             plan.tile.tokens, name_of(weight.dtype)),
                 {std::min(plan.tiles, Gpu::use().multiprocessors()), plan.tile.threads(plan.runs),

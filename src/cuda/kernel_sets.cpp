@@ -46,7 +46,8 @@ std::string remedy_for(int capability) {
 void check_driver_version(int version) {
   if (version / 1000 >= kCudaMajor) return;
   throw UnfitGpuError(
-      "the NVIDIA driver supports CUDA {}.{}, and the kernels need {}; install release 580 or newer",
+      "the NVIDIA driver supports CUDA {}.{}, and the kernels need {}; install release 580 or "
+      "newer",
       version / 1000, version % 1000 / 10, kCudaMajor);
 }
 
@@ -73,10 +74,11 @@ KernelChoice choose_kernels(std::span<const KernelSet> sets, const CardKind& car
   const bool imitates = imitated != kCards.end();
   if (!imitates && wish != "auto" && wish != "portable") {
     throw UnfitGpuError("the kernels must be one of {}, not '{}'", fmt::join(kernel_wishes(), ", "),
-                     wish);
+                        wish);
   }
   const int level = level_of(imitates ? imitated->capability : card.capability);
-  if (level > card.capability) throw UnfitGpuError("{} lacks the instructions of {}", subject, wish);
+  if (level > card.capability)
+    throw UnfitGpuError("{} lacks the instructions of {}", subject, wish);
 
   const KernelSet* best = nullptr;
   const auto merit = [&](const KernelSet& set) {
@@ -88,7 +90,8 @@ KernelChoice choose_kernels(std::span<const KernelSet> sets, const CardKind& car
     if (runs && (best == nullptr || merit(set) > merit(*best))) best = &set;
   }
   if (best == nullptr && imitates) {
-    throw UnfitGpuError("this build has no kernels for {}; {}", wish, remedy_for(imitated->capability));
+    throw UnfitGpuError("this build has no kernels for {}; {}", wish,
+                        remedy_for(imitated->capability));
   }
   if (best == nullptr) {
     throw UnfitGpuError("this build has no kernels for {}; {}", subject,
@@ -96,11 +99,12 @@ KernelChoice choose_kernels(std::span<const KernelSet> sets, const CardKind& car
   }
 
   KernelChoice choice{best, {best->is_portable, best->level, card.shared_bytes}};
-  if (imitates) choice.kernels.shared_bytes = std::min(card.shared_bytes, imitated->shared_kib << 10);
+  if (imitates)
+    choice.kernels.shared_bytes = std::min(card.shared_bytes, imitated->shared_kib << 10);
   if (!best->has_code_for(card.capability)) {
-    choice.warning = fmt::format(
-        "the driver compiles the {} kernels for {}, which is slow the first time", best->name,
-        subject);
+    choice.warning =
+        fmt::format("the driver compiles the {} kernels for {}, which is slow the first time",
+                    best->name, subject);
   }
   if (!imitates && best->level < level) {
     choice.warning = fmt::format("this build has only the slower {} kernels for {}; {}", best->name,

@@ -24,8 +24,8 @@ void check_driver_version(int version);
 
 // What the kernels that a GPU runs can do.
 struct GpuKernels {
-  bool are_portable = false;  // Or else they are Hopper's own.
-  int level = 90;             // The capability whose instructions they use: 75, 80, 89 or 90.
+  bool are_portable = false;     // Or else they are Hopper's own.
+  int level = 90;                // The capability whose instructions they use: 75, 80, 89 or 90.
   int shared_bytes = 227 << 10;  // Of one block.
 
   bool has_bfloat16() const { return level >= 80; }

@@ -134,30 +134,29 @@ void LatentDecode::launch(Stream& stream, const DeviceStep* step) const {
   const int blocks = Gpu::use().multiprocessors();
   const int ways = latent_ways(heads);
   auto* floats = reinterpret_cast<float*>(scratch + kCounterBytes);
-  LatentDecodeParams params{
-      .cache = head_rows(cache, 0, 0),
-      .step = step,
-      .latent_queries = latent_queries,
-      .rotary_queries = rotary_queries,
-      .out = out,
-      .parts = floats + running_floats(blocks),
-      .running = floats,
-      .taken = reinterpret_cast<int32_t*>(scratch),
-      .heads = heads,
-      .sharers = 2 - ways % 2,
-      .per_head = ceil_div(kPerHeadUnit, static_cast<unsigned>(heads)),
-      .scale_log2 = log2_scale(scale),
-      .slack = kSlackLog2 / log2_scale(scale)};
+  LatentDecodeParams params{.cache = head_rows(cache, 0, 0),
+                            .step = step,
+                            .latent_queries = latent_queries,
+                            .rotary_queries = rotary_queries,
+                            .out = out,
+                            .parts = floats + running_floats(blocks),
+                            .running = floats,
+                            .taken = reinterpret_cast<int32_t*>(scratch),
+                            .heads = heads,
+                            .sharers = 2 - ways % 2,
+                            .per_head = ceil_div(kPerHeadUnit, static_cast<unsigned>(heads)),
+                            .scale_log2 = log2_scale(scale),
+                            .slack = kSlackLog2 / log2_scale(scale)};
   if (!Gpu::use().kernels().are_portable) {
     params.latents = map_of(cache, cache.rows, {kPageTokens, kLatentRank / 2 / kChunkValues});
     params.rotary_keys =
         map_of(cache.columns(kLatentRank, kLatentRotary), cache.rows, {kPageTokens, 1});
   }
-  stream.launch(
-      fmt::format("latent_decode_{}", name_of(cache.dtype)),
-      attention_launch(kLatentWidth, kLatentRank, {blocks / ways * ways, kLatentDecodeThreads,
-                                                   kLatentDecodeSharedBytes, params.sharers}),
-      params);
+  stream.launch(fmt::format("latent_decode_{}", name_of(cache.dtype)),
+                attention_launch(kLatentWidth, kLatentRank,
+                                 {blocks / ways * ways, kLatentDecodeThreads,
+                                  kLatentDecodeSharedBytes, params.sharers}),
+                params);
   stream.launch(fmt::format("merge_latent_parts_{}", name_of(cache.dtype)),
                 {6 * blocks, kMergeLatentThreads}, params);
 }
@@ -285,10 +284,10 @@ void PagedLatents::expand(Stream& stream, const DeviceStep* step, int rows,
       stream.launch(typed("latent_prefill"),
                     attention_launch(kExpandedDim, kPlainDim,
                                      {blocks, kLatentPrefillThreads, kLatentPrefillSharedBytes}),
-                    ExpandedParams<Operand>{
-                        of_queries, of_keys, of_rotary, of_values, step,
-                        head_rows(call.out, first * kPlainDim, kPlainDim), heads,
-                        log2_scale(call.layer.scale), kSlackLog2 / log2_scale(call.layer.scale)});
+                    ExpandedParams<Operand>{of_queries, of_keys, of_rotary, of_values, step,
+                                            head_rows(call.out, first * kPlainDim, kPlainDim),
+                                            heads, log2_scale(call.layer.scale),
+                                            kSlackLog2 / log2_scale(call.layer.scale)});
     };
     if (Gpu::use().kernels().are_portable) {
       attend(head_rows(queries, 0, kExpandedDim), head_rows(keys_, 0, kPlainDim),

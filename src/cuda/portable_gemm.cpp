@@ -20,7 +20,8 @@ int tiles_in(const GemmShape& shape, const Tile& tile) {
 }
 
 int resident_blocks(const Tile& tile, const GpuKernels& kernels) {
-  return std::min(tile.resident_blocks(kernels.level), kernels.blocks_with(tile.shared_bytes(kernels.level)));
+  return std::min(tile.resident_blocks(kernels.level),
+                  kernels.blocks_with(tile.shared_bytes(kernels.level)));
 }
 
 // The busiest multiprocessor's clock cycles for each step. It waits for its tensor cores, for
@@ -30,7 +31,8 @@ double cycles_of(const GemmShape& shape, const Tile& tile, const GpuShape& gpu) 
   const int tiles = ceil_div(tiles_in(shape, tile), multiprocessors);
   const double multiply = tile.rows * tile.tokens / 64.0;
   const double copied = 1.0 * tile.stage_bytes() / tile.steps;
-  const double fetched = tile.multiplying_warps() * (tile.warp_rows + tile.warp_tokens) * kStepBytes;
+  const double fetched =
+      tile.multiplying_warps() * (tile.warp_rows + tile.warp_tokens) * kStepBytes;
   const double chain = 30 + 200.0 / tile.steps / (tile.stages_at(kernels.level) - 1);
   const double busy = std::max({multiply, (copied + fetched) / 110, copied / 32});
   return tiles * busy + chain * tiles / std::min(tiles, resident_blocks(tile, kernels));
@@ -94,13 +96,17 @@ std::vector<Tile> tiles_for(const GemmShape& shape, Format format, const GpuKern
     tiles.insert(tiles.end(), {WARPLOOM_PORTABLE_INT4_TILES(WARPLOOM_TILE_OF, format)});
   }
   std::erase_if(tiles, [&](const Tile& tile) {
-    return !tile.exists_at(kernels.level) || resident_blocks(tile, kernels) == 0 || shape.head_rows % tile.rows != 0;
+    return !tile.exists_at(kernels.level) || resident_blocks(tile, kernels) == 0 ||
+           shape.head_rows % tile.rows != 0;
   });
   return tiles;
 }
 
 Tile plan_tile(const GemmShape& shape, Format format, const GpuShape& gpu) {
   const std::vector<Tile> tiles = tiles_for(shape, format, gpu.kernels);
+  // A block of Turing's has one stage in flight, so for few tokens the most blocks are the best.
+  const Tile least = std::ranges::min(tiles, {}, &Tile::rows);
+  if (gpu.kernels.level < 80 && shape.max_rows <= least.tokens) return least;
   // Most cards have far slower tensor cores than the model's, so none multiplies padding by choice.
   int enough = std::numeric_limits<int>::max();
   for (const Tile& tile : tiles) {

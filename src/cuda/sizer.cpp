@@ -35,8 +35,8 @@ class Sizer final : public MeteredBackend {
   Sizer(const BackendOptions& options, CardLedger& ledger)
       : options_(options), ledger_(ledger), at_start_(ledger.taken_bytes) {
     if (at_start_ == 0) take(kDriverMarginBytes);
-    for (const size_t bytes :
-         StepQueue::allocations(options.limits, options.vocabulary, ledger.card.shape.multiprocessors)) {
+    for (const size_t bytes : StepQueue::allocations(options.limits, options.vocabulary,
+                                                     ledger.card.shape.multiprocessors)) {
       take(bytes);
     }
     buffers_.allocate_slots();

@@ -11,8 +11,8 @@ namespace warploom {
 
 struct GpuCard {
   std::string name;
-  size_t total_bytes = 0;     // As cuMemGetInfo gives it.
-  size_t free_bytes = 0;      // Once the process has its context.
+  size_t total_bytes = 0;  // As cuMemGetInfo gives it.
+  size_t free_bytes = 0;   // Once the process has its context.
   GpuShape shape;
 };
 

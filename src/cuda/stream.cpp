@@ -29,7 +29,9 @@ void Stream::launch_erased(const std::string& kernel, const LaunchShape& shape,
                               .sharedMemBytes = static_cast<unsigned>(shape.shared_bytes),
                               .hStream = stream_,
                               .attrs = attributes.data(),
-                              .numAttrs = shape.cluster > 1 ? 2U : gpu.kernels().start_early() ? 1U : 0U};
+                              .numAttrs = shape.cluster > 1             ? 2U
+                                          : gpu.kernels().start_early() ? 1U
+                                                                        : 0U};
   void* argument = const_cast<void*>(params);
   check(driver().cuLaunchKernelEx(&config, gpu.kernel(kernel), &argument, nullptr));
 }

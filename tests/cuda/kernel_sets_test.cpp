@@ -82,7 +82,8 @@ TEST(KernelSets, RefusesAWishThatCannotBeMet) {
   const auto refusal = [](std::string_view text) {
     return ThrowsMessage<UnfitGpuError>(HasSubstr(text));
   };
-  EXPECT_THAT([] { choose_kernels(kAll, h100(), "fast"); }, refusal("one of auto, portable, sm_75"));
+  EXPECT_THAT([] { choose_kernels(kAll, h100(), "fast"); },
+              refusal("one of auto, portable, sm_75"));
   EXPECT_THAT([] { choose_kernels(kAll, {"T4", 75, 1}, "sm_89"); }, refusal("lacks"));
   EXPECT_THAT([] { choose_kernels({&kTuring, 1}, h100(), "sm_80"); }, refusal("--arch ampere"));
 }
@@ -109,7 +110,8 @@ TEST(KernelSets, EveryKernelFitsEveryCard) {
         EXPECT_EQ(shape.head_rows % tile.rows, 0);
       }
     }
-    for (const auto& [keys, values] : {std::pair{128, 128}, {192, 128}, {256, 256}, {512, 512}, {576, 512}}) {
+    for (const auto& [keys, values] :
+         {std::pair{128, 128}, {192, 128}, {256, 256}, {512, 512}, {576, 512}}) {
       const portable::AttentionTiling tiling{keys, values, gpu.kernels.level};
       EXPECT_LE(tiling.shared_bytes(), most) << wish;
     }

@@ -36,8 +36,11 @@ class Requests : public testing::TestWithParam<Device> {
 TEST(Memory, NothingIsAllocatedAfterStartUpOn_cuda) {
   if (const auto reason = cuda_unavailable()) GTEST_SKIP() << *reason;
   // An idle back end that may take the whole GPU sees what everything else takes.
-  const auto gauge = make_cuda_backend(
-      {.limits = {1, 1, 1, 1}, .cache = {1, 1, 64}, .query_heads = 1, .vocabulary = 1});
+  const auto gauge = make_cuda_backend({.dtype = DType::kFloat16,
+                                        .limits = {1, 1, 1, 1},
+                                        .cache = {1, 1, 64},
+                                        .query_heads = 1,
+                                        .vocabulary = 1});
   const ModelFolder folder{Shape()};
   Engine engine(folder.options(Device::kCuda));
   const size_t free_bytes = gauge->free_bytes();

@@ -147,7 +147,9 @@ def test_through_the_router_a_real_model_keeps_its_bits(fleet, smollm):
 def test_the_decode_server_computes_a_page_at_most(
     fleet, tmp_path, device, case, giver, taker, flags
 ):
-    fleet.of(write_case(tmp_path, case)[0], "--dtype", half_on(device), *SMALL, *flags, device=device)
+    fleet.of(
+        write_case(tmp_path, case)[0], "--dtype", half_on(device), *SMALL, *flags, device=device
+    )
     single = fleet.single(ranks=giver if "tp" in giver else "")
     prefill = fleet.prefill(*["--kv-overlap"] * ("pp" in giver), ranks=giver)
     decode = fleet.decode([prefill], ranks=taker)

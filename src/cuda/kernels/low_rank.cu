@@ -168,7 +168,8 @@ class GroupChange {
       const float2 values = unpack<float16>(widen_pair<float16>(four_codes, upper));
       return pack<T>(values.x * scale, values.y * scale);
     };
-    return {scaled(codes.x, false), scaled(codes.x, true), scaled(codes.y, false), scaled(codes.y, true)};
+    return {scaled(codes.x, false), scaled(codes.x, true), scaled(codes.y, false),
+            scaled(codes.y, true)};
   }
 
   // A lane takes 8 consecutive inputs of both operands, which only reorders the sum.
@@ -239,10 +240,10 @@ __device__ void low_rank(const LowRankParams& params) {
 
 }  // namespace
 
-#define WL_LOW_RANK(T, ...)                                      \
+#define WL_LOW_RANK(T, ...)                                        \
   extern "C" __global__ __maxnreg__(kRegisters) void low_rank_##T( \
-      const __grid_constant__ LowRankParams params) {       \
-    low_rank<T>(params);                                    \
+      const __grid_constant__ LowRankParams params) {              \
+    low_rank<T>(params);                                           \
   }
 WARPLOOM_TENSOR_DTYPES(WL_LOW_RANK)
 

@@ -26,8 +26,8 @@ class TransposedFinish {
   using Sums = float[kTokens / 2];
 
   // `stack_row` is `weight_row` among the rows of all experts.
-  __device__ TransposedFinish(const GemmParams& params, int first_row, int end_row,
-                           int weight_row, int stack_row)
+  __device__ TransposedFinish(const GemmParams& params, int first_row, int end_row, int weight_row,
+                              int stack_row)
       : p_(params),
         first_row_(first_row),
         end_row_(end_row),

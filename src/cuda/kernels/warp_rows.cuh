@@ -50,7 +50,8 @@ struct WarpRows {
       softmax[half].template weigh<0, KeysSoftmax::kScores>(scores_of(half), scale_log2);
     }
 #pragma unroll
-    for (int i = 0; i < kKeys / 4; ++i) weights[i] = pack<Operand>(scores[2 * i], scores[2 * i + 1]);
+    for (int i = 0; i < kKeys / 4; ++i)
+      weights[i] = pack<Operand>(scores[2 * i], scores[2 * i + 1]);
     if (__any_sync(kWholeWarp, softmax[0].shrink() != 1 || softmax[1].shrink() != 1)) {
 #pragma unroll
       for (int i = 0; i < kCols / 2; ++i) values[i] *= softmax[i / 2 % 2].shrink();

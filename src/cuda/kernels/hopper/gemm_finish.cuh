@@ -4,8 +4,8 @@
 #include "cuda/kernels/activation.cuh"
 #include "cuda/kernels/codes.cuh"
 #include "cuda/kernels/gemm.h"
-#include "cuda/kernels/low_rank.h"
 #include "cuda/kernels/hopper/wgmma.cuh"
+#include "cuda/kernels/low_rank.h"
 
 namespace warploom::cuda {
 

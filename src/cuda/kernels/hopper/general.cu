@@ -6,8 +6,8 @@
 //       same 64, and each weighs half of the values' columns. A single row fills little of a
 //       product, which still takes less time than its page takes to arrive.
 #include "cuda/kernels/hopper/general_feed.cuh"
-#include "cuda/kernels/warp_rows.cuh"
 #include "cuda/kernels/hopper/wgmma.cuh"
+#include "cuda/kernels/warp_rows.cuh"
 
 namespace warploom::cuda {
 namespace {

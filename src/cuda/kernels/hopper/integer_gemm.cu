@@ -1,5 +1,5 @@
-#include "cuda/kernels/transposed_finish.cuh"
 #include "cuda/kernels/hopper/integer_weights.cuh"
+#include "cuda/kernels/transposed_finish.cuh"
 
 namespace warploom::cuda {
 
@@ -173,7 +173,7 @@ class IntegerGemm {
 
       const int weight_row = tile.run * kRunRows + 16 * (kTurns > 1 ? warp % 4 : warp);
       const TransposedFinish<T, kTokens> finish(p_, tile.row, tile.end_row, weight_row,
-                                             tile.first_run * kRunRows + weight_row);
+                                                tile.first_run * kRunRows + weight_row);
       if (!has_sums || !finish.has_work()) return;
       if (kInt8 || p_.changes != nullptr) wait_for_previous_kernel();
       float sums[kTokens / 2];

@@ -7,8 +7,8 @@
 //       the other during that page's softmax, so that the tensor cores stay busy. Two blocks that
 //       take the same pages each load one side for both.
 #include "cuda/kernels/attention_work.cuh"
-#include "cuda/kernels/latent.cuh"
 #include "cuda/kernels/hopper/wgmma.cuh"
+#include "cuda/kernels/latent.cuh"
 
 namespace warploom::cuda {
 namespace {

@@ -5,8 +5,8 @@
 //       tiles of 128 keys and values. Two warpgroups take turns at the tensor cores, so one's
 //       softmax overlaps the other's products.
 #include "cuda/kernels/attention_work.cuh"
-#include "cuda/kernels/latent.cuh"
 #include "cuda/kernels/hopper/wgmma.cuh"
+#include "cuda/kernels/latent.cuh"
 
 namespace warploom::cuda {
 namespace {

@@ -5,8 +5,8 @@
 //       take turns at the tensor cores, so one's softmax overlaps the other's products. Three more
 //       warps unfold an FP8 tile where it lands.
 #include "cuda/kernels/hopper/prefill_feed.cuh"
-#include "cuda/kernels/softmax.cuh"
 #include "cuda/kernels/hopper/wgmma.cuh"
+#include "cuda/kernels/softmax.cuh"
 
 namespace warploom::cuda {
 namespace {

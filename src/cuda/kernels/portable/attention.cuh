@@ -87,8 +87,8 @@ class Pass {
     extern __shared__ __align__(128) char shared[];
     const uint32_t base = warp_uniform(shared_address(shared));
     const uint32_t traded = base + kTiling.key_bytes() + kTiling.value_bytes();
-    // Where keys are values, the two tiles take turns. To swap their addresses would make the result
-    // of `warp_uniform` a variable of the loop, which ptxas 13.0 then also takes for `base`.
+    // Where keys are values, the two tiles take turns. To swap their addresses would make the
+    // result of `warp_uniform` a variable of the loop, which ptxas 13.0 then also takes for `base`.
     uint32_t turn = 0;
     const int end = min(sight_.end_key, sight_.last_position + 1);
     const auto start = [&](int part, uint32_t to, int key) {
@@ -155,8 +155,9 @@ class Pass {
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         const bool is_first = step < kCols / 16;
-        const uint32_t* pairs = static_cast<const uint32_t*>(is_first ? query.first : query.others) +
-                                (col_of(step) - (is_first ? 0 : kTiling.value_cols)) / 2 + lane() % 4;
+        const uint32_t* pairs =
+            static_cast<const uint32_t*>(is_first ? query.first : query.others) +
+            (col_of(step) - (is_first ? 0 : kTiling.value_cols)) / 2 + lane() % 4;
         queries_[step][half] = col_of(step) < cols ? pairs[0] : 0;
         queries_[step][2 + half] = col_of(step) < cols ? pairs[4] : 0;
       }

@@ -38,8 +38,9 @@ class Gemm {
   static constexpr int kGroups = kTile.warp_rows / 16;
   static constexpr int kSums = kTile.warp_tokens / 2;  // Of each group.
 
-  using Operand = std::conditional_t<kIsInt8, int8_t,
-                                     std::conditional_t<kTile.format == Format::kFloat8, Float8, T>>;
+  using Operand =
+      std::conditional_t<kIsInt8, int8_t,
+                         std::conditional_t<kTile.format == Format::kFloat8, Float8, T>>;
   using Sum = std::conditional_t<kIsInt8, int, float>;
   using X = Inputs<kTile>;
   using Weights = std::conditional_t<kHasScales || kTile.format == Format::kPlain,
@@ -253,12 +254,14 @@ __device__ void run_gemm(const Params& params) {
   }
 }
 
-#define WL_PORTABLE_GEMM(T, name, format, rows, tokens, warp_rows, warp_tokens, steps, stages)            \
-  extern "C" __global__ __launch_bounds__(                                                        \
-      (Tile{format, rows, tokens, warp_rows, warp_tokens, steps, stages}.threads()),                      \
-      (Tile{format, rows, tokens, warp_rows, warp_tokens, steps, stages}.resident_blocks(kLevel))) void         \
-      gemm_##name##_##rows##_##tokens##_##steps##_##stages##_##T(const __grid_constant__ Params params) {    \
-    run_gemm<T, Tile{format, rows, tokens, warp_rows, warp_tokens, steps, stages}>(params);              \
+#define WL_PORTABLE_GEMM(T, name, format, rows, tokens, warp_rows, warp_tokens, steps, stages) \
+  extern "C" __global__ __launch_bounds__(                                                     \
+      (Tile{format, rows, tokens, warp_rows, warp_tokens, steps, stages}.threads()),           \
+      (Tile{format, rows, tokens, warp_rows, warp_tokens, steps, stages}.resident_blocks(      \
+          kLevel))) void                                                                       \
+      gemm_##name##_##rows##_##tokens##_##steps##_##stages##_##T(                              \
+          const __grid_constant__ Params params) {                                             \
+    run_gemm<T, Tile{format, rows, tokens, warp_rows, warp_tokens, steps, stages}>(params);    \
   }
 // For each dtype. `name` is that of the Quantization.
 #define WL_PORTABLE_GEMMS(...) WARPLOOM_TENSOR_DTYPES(WL_PORTABLE_GEMM, __VA_ARGS__)

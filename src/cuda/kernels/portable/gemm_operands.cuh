@@ -2,8 +2,8 @@
 //
 // Each class of weights is made for a tile, and has
 //   copy(to, step, copy)     its part of a Feed's batch, for the stage that begins with `step`
-//   fetch(at, group, step)   a lane's share of the tile's rows from 16 * group; `step` is the stage's
-//   unfold(fetched, step, a) which makes those the left operand
+//   fetch(at, group, step)   a lane's share of the tile's rows from 16 * group; `step` is the
+//   stage's unfold(fetched, step, a) which makes those the left operand
 #pragma once
 
 #include "cuda/kernels/codes.cuh"
@@ -54,8 +54,8 @@ class RowPanel {
     return row * kRowBytes + (unit ^ turn ^ row / 4 % 2) * 16;
   }
 
-  // By constants that share no bit with the address's own row and unit. Most of that is an addition,
-  // which an instruction does for free.
+  // By constants that share no bit with the address's own row and unit. Most of that is an
+  // addition, which an instruction does for free.
   __device__ static uint32_t moved(uint32_t address, int row, int unit) {
     return (address ^ offset(row, unit) % 128) + offset(row, unit) / 128 * 128;
   }

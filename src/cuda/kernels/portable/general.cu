@@ -28,7 +28,8 @@ class WideningFeed {
       const auto [key, block, chunk] = Unit(i);
       const WidenedUnit unit = WidenedUnit::of(codes_[i], scales_[i]);
       in_shared<uint4>(to + tile_offset<kKeys>(key, 16 * block + chunk)) = unit.chunk;
-      in_shared<uint4>(to + tile_offset<kKeys>(key, 16 * block + chunk + Layout::kTwin)) = unit.twin;
+      in_shared<uint4>(to + tile_offset<kKeys>(key, 16 * block + chunk + Layout::kTwin)) =
+          unit.twin;
     }
   }
 
@@ -171,12 +172,12 @@ __device__ void attend(const GeneralParams& p) {
 
 }  // namespace
 
-#define WL_ATTEND(T, name, width, float8)                                                 \
-  extern "C" __global__ __launch_bounds__(                                                \
-      (AttentionTiling{width, width, kLevel}.threads()),                                          \
-      (AttentionTiling{width, width, kLevel}.resident_blocks())) void attend_##name##_##T(        \
-      const __grid_constant__ GeneralParams params) {                                     \
-    attend<T, width, float8>(params);                                                     \
+#define WL_ATTEND(T, name, width, float8)                                 \
+  extern "C" __global__ __launch_bounds__(                                \
+      (AttentionTiling{width, width, kLevel}.threads()),                  \
+      (AttentionTiling{width, width, kLevel}.resident_blocks())) void     \
+      attend_##name##_##T(const __grid_constant__ GeneralParams params) { \
+    attend<T, width, float8>(params);                                     \
   }
 WARPLOOM_NARROW_FORMS(WL_ATTEND)
 WARPLOOM_GENERAL_FORMS(WL_ATTEND)

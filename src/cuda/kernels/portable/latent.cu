@@ -180,10 +180,11 @@ __device__ void latent_prefill(const ExpandedParams<HeadRows>& p) {
 
 }  // namespace
 
-#define WL_LATENT(T, name, Params, tiling)                                                  \
-  extern "C" __global__ __launch_bounds__(tiling.threads(), tiling.resident_blocks()) void  \
-      name##_##T(const __grid_constant__ Params params) {                                   \
-    name<T>(params);                                                                        \
+#define WL_LATENT(T, name, Params, tiling)                                               \
+  extern "C" __global__ __launch_bounds__(                                               \
+      tiling.threads(),                                                                  \
+      tiling.resident_blocks()) void name##_##T(const __grid_constant__ Params params) { \
+    name<T>(params);                                                                     \
   }
 WARPLOOM_TENSOR_DTYPES(WL_LATENT, latent_decode, LatentDecodeParams, kAbsorbedTiling)
 WARPLOOM_TENSOR_DTYPES(WL_LATENT, latent_prefill, ExpandedParams<HeadRows>, kExpandedTiling)
