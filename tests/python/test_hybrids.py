@@ -9,6 +9,7 @@ import pytest
 from harness.checkpoints import write_tiny
 from harness.draft_heads import Eagle3
 from harness.families import write_family
+from harness.gpu import half_on
 from harness.updates import admin, served
 from test_disaggregation import Fleet, bits, cached, offer, prompt, wait_for_no_page_in_use
 
@@ -31,7 +32,8 @@ def cases(warploom, tmp_path_factory):
     def write(case, device, ranks=""):
         folder = write_family(tmp_path_factory.mktemp("model"), case)
         with contextlib.ExitStack() as stack:
-            fleet = Fleet(stack, warploom).of(folder, "--max-model-len", 448, device=device)
+            flags = ["--max-model-len", 448, "--dtype", half_on(device)]
+            fleet = Fleet(stack, warploom).of(folder, *flags, device=device)
             server = fleet.single("--no-enable-prefix-caching", "--max-num-seqs", 1, ranks=ranks)
             return folder, served(server, PROMPTS, **REPLY)
 
@@ -44,7 +46,8 @@ def start(warploom, cases, device):
 
         def fleet_of(case, ranks=""):
             folder, expected = cases(case, device, ranks)
-            return Fleet(stack, warploom).of(folder, device=device), expected
+            fleet = Fleet(stack, warploom).of(folder, "--dtype", half_on(device), device=device)
+            return fleet, expected
 
         yield fleet_of
 
