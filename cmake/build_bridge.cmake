@@ -8,7 +8,8 @@ if(DEFINED ENV{RUSTC})
   set(rustc "$ENV{RUSTC}")
 endif()
 cmake_path(GET CARGO PARENT_PATH tools)
-find_program(found_rustc "${rustc}" PATHS "${tools}" REQUIRED)
+find_program(found_rustc "${rustc}" HINTS "${tools}" REQUIRED)
+set(ENV{RUSTC} "${found_rustc}")  # Cargo would take the one on PATH.
 
 function(hash_inputs result)
   execute_process(COMMAND "${found_rustc}" -vV WORKING_DIRECTORY "${CRATE}"
@@ -38,8 +39,10 @@ if(NOT EXISTS "${kept}")
   set(flags --release --locked --target-dir "${CACHE_DIR}/cargo")
   if(TRIPLE)
     list(APPEND flags --target "${TRIPLE}")
-    # rustup has each platform's standard library. Debian and Ubuntu have only its sources.
-    if(NOT EXISTS "${tools}/rustup")
+    # Of another platform's standard library, Debian and Ubuntu have only the sources.
+    execute_process(COMMAND "${found_rustc}" --print=target-libdir --target "${TRIPLE}"
+                    OUTPUT_VARIABLE standard OUTPUT_STRIP_TRAILING_WHITESPACE)
+    if(NOT EXISTS "${standard}")
       set(ENV{RUSTC_BOOTSTRAP} 1)
       list(APPEND flags -Zbuild-std=std,panic_unwind)
     endif()

@@ -141,7 +141,7 @@ def test_without_root_one_command_installs_everything(tmp_path, monkeypatch, cap
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(apt, "_as_root", lambda: None)
-    monkeypatch.setattr(rust, "find", lambda: None)
+    monkeypatch.setattr(rust, "find", lambda triple=None: None)
     monkeypatch.setitem(sys.modules, "ensurepip", None)
     monkeypatch.setattr(sysconfig, "get_path", lambda *arguments: str(tmp_path))
     monkeypatch.setattr(sys, "argv", ["dev", command])

@@ -64,7 +64,7 @@ def missing_browser() -> list[str]:
 
 
 def ensure(packages: Sequence[str]) -> None:
-    if not (wanted := missing(packages)):
+    if not (wanted := missing(list(dict.fromkeys(packages)))):
         return
     install = ["apt-get", "install", "-y", "--no-install-recommends", *wanted]
     if (root := _as_root()) is None:

@@ -58,14 +58,13 @@ def configured_target(folder: Path) -> Target:
 
 def _configure_command(options: Options) -> list[str]:
     install = not options.dry_run
+    triple = options.target.triple
     values: dict[str, str | Path] = {
         "WARPLOOM_CACHE": CACHE,
-        "WARPLOOM_CARGO": rust.ensure() / "cargo" if install or rust.find() else "cargo",
+        "WARPLOOM_CARGO": rust.ensure(triple) / "cargo" if install or rust.find(triple) else "cargo",
     }
-    if options.target.triple:
+    if triple:
         values["CMAKE_TOOLCHAIN_FILE"] = options.target.toolchain
-        if install:
-            rust.ensure_target(options.target.triple)
     if options.kernels:
         values["WARPLOOM_CUDA"] = "ON"
         values["WARPLOOM_ARCHITECTURES"] = ";".join(map(str, sorted(options.architectures)))

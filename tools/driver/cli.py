@@ -119,10 +119,10 @@ def _install_packages(args: argparse.Namespace) -> None:
     """All at once, so that someone without root has one command to pass on."""
     platforms = getattr(args, "platforms", False)
     chosen = targets.ALL if platforms else [targets.BY_NAME[getattr(args, "target", "native")]]
-    cross = any(target.triple for target in chosen)
-    wanted = [*apt.missing(apt.BUILD_PACKAGES), *rust.missing_packages(cross=cross)]
+    runs = args.command in ("package", "test")
+    wanted = apt.missing(apt.BUILD_PACKAGES)
     for target in chosen:
-        runs = args.command in ("package", "test")
+        wanted += rust.missing_packages(target.triple)
         wanted += apt.missing([*target.compilers, *(target.emulator if runs else ())])
     if args.command == "test" and not (args.gpu or args.sanitize or platforms):
         wanted += [*apt.missing(apt.TEST_PACKAGES), *apt.missing_browser()]

@@ -86,8 +86,8 @@ def _debian(installed: Path, destination: Path) -> bool:
     return True
 
 
-def _rust_library(destination: Path) -> bool:
-    rustc = rust.ensure() / "rustc"
+def _rust_library(target: Target, destination: Path) -> bool:
+    rustc = rust.ensure(target.triple) / "rustc"
     folder = Path(output_of([rustc, "--print=sysroot"]).strip(), "share/doc/rust")
     files = [*folder.glob("COPYRIGHT-library.html"), *folder.glob("licenses/*")]
     copy(files, folder, destination)
@@ -105,7 +105,7 @@ def _nvidia(root: Path, wheel: str, destination: Path) -> bool:
 def collect(target: Target, destination: Path, nvidia_roots: Mapping[str, Path]) -> None:
     """`nvidia_roots` gives, by the name of its wheel, where each of NVIDIA's parts came from."""
     _crates(target, destination / "crates")
-    found = {"rust": _rust_library(destination / "rust")}
+    found = {"rust": _rust_library(target, destination / "rust")}
     for name, header in _HEADERS.items():
         found[name] = _debian(Path("/usr/include", header), destination / name)
     for name, file in _MINGW.items() if target == WINDOWS else ():

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from . import apt
-from .commands import HOUR_S, DevError, capture, run
+from .commands import HOUR_S, DevError, capture, output_of, run
 from .paths import BRIDGE
 
 Version = tuple[int, int]
@@ -21,12 +21,20 @@ def _needed() -> Version:
     return _version((BRIDGE / "Cargo.toml").read_text(), 'rust-version = "')
 
 
-def find() -> Path | None:
+def _builds_for(rustc: Path, triple: str) -> bool:
+    """With that platform's standard library, or the sources from which Cargo compiles one."""
+    root = Path(output_of([rustc, "--print=sysroot"]).strip(), "lib/rustlib")
+    return (root / triple / "lib").exists() or (root / "src/rust/library").exists()
+
+
+def find(triple: str | None = None) -> Path | None:
+    """`triple` is another platform that it must build for."""
     on_path = [Path(cargo).parent] if (cargo := shutil.which("cargo")) else []
     versioned = sorted(Path("/usr/lib").glob("rust-*/bin"))
     for folder in [*on_path, Path.home() / ".cargo/bin", Path("/usr/bin"), *versioned]:
         version = _version(capture([folder / "rustc", "--version"]).stdout, "rustc ")
-        if version >= _needed() and (folder / "cargo").exists():
+        usable = version >= _needed() and (folder / "cargo").exists()
+        if usable and (triple is None or _builds_for(folder / "rustc", triple)):
             return folder
     return None
 
@@ -43,33 +51,27 @@ def _packages() -> list[str]:
     return []
 
 
-def missing_packages(*, cross: bool) -> list[str]:
-    """For another platform, a Rust from apt compiles its standard library from the sources."""
-    folder = find()
-    if not apt.available() or (folder and (not cross or (folder / "rustup").exists())):
+def missing_packages(triple: str | None) -> list[str]:
+    if not apt.available() or find(triple):
         return []
     tools = _packages()
-    sources = [f"rust{compiler.removeprefix('rustc')}-src" for compiler in tools[:1] if cross]
+    sources = [f"rust{compiler.removeprefix('rustc')}-src" for compiler in tools[:1] if triple]
     return apt.missing([*tools, *sources])
 
 
-def ensure() -> Path:
-    """Returns the folder of cargo and rustc, which it also makes the ones on PATH."""
-    folder = find()
+def ensure(triple: str | None = None) -> Path:
+    """Returns the folder of cargo and rustc. This platform's also become the ones on PATH."""
+    folder = find(triple)
     if folder is None:
+        version = "{}.{}".format(*_needed())
+        remedy = f"run `rustup target add {triple}`" if triple else "install Rust with rustup"
         raise DevError(
-            "Rust {}.{} or newer is needed, and no package that apt knows has it. Run "
-            "`sudo apt-get update` and try again, or install Rust with rustup".format(*_needed())
+            f"Rust {version} or newer is needed, and no package that apt knows has it. Run "
+            f"`sudo apt-get update` and try again, or {remedy}"
         )
-    if shutil.which("rustc") != str(folder / "rustc"):
+    if triple is None and shutil.which("rustc") != str(folder / "rustc"):
         os.environ["PATH"] = f"{folder}{os.pathsep}{os.environ['PATH']}"
     return folder
-
-
-def ensure_target(triple: str) -> None:
-    rustup = ensure() / "rustup"
-    if rustup.exists() and triple not in capture([rustup, "target", "list", "--installed"]).stdout:
-        run([rustup, "target", "add", triple], HOUR_S)
 
 
 def ensure_linters() -> Path:

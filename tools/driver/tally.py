@@ -1,4 +1,4 @@
-"""Counts test cases from the JUnit reports of GoogleTest and pytest."""
+"""Counts test cases from the JUnit reports of GoogleTest, CTest and pytest."""
 
 import tempfile
 from collections.abc import Callable
@@ -51,6 +51,16 @@ def googletest(command: Command, timeout_s: float) -> Tally:
     def start(reports: Path) -> int:
         env = {"GTEST_OUTPUT": f"xml:{reports}/", "GTEST_BRIEF": "1"}
         return status_of(command, timeout_s, env=env)
+
+    return _run(start)
+
+
+def ctest(folder: Path, pattern: str, timeout_s: float) -> Tally:
+    """CTest's tests whose names match, each as one case."""
+
+    def start(reports: Path) -> int:
+        flags = ["--output-on-failure", "--no-tests=error", "--output-junit", f"{reports}/all.xml"]
+        return status_of(["ctest", "--test-dir", folder, "-R", pattern, *flags], timeout_s)
 
     return _run(start)
 

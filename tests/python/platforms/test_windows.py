@@ -70,6 +70,16 @@ def test_arguments_and_pipes_are_utf8(windows, linux, letters):
     assert output(*command, input=f"{PROMPT}\r\n".encode()) == expected
 
 
+@pytest.mark.parametrize("isa", ["plain", "avx2", "avx512", "avx512_bf16", "amx"])
+@pytest.mark.parametrize("flag", ["--dtype=float32", "--dtype=bfloat16", "--quantization=int8"])
+def test_every_instruction_set_answers_as_on_linux(windows, linux, letters, isa, flag):
+    """Windows aligns its stack less, and passes vectors otherwise."""
+    env = os.environ | {"WARPLOOM_CPU_ISA": isa}
+    expected = output(linux.program, "run", letters, PROMPT, *GREEDY, flag, env=env)
+    reply = output(windows.program, "run", on_drive(letters), PROMPT, *GREEDY, flag, env=env)
+    assert reply == expected
+
+
 def test_the_environment_is_utf8(windows):
     with Server(windows.program, None, env={"WARPLOOM_API_KEY": "ключ"}) as server:
         key = {"Authorization": "Bearer ключ".encode()}
