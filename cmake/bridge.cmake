@@ -19,7 +19,7 @@ file(GLOB rust_sources CONFIGURE_DEPENDS "${crate}/src/*.rs" "${crate}/download/
 add_custom_command(OUTPUT "${library}"
   COMMAND "${CMAKE_COMMAND}" "-DCARGO=${WARPLOOM_CARGO}" "-DCRATE=${crate}"
           "-DCACHE_DIR=${WARPLOOM_CACHE}" "-DLIBRARY=${library}"
-          "-DTRIPLE=${WARPLOOM_RUST_TARGET}" -P "${script}"
+          "-DTRIPLE=${WARPLOOM_RUST_TARGET}" "-DLINKER=${CMAKE_CXX_COMPILER}" -P "${script}"
   DEPENDS "${script}" "${crate}/Cargo.toml" "${crate}/Cargo.lock" ${rust_sources}
   COMMENT "Building the Rust bridge (several minutes the first time)"
   USES_TERMINAL VERBATIM)

@@ -1,6 +1,7 @@
 # Script: copies the Rust library for the crate in CRATE to LIBRARY, from the folder CACHE_DIR. CARGO
 # builds it only if no checkout has built the same sources with the same compiler before.
-# TRIPLE is Rust's name for another platform, or empty for this one.
+# TRIPLE is Rust's name for another platform, or empty for this one. There, LINKER links the shared
+# library that llguidance builds whether or not it is wanted.
 cmake_minimum_required(VERSION 3.22)
 
 set(rustc rustc)
@@ -38,7 +39,7 @@ endif()
 if(NOT EXISTS "${kept}")
   set(flags --release --locked --target-dir "${CACHE_DIR}/cargo")
   if(TRIPLE)
-    list(APPEND flags --target "${TRIPLE}")
+    list(APPEND flags --target "${TRIPLE}" --config "target.${TRIPLE}.linker='${LINKER}'")
     # Of another platform's standard library, Debian and Ubuntu have only the sources.
     execute_process(COMMAND "${found_rustc}" --print=target-libdir --target "${TRIPLE}"
                     OUTPUT_VARIABLE standard OUTPUT_STRIP_TRAILING_WHITESPACE)
