@@ -7,6 +7,7 @@
 
 #include <array>
 #include <csignal>
+#include <cstdio>
 #include <cstdlib>
 #include <iostream>
 #include <system_error>
@@ -20,6 +21,7 @@ namespace {
 
 constexpr wchar_t kCtrlD = 4;
 constexpr wchar_t kCtrlZ = 26;
+constexpr size_t kConsoleBufferBytes = 16 << 10;
 
 bool is_console(DWORD stream) {
   DWORD mode = 0;
@@ -70,6 +72,11 @@ DWORD parent_id() {
 
 void prepare_process() {
   for (std::FILE* stream : {stdin, stdout, stderr}) _setmode(_fileno(stream), _O_BINARY);
+  // Unbuffered, std::cout and std::cerr would reach the console byte by byte, which tears a
+  // character apart. Their writers flush; fmt and the log write to the console directly.
+  if (is_console(STD_OUTPUT_HANDLE)) std::setvbuf(stdout, nullptr, _IOFBF, kConsoleBufferBytes);
+  // msvcrt.dll would hold back what goes to a pipe.
+  std::setvbuf(stderr, nullptr, stderr_is_terminal() ? _IOFBF : _IONBF, kConsoleBufferBytes);
   static const UINT code_page = GetConsoleOutputCP();  // The console outlives the program.
   SetConsoleOutputCP(CP_UTF8);
   std::atexit([] { SetConsoleOutputCP(code_page); });

@@ -61,7 +61,9 @@ def _configure_command(options: Options) -> list[str]:
     triple = options.target.triple
     values: dict[str, str | Path] = {
         "WARPLOOM_CACHE": CACHE,
-        "WARPLOOM_CARGO": rust.ensure(triple) / "cargo" if install or rust.find(triple) else "cargo",
+        "WARPLOOM_CARGO": rust.ensure(triple) / "cargo"
+        if install or rust.find(triple)
+        else "cargo",
     }
     if triple:
         values["CMAKE_TOOLCHAIN_FILE"] = options.target.toolchain

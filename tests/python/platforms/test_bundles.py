@@ -11,8 +11,9 @@ from tools.driver import architectures
 FATBIN = bytes.fromhex("50ed55ba")
 # Every Windows 10 has these.
 SYSTEM_DLLS = re.compile(
-    r"(advapi32|bcrypt|bcryptprimitives|combase|crypt32|kernel32|msvcrt|mswsock|ntdll|ole32|oleaut32"
-    r"|pdh|powrprof|psapi|shell32|userenv|ws2_32|api-ms-win-core-[\w-]+)\.dll"
+    r"(advapi32|bcrypt|bcryptprimitives|combase|crypt32|iphlpapi|kernel32|ktmw32|msvcrt|mswsock"
+    r"|netapi32|ntdll|ole32|oleaut32|pdh|powrprof|propsys|psapi|rpcrt4|secur32|shell32|userenv"
+    r"|ws2_32|api-ms-win-core-[\w-]+)\.dll"
 )
 
 
@@ -40,12 +41,13 @@ def test_windows_needs_no_runtime(windows, name):
     assert [library for library in imports if not SYSTEM_DLLS.fullmatch(library)] == []
 
 
-def test_the_dll_exports_the_c_api_and_nothing_else(windows):
+def test_the_dll_exports_the_c_api(windows):
+    """AWS-LC marks its entropy source for export, under its version's prefix, and ld obeys."""
     listing = headers("x86_64-w64-mingw32-objdump", windows.root / "bin/warploom.dll")
     table = listing.partition("[Ordinal/Name Pointer] Table")[2].partition("\n\n")[0]
     header = (windows.root / "include/warploom/warploom.h").read_text()
     declared = re.findall(r"^WARPLOOM_API [^(]*?(warploom_\w+)\(", header, re.MULTILINE)
-    assert sorted(re.findall(r"\] (\S+)", table)) == sorted(declared) != []
+    assert sorted(re.findall(r"\] (?!aws_lc_[0-9_]+jent_)(\S+)", table)) == sorted(declared) != []
 
 
 def test_arm64_needs_only_the_runtimes(arm64):

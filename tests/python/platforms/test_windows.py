@@ -1,17 +1,22 @@
 """The Windows bundle under Wine, from a folder with spaces and non-Latin letters."""
 
+import fcntl
 import json
 import os
 import pty
+import re
 import select
 import shutil
 import signal
+import struct
 import subprocess
+import termios
 import time
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-from harness.models import SMOLLM
+from harness.hub import MODEL, Hub
 from harness.parent import check_exit_with_parent
 from harness.server import Server, StartError, wait_until
 from harness.wire import ENDLESS, SHORT, connect, receive, request
@@ -92,11 +97,13 @@ class Console:
 
     def __init__(self, *command):
         self._terminal, side = pty.openpty()
+        tty_size = struct.pack("4H", 50, 250, 0, 0)  # So wide that no line wraps.
+        fcntl.ioctl(side, termios.TIOCSWINSZ, tty_size)
         self.process = subprocess.Popen(
             ["setsid", "--ctty", *map(str, command)], stdin=side, stdout=side, stderr=side
         )
         os.close(side)
-        self._shown = b""
+        self._received, self._seen = b"", 0
 
     def __enter__(self):
         return self
@@ -111,27 +118,42 @@ class Console:
         os.write(self._terminal, text.encode())
 
     def expect(self, text):
-        while text.encode() not in self._shown:
-            assert select.select([self._terminal], [], [], 60)[0], self._shown
-            self._shown += os.read(self._terminal, 4096)
-        self._shown = self._shown.partition(text.encode())[2]
+        """Reads until it is shown, after the text that was last expected."""
+        while (found := self._shown().find(text, self._seen)) < 0:
+            assert select.select([self._terminal], [], [], 60)[0], self._shown()
+            try:
+                self._received += os.read(self._terminal, 4096)
+            except OSError:
+                pytest.fail(f"the program ended after {self._shown()!r}")
+        self._seen = found + len(text)
+
+    def _shown(self):
+        """Wine draws a last space by moving the cursor."""
+        drawn = self._received.decode(errors="replace").replace("\x1b[1C", " ")
+        return re.sub(r"\x1b\[[?0-9;]*[A-Za-z]", "", drawn)
 
 
-def test_a_chat_in_the_console_takes_unicode(windows, linux, letters):
-    prompt = "Привет, café"
-    expected = output(linux.program, "run", letters, prompt, *GREEDY, text=True).strip()
-    with Console(windows.program, "run", on_drive(letters), *GREEDY) as console:
+def test_a_chat_in_the_console_takes_and_shows_unicode(windows, linux, smollm):
+    prompt = "Привет, как дела?"
+    expected = output(linux.program, "run", smollm, prompt, *GREEDY, text=True).strip()
+    assert not expected.isascii()
+    folder = shutil.copytree(smollm, windows.root.parent / "chat")
+    with Console(windows.program, "run", on_drive(folder), *GREEDY) as console:
         console.expect("leaves.")
         console.type(f"{prompt}\r")
+        console.expect(prompt)  # The echo.
         console.expect(expected)
-        console.expect("limit]")
+        console.expect("tokens/s")
         console.type("\x04")
         assert console.process.wait(60) == 0
 
 
-def test_the_console_shows_unicode(windows):
-    with Console(windows.program, "run", "нет/такой/папки", "Hi") as console:
-        console.expect("'нет/такой/папки'")
+@pytest.mark.parametrize(
+    "arguments", [["run", "нет/такой/папки", "Hi"], ["run", "a", "b", "нет/такой/папки"]]
+)
+def test_errors_in_the_console_show_unicode(windows, arguments):
+    with Console(windows.program, *arguments) as console:
+        console.expect("нет/такой/папки")
 
 
 def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(windows, tiny_chat):
@@ -145,13 +167,22 @@ def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(windows, tiny_chat):
         assert console.process.wait(60) == 0
 
 
-@pytest.mark.parametrize(("key", "grace"), [("\x03", "0"), ("\x1c", "25")], ids=["c", "break"])
-def test_ctrl_c_and_ctrl_break_stop_the_server(windows, key, grace):
+def test_ctrl_c_stops_the_server_at_once(windows):
     with Console(windows.program, "serve", "--port=0") as console:
         console.expect("listening")
-        console.type(key)
-        console.expect("have")
-        console.expect(grace)
+        console.type("\x03")
+        console.expect("requests have 0 s")
+        assert console.process.wait(60) == 0
+
+
+def test_ctrl_break_lets_requests_finish(windows, tmp_path):
+    source, sender = Path(__file__).with_name("ctrl_break.c"), tmp_path / "ctrl_break.exe"
+    output("x86_64-w64-mingw32-gcc", source, "-o", sender)
+    shell = ["env", "-C", windows.root / "bin", *windows.launcher]
+    with Console(*shell, sender, "warploom.exe serve --port=0") as console:
+        console.expect("listening")
+        console.type("\r")
+        console.expect("requests have 25 s")
         assert console.process.wait(60) == 0
 
 
@@ -196,19 +227,23 @@ def test_names_what_windows_lacks(windows, tiny, flags, env, cause):
         pass
 
 
-def test_downloads_into_the_users_profile(windows, tmp_path):
+def test_downloads_into_the_users_profile(windows, linux, letters, tmp_path):
     profile = tmp_path / "Пётр Иванов"
-    question = ["Capital of France?", *GREEDY]
     script = tmp_path / "run.bat"  # Wine sets USERPROFILE itself, and takes no HOME from outside.
     script.write_text('@set "USERPROFILE=%PROFILE%"\r\n@"%PROGRAM%" %*\r\n')
-    env = {name: value for name, value in os.environ.items() if not name.startswith("XDG_")}
-    env = {name: value for name, value in env.items() if name not in ("HF_HOME", "HF_HUB_CACHE")}
+    command = [*windows.launcher, "cmd", "/c", on_drive(script), "run", MODEL, "Hello", *GREEDY]
+    env = {
+        name: value for name, value in os.environ.items() if not name.startswith(("XDG_", "HF_"))
+    }
     env |= {"PROFILE": on_drive(profile), "PROGRAM": on_drive(windows.root / "bin/warploom.exe")}
-    command = [*windows.launcher, "cmd", "/c", on_drive(script), "run", SMOLLM, *question]
-    reply = output(*command, env=env)
-    assert b"Paris" in reply
-    assert list(profile.glob(".cache/huggingface/hub/models--*/snapshots/*/model.safetensors"))
-    assert output(*command, env=env | {"HF_HUB_OFFLINE": "1"}) == reply
+    expected = output(linux.program, "run", letters, "Hello", *GREEDY)
+    with Hub({file.name: file.read_bytes() for file in letters.iterdir()}, None, None) as hub:
+        env["HF_ENDPOINT"] = hub.endpoint
+        assert output(*command, env=env) == expected
+        assert list(profile.glob(".cache/huggingface/hub/models--*/snapshots/*/model.safetensors"))
+        hub.requests.clear()
+        assert output(*command, env=env) == expected
+        assert hub.requests == []
 
 
 def test_a_batch_resumes_after_a_torn_line(windows, letters, tmp_path):
