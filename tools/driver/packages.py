@@ -127,7 +127,7 @@ def _trial(kind: str, target: Target, package: Path, stage: Path, work: Path) ->
         return [wheel.install(package, work) / "python", ROOT / "examples/python/generate.py"]
     root = unpack(package, work)
     if kind == "bundle":
-        program = [*emulators.launcher(target), root / target.program]
+        program: Command = [*emulators.launcher(target), root / target.program]
         return [*program, "run", "--temperature=0", "--max-tokens=16"]
     example = work / "example"
     output_of(["cmake", "-GNinja", ROOT / "examples/c", "-B", example, f"-Dwarploom_ROOT={root}"])
