@@ -17,8 +17,9 @@ def _cpp_tests(options: build.Options) -> Tally:
     cases = tally.ctest(options.folder, "shares_no_code", MINUTE_S)
     if target.triple:
         build.compile_targets(options, ["base_test"])
-        base = programs / ("base_test.exe" if target == targets.WINDOWS else "base_test")
-        cases += tally.googletest([*emulators.launcher(target), base], 10 * MINUTE_S)
+        name, drive = ("base_test.exe", "Z:") if target == targets.WINDOWS else ("base_test", "")
+        command = [*emulators.launcher(target), str(programs / name)]
+        cases += tally.googletest(command, 10 * MINUTE_S, drive=drive)
     if target == targets.ARM64:
         build.compile_targets(options, ["backend_test"])
         cases += arm_tests.run(programs / "backend_test")

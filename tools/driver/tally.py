@@ -45,11 +45,11 @@ def _run(start: Callable[[Path], int]) -> Tally:
     return total + Tally(failed=1) if status and not total.failed else total
 
 
-def googletest(command: Command, timeout_s: float) -> Tally:
-    """`command` is a GoogleTest program, or something that runs some."""
+def googletest(command: Command, timeout_s: float, *, drive: str = "") -> Tally:
+    """`command` is a GoogleTest program, or something that runs some. Wine's needs a `drive`."""
 
     def start(reports: Path) -> int:
-        env = {"GTEST_OUTPUT": f"xml:{reports}/", "GTEST_BRIEF": "1"}
+        env = {"GTEST_OUTPUT": f"xml:{drive}{reports}/", "GTEST_BRIEF": "1"}
         return status_of(command, timeout_s, env=env)
 
     return _run(start)
