@@ -11,6 +11,7 @@
 #include <limits>
 #include <string_view>
 
+#include "base/process.h"
 #include "cpu/cpu_backend.h"
 #include "cuda/cuda_backend.h"
 #include "cuda/sizer.h"
@@ -109,7 +110,7 @@ std::unique_ptr<Backend> BackendTest::make_backend(BackendOptions options) {
   options.dtype = GetParam().dtype;
   options.threads = 2;
   if (GetParam().cuda) return make_cuda_backend(options);
-  setenv("WARPLOOM_CPU_ISA", GetParam().instruction_set.c_str(), 1);
+  set_environment_variable("WARPLOOM_CPU_ISA", GetParam().instruction_set);
   return make_cpu_backend(options);
 }
 

@@ -240,7 +240,9 @@ def test_paged_attention_skips_what_does_not_fit(ops):
     qkv, cache = noise(6, 3, 64), ops.kv_cache(3, 1, 64, USUAL).zero_()
     out = torch.zeros(6, 1, 64, dtype=USUAL, device=DEVICE)
     table, lengths, starts = ints([[0], [1], [2]]), ints([1, 1, 65]), ints([0, 2, 3, 5])
+    given = qkv.clone()
     ops.paged_attention(qkv, cache, table, lengths, starts, out=out)
+    assert torch.equal(qkv, given)
     assert out.flatten(1).any(1).tolist() == [False, False, True, False, False, False]
     assert cache.flatten(1).any(1).tolist() == [False, True, False]
     assert torch.equal(out[2, 0], qkv[2, 2])

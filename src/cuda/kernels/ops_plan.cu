@@ -83,7 +83,9 @@ __device__ void list_items(const Sequences& all, const ItemList& list, Attention
   for_each_piece(all, list, tiles, [&](const AttentionItem& item) {
     if (!fits) return;
     list.items[atomicAdd(place_of(item), 1)] = item;
-    if (item.segment == 0) list.split[atomicAdd(&splits, 1)] = item;
+    if (item.segment == 0 || (list.lists_whole_rows && item.segment == kAllSegments)) {
+      list.split[atomicAdd(&splits, 1)] = item;
+    }
   });
   __syncthreads();
   if (threadIdx.x > 0) return;

@@ -33,7 +33,8 @@ struct ItemList {
   int32_t max_parts;
   int32_t capacity;
   AttentionItem* items;
-  AttentionItem* split;  // [max_parts], as in DeviceStep.
+  AttentionItem* split;           // [capacity], as in DeviceStep.
+  bool lists_whole_rows = false;  // In `split`, as general.h needs.
 };
 
 struct PlanParams {

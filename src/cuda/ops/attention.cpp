@@ -62,7 +62,7 @@ int most_parts(const Sequences& sequences, const ItemRule& rule, int heads, int 
 ItemList make_list(Call& call, const Sequences& sequences, const ItemRule& rule, int fewest_rows,
                    int most_rows, int parts) {
   const int capacity = sequences.rows + parts;
-  auto* items = call.scratch<AttentionItem>(capacity + parts);
+  auto* items = call.scratch<AttentionItem>(size_t{2} * capacity);
   return {rule, fewest_rows, most_rows, parts, capacity, items, items + capacity};
 }
 
@@ -74,6 +74,17 @@ const DeviceStep* plan(Call& call, const Sequences& sequences, const ItemList& d
                        {kListingBlocks + ceil_div(sequences.rows, kOpsThreads), kOpsThreads},
                        params);
   return params.step;
+}
+
+// The portable kernels overwrite the queries.
+Matrix expendable(Call& call, const Matrix& qkv) {
+  if (!Gpu::use().kernels().are_portable) return qkv;
+  const size_t value_bytes = size_of(qkv.dtype);
+  const size_t row_bytes = value_bytes * qkv.cols;
+  auto* copy = call.scratch<std::byte>(row_bytes * qkv.rows);
+  call.stream().copy({copy, row_bytes, qkv.data, value_bytes * qkv.stride, row_bytes,
+                      static_cast<size_t>(qkv.rows)});
+  return {copy, qkv.dtype, qkv.rows, qkv.cols, qkv.cols};
 }
 
 }  // namespace
@@ -130,8 +141,9 @@ void paged_attention(Call& call) {
 
   const AttentionShape shape = PagedLayer::shape_of(heads, {kv_heads, head_dim}, cache.dtype);
   const auto rule = ItemRule::for_decode(shape.group, kv_heads, shape.decode_blocks);
-  const ItemList decode =
+  ItemList decode =
       make_list(call, sequences, rule, 1, 1, most_parts(sequences, rule, heads, head_dim));
+  decode.lists_whole_rows = true;
   const ItemList prefill =
       ragged ? make_list(call, sequences, ItemRule::for_prefill(shape.group), 2, kMaxRows, 0)
              : ItemList{};
@@ -153,7 +165,7 @@ void paged_attention(Call& call) {
       call.scratch<std::byte>(PagedLayer::merged_bytes(head_dim, Gpu::use().shape()))};
   if (arrivals_bytes > 0) call.stream().clear(paged.arrivals, arrivals_bytes);
   paged.launch(call.stream(), step, {.decodes_alone = !ragged, .rows = qkv.rows},
-               {layer, qkv, frequencies ? &angles : nullptr, out});
+               {layer, expendable(call, qkv), frequencies ? &angles : nullptr, out});
 }
 
 void latent_decode(Call& call) {
