@@ -79,8 +79,11 @@ function(kernel_set name kind level first_card last_card)
   set(images "${images}" PARENT_SCOPE)
 endfunction()
 
+if(NOT WARPLOOM_ARCHITECTURES)  # pip and Cargo pass on only the environment.
+  set(WARPLOOM_ARCHITECTURES "$ENV{WARPLOOM_ARCHITECTURES}")
+endif()
 if(NOT WARPLOOM_ARCHITECTURES)
-  set(WARPLOOM_ARCHITECTURES 90)
+  set(WARPLOOM_ARCHITECTURES 75 80 89 90 100)
 endif()
 kernel_set(turing portable 75 75 75 sm_75 compute_75)
 kernel_set(ampere portable 80 80 87 sm_80 compute_80)

@@ -14,10 +14,18 @@ foreach(index RANGE ${last})
 endforeach()
 
 list(GET command 0 nvcc)
-cmake_path(GET IMAGE FILENAME name)  # nvcc escapes no space in the target.
 execute_process(COMMAND "${nvcc}" --version OUTPUT_VARIABLE version COMMAND_ERROR_IS_FATAL ANY)
-execute_process(COMMAND ${command} -M -MF "${IMAGE}.d" -MT "${name}" COMMAND_ERROR_IS_FATAL ANY)
 execute_process(COMMAND ${command} -E OUTPUT_VARIABLE source COMMAND_ERROR_IS_FATAL ANY)
+
+# The preprocessor marks the first line of each file. `nvcc -M` would take twice as long again.
+string(REGEX MATCHALL "\n# 1 \"/[^\"]*[^\"/]" files "${source}")
+list(REMOVE_DUPLICATES files)
+list(TRANSFORM files REPLACE "\n# 1 \"" "")
+list(TRANSFORM files REPLACE "[ #]" "\\\\\\0")
+list(JOIN files " " files)
+cmake_path(GET IMAGE FILENAME name)
+file(WRITE "${IMAGE}.d" "${name}: ${files}\n")
+
 string(REPLACE "${SOURCES}" "" inputs "${version}${command}${source}")
 string(SHA256 key "${inputs}")
 set(kept "${CACHE_DIR}/${key}.fatbin")

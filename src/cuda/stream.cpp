@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "base/error.h"
 #include "cuda/gpu.h"
 
 namespace warploom::cuda {
@@ -15,6 +16,11 @@ Stream::Stream() {
 void Stream::launch_erased(const std::string& kernel, const LaunchShape& shape,
                            const void* params) {
   const Gpu& gpu = Gpu::use();
+  if (shape.shared_bytes > gpu.kernels().shared_bytes) {
+    throw InputError(
+        "{} has {} KiB of shared memory, and the model's {} needs {}; pass --device cpu",
+        gpu.description(), gpu.kernels().shared_bytes >> 10, kernel, shape.shared_bytes >> 10);
+  }
   std::array<CUlaunchAttribute, 2> attributes{};
   attributes[0].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
   attributes[0].value.programmaticStreamSerializationAllowed = owner_ ? 1 : 0;

@@ -26,6 +26,18 @@ struct StepDefaults {
 constexpr StepDefaults kGpuStep{.slots = 2048, .rows = 8192, .outputs = 256, .draft_rows = 128};
 constexpr StepDefaults kCpuStep{.slots = 64, .rows = 512, .outputs = 64, .draft_rows = 16};
 
+// A slot takes six bytes for each token of the vocabulary, which would crowd out a small card's
+// cache.
+StepDefaults step_for_card(size_t card_bytes) {
+  StepDefaults step = kGpuStep;
+  for (size_t size = kLargeCardBytes; card_bytes < size && step.slots > kCpuStep.slots; size /= 2) {
+    step.slots /= 2;
+    step.rows = std::max(step.rows / 2, kGpuStep.rows / 4);
+  }
+  step.outputs = std::min(step.outputs, step.slots);
+  return step;
+}
+
 // What old prefixes may add to the resident memory, unless the user has sized the cache.
 constexpr size_t kCpuIdleBytes = size_t{64} << 20;
 
@@ -46,7 +58,8 @@ constexpr int kMaxThreads = 1 << 10;
 constexpr int64_t kMaxCacheTokens = int64_t{1} << 30;
 
 std::string_view how_to_get_memory(Device device) {
-  return device == Device::kCuda ? "raise --gpu-memory-utilization, free the GPU of other programs"
+  return device == Device::kCuda ? "raise --gpu-memory-utilization, lower --max-num-seqs, free the "
+                                   "GPU of other programs"
                                  : "close other programs";
 }
 
@@ -216,11 +229,12 @@ void check_parallel_options(const EngineOptions& options) {
 
 int draft_rows(Device device) { return (device == Device::kCuda ? kGpuStep : kCpuStep).draft_rows; }
 
-BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model, Device device) {
+BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model, Device device,
+                            size_t card_bytes) {
   check_options(options, model);
-  StepDefaults defaults = device == Device::kCuda ? kGpuStep : kCpuStep;
+  StepDefaults defaults = device == Device::kCuda ? step_for_card(card_bytes) : kCpuStep;
   const bool recurs_on_gpu = device == Device::kCuda && model.cache.recurrent_layers > 0;
-  if (recurs_on_gpu) defaults.slots = kGpuRecurrentSlots;
+  if (recurs_on_gpu) defaults.slots = std::min(defaults.slots, kGpuRecurrentSlots);
   const int slots =
       options.max_num_seqs.value_or(std::clamp(options.least_num_seqs, defaults.slots, kMaxSlots));
   const DType dtype = options.dtype.value_or(default_dtype(model, device));

@@ -10,6 +10,9 @@
 
 namespace warploom {
 
+// A GPU with less has smaller steps by default.
+inline constexpr size_t kLargeCardBytes = 64'000'000'000;
+
 std::string size_text(size_t bytes);  // "1.50 GiB"
 
 // `device` is kCpu or kCuda throughout.
@@ -20,7 +23,8 @@ void check_parallel_options(const EngineOptions& options);
 int draft_rows(Device device);  // As in SchedulerOptions.
 
 // `model` is the rank's shard.
-BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model, Device device);
+BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model, Device device,
+                            size_t card_bytes = kLargeCardBytes);
 
 // Before any weight is read.
 void check_weights_fit(const ModelInfo& model, DType dtype, Quantization asked, Device device,

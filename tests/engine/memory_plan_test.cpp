@@ -37,6 +37,18 @@ void expect_refusal(const Call& call, const std::vector<std::string>& parts) {
   }
 }
 
+TEST(MemoryPlan, ASmallerCardHasSmallerSteps) {
+  const auto sizes = [](size_t gigabytes) {
+    const StepLimits limits =
+        plan_backend({}, llama(), Device::kCuda, gigabytes * 1'000'000'000).limits;
+    return std::tuple{limits.slots, limits.rows, limits.outputs};
+  };
+  EXPECT_EQ(sizes(85), std::tuple(2048, 8192, 2048));
+  EXPECT_EQ(sizes(25), std::tuple(512, 2048, 512));
+  EXPECT_EQ(sizes(6), std::tuple(128, 2048, 128));
+  EXPECT_EQ(sizes(1), std::tuple(64, 2048, 64));
+}
+
 TEST(MemoryPlan, KeepsTheStoredDtypeUnlessTheGpuCannotRunIt) {
   ModelInfo model = llama();
   EXPECT_EQ(plan_backend({}, model, Device::kCuda).dtype, DType::kBFloat16);

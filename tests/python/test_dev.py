@@ -216,6 +216,11 @@ def test_names_options_that_do_not_go_together(tmp_path, capfd, command, cause):
     assert cause in capfd.readouterr().err
 
 
+def test_native_leaves_out_old_cards_and_serves_later_ones(monkeypatch):
+    monkeypatch.setattr(architectures.cuda, "capabilities", lambda: [61, 70, 86, 130])
+    assert architectures.native() == {86, 121}
+
+
 def test_a_dry_run_and_a_refused_clean_change_nothing(tmp_path):
     (tmp_path / "thesis.txt").touch()
     flags = ["--dry-run", "--build-dir=out", "--dist-dir=dist", "--nvtx"]

@@ -18,7 +18,9 @@ FORMS = f"native, none, all, {', '.join(FAMILIES)}, or a list such as '90-real;1
 
 
 def native() -> frozenset[int]:
-    return frozenset(cuda.capabilities())
+    """A card that we do not know gets the code of the one before it, and one too old gets none."""
+    cards = [card for card in cuda.capabilities() if card >= min(ALL)]
+    return frozenset(max(known for known in ALL if known <= card) for card in cards)
 
 
 def _parse_one(word: str) -> frozenset[int]:
