@@ -15,6 +15,11 @@ namespace {
 // rows, than it takes to compute its sequences twice.
 constexpr int kThinBatchRatio = 8;
 
+// From about this position on, a row's attention costs as much as all its other work.
+constexpr int kDeepTokens = 16384;
+constexpr int kFewestDeepRows =
+    2 * kPageTokens;  // For a step's first prompt. A page ends within them.
+
 template <typename Container>
 int count(const Container& container) {
   return static_cast<int>(container.size());
@@ -303,7 +308,7 @@ bool Scheduler::admit(Sequence& sequence, StateId snapshot) {
 bool Scheduler::plan_prefill(Sequence& sequence) {
   const StepLimits& limits = options_.limits;
   const int known = sequence.known_tokens();
-  int end = std::min(known, sequence.planned_rows + limits.rows - count(step_.tokens));
+  int end = std::min(known, sequence.planned_rows + rows_left_at(sequence.planned_rows));
   end = end_with_one_snapshot(sequence, end_within_prompt_context(sequence, end));
 
   int spare_outputs = limits.outputs - count(step_.outputs);
@@ -318,6 +323,16 @@ bool Scheduler::plan_prefill(Sequence& sequence) {
 
   if (end > sequence.planned_rows) plan_rows(sequence, end - sequence.planned_rows);
   return end == known;
+}
+
+int Scheduler::rows_left_at(int position) const {
+  const int rows = options_.limits.rows;
+  const int taken = count(step_.tokens);
+  if (taken == 0 || position <= kDeepTokens) return rows - taken;
+  const auto deep_rows = static_cast<int>(int64_t{rows} * kDeepTokens / position);
+  const int fewest =
+      std::ranges::any_of(step_.sequences, &StepSequence::prompt_rows) ? 0 : kFewestDeepRows;
+  return std::min(rows - taken, std::max(deep_rows - taken, fewest));
 }
 
 int Scheduler::end_within_prompt_context(const Sequence& sequence, int end) const {

@@ -6,7 +6,8 @@
 //             can be overtaken, and for as long as more urgent ones keep coming.
 //             Each step gives every decoding sequence a row, and what is left to prompts, in order;
 //             so only the youngest running sequence can be in the middle of its prompt. After a
-//             step without prompts, Rota may let a few sequences rest.
+//             step without prompts, Rota may let a few sequences rest. Beside others, a prompt
+//             takes fewer rows the deeper it gets, so that its attention does not hold them up.
 // Admission:  takes the pages of the whole prompt, and only if what PageForecast foresees still
 //             fits: one more page for each sequence that will grow, and the whole course of those
 //             with a fixed length. So these do not preempt each other, except that the last few
@@ -181,6 +182,7 @@ class Scheduler {
   bool admit(Sequence& sequence, StateId snapshot);
   bool start(Queue& queue, Queue::iterator sequence);
   bool plan_prefill(Sequence& sequence);
+  int rows_left_at(int position) const;
   int end_within_prompt_context(const Sequence& sequence, int end) const;
   void plan_rows(Sequence& sequence, int rows);
   int plan_scores(Sequence& sequence, const StepSequence& placed);

@@ -105,6 +105,35 @@ class Script {
   std::map<RequestId, Reply> replies_;
 };
 
+TEST(Scheduler, ManyQuestionsOnOneDeepPrefixTakeSeveralSteps) {
+  Script script({.pages = 1200, .slots = 64, .rows = 8192, .outputs = 64, .context = 70000});
+  Tokens prompt(65536 + 100, 5);
+  script.add({.prompt = prompt, .max_tokens = 1});
+  script.run();
+  for (prompt[65536] = 100; prompt[65536] < 164; ++prompt[65536]) {
+    script.add({.prompt = prompt, .max_tokens = 1});
+  }
+  EXPECT_EQ(script.step().tokens.size(), 2048);
+  script.run();
+  EXPECT_EQ(script.stats().generated_tokens, 65);
+}
+
+TEST(Scheduler, ADeepPromptTakesFewerRowsOnlyBesideOthers) {
+  constexpr int kLength = 131072;
+  for (const bool has_neighbour : {false, true}) {
+    Script script({.pages = 2 * kLength / kPageTokens, .rows = 8192, .context = kLength});
+    if (has_neighbour) script.add({.prompt = {1}, .max_tokens = 1000});
+    script.add({.prompt = Tokens(kLength - 1, 5), .max_tokens = 1});
+    int64_t most_pairs = 0;
+    for (int position = 0; position < kLength - 1;) {
+      const StepSequence deep = script.step().sequences.at(has_neighbour ? 1 : 0);
+      most_pairs = std::max(most_pairs, int64_t{deep.rows} * deep.first_position);
+      position += deep.rows;
+    }
+    EXPECT_EQ(ceil_div<int64_t>(most_pairs, 8192 * 8192), has_neighbour ? 2 : 15);
+  }
+}
+
 TEST(Scheduler, CutsAPromptIntoChunksAndSamplesOnlyAfterTheLast) {
   Script script({.rows = 4});
   script.add({.prompt = count_from(10, 6)});
