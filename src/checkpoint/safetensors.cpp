@@ -1,7 +1,6 @@
 #include "checkpoint/safetensors.h"
 
 #include <algorithm>
-#include <array>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -21,11 +20,6 @@ constexpr size_t kMaxDimensions = 8;
 constexpr size_t kMaxTensorBytes = size_t{1} << 40;
 constexpr const char* kSingleFile = "model.safetensors";
 constexpr const char* kIndexFile = "model.safetensors.index.json";
-
-// The modules of a multimodal model that text never passes, with or without "model." before them.
-constexpr std::array kTowers = {"audio_tower.",           "embed_audio.",     "embed_vision.",
-                                "multi_modal_projector.", "vision_embedder.", "vision_model.",
-                                "vision_tower.",          "visual."};
 
 [[noreturn]] void damaged(const fs::path& path, std::string_view problem) {
   throw InputError("{} {}; download or copy it again", path.string(), problem);
@@ -234,6 +228,17 @@ StoredTensors open_safetensors_folder(const fs::path& folder) {
   if (is_listed(folder / kSingleFile)) return open_safetensors_file(folder / kSingleFile);
   if (is_listed(folder / kIndexFile)) return open_shards(folder);
   refuse_missing_weights(folder);
+}
+
+void check_unchanged(const StoredTensors& tensors) {
+  std::set<const MappedFile*> checked{nullptr};
+  for (const auto& [name, tensor] : tensors) {
+    if (checked.insert(tensor.file.get()).second && tensor.file->has_changed()) {
+      throw UnavailableError(
+          "{} changed while it was read, or its disk failed; try again once it is whole",
+          tensor.path.string());
+    }
+  }
 }
 
 std::set<std::string> needed_shards(const fs::path& index_path) {

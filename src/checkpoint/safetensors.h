@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -35,6 +36,11 @@ struct StoredTensor {
 
 using StoredTensors = std::map<std::string, StoredTensor>;
 
+// The modules of a multimodal model that text never passes, with or without "model." before them.
+inline constexpr std::array kTowers = {
+    "audio_tower.",     "embed_audio.",  "embed_vision.", "multi_modal_projector.",
+    "vision_embedder.", "vision_model.", "vision_tower.", "visual."};
+
 inline constexpr const char* kBorrowedOrigin = "the update";  // In place of a path, in errors.
 
 // Of a caller's memory, which must outlive it. Throws InputError for a dtype that no weight has.
@@ -45,6 +51,10 @@ StoredTensor borrow_tensor(const std::string& name, const std::string& dtype_nam
 StoredTensors open_safetensors_file(const std::filesystem::path& path);
 // model.safetensors, or else the needed_shards of model.safetensors.index.json.
 StoredTensors open_safetensors_folder(const std::filesystem::path& folder);
+
+// Throws UnavailableError if a file has changed since it was opened, so that what was read of it
+// may be wrong.
+void check_unchanged(const StoredTensors& tensors);
 
 // The plain file names in an index, less those that hold only a vision or audio tower. Throws
 // InputError for a damaged index.

@@ -34,10 +34,9 @@ std::vector<CachePlace> cache_places(const ModelSpec& model) {
   int recurrent = 0;
   size_t first_shared = model.layers.size();
   for (const LayerSpec& layer : model.layers) {
-    const auto* attention = std::get_if<AttentionSpec>(&layer.attention);
-    if (attention != nullptr && attention->shares) {
-      places.push_back({places[*attention->shares].layer, 0});
-      first_shared = std::min<size_t>(first_shared, *attention->shares);
+    if (const std::optional<int> owner = layer.shares()) {
+      places.push_back({places[*owner].layer, 0});
+      first_shared = std::min<size_t>(first_shared, *owner);
     } else {
       places.push_back(
           {std::holds_alternative<DeltaSpec>(layer.attention) ? recurrent++ : stored++});

@@ -107,7 +107,7 @@ CacheSpec cache_of(const ModelSpec& model) {
     const auto* attention = std::get_if<AttentionSpec>(&layer.attention);
     if (std::holds_alternative<DeltaSpec>(layer.attention)) {
       ++cache.recurrent_layers;
-    } else if (attention == nullptr || !attention->shares) {
+    } else if (!layer.shares()) {
       cache.layers.push_back(model.shape.heads(attention != nullptr && attention->slides));
     }
   }
@@ -117,8 +117,7 @@ CacheSpec cache_of(const ModelSpec& model) {
 int extra_operations(const ModelSpec& model) {
   int count = 0;
   for (const LayerSpec& layer : model.layers) {
-    const auto* attention = std::get_if<AttentionSpec>(&layer.attention);
-    if (attention != nullptr && attention->shares) count += 8;  // The cache does not count it.
+    if (layer.shares()) count += 8;  // The cache does not count it.
     if (std::holds_alternative<DeltaSpec>(layer.attention)) count += 2;
     if (layer.after_attention) count += 1;
     if (layer.after_mlp) count += 1;

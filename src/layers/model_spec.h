@@ -138,6 +138,11 @@ struct LayerSpec {
   std::optional<LayerInputSpec> input;
   std::optional<TensorSpec> scale;  // Its one value multiplies x at the end.
 
+  std::optional<int> shares() const {  // As in AttentionSpec.
+    const auto* plain = std::get_if<AttentionSpec>(&attention);
+    return plain != nullptr ? plain->shares : std::nullopt;
+  }
+
   bool operator==(const LayerSpec&) const = default;
 };
 

@@ -169,10 +169,7 @@ void check_heads(const ModelShape& shape, int ranks) {
 }
 
 void check_stages(const ModelSpec& model, int stages) {
-  const auto shares = [](const LayerSpec& layer) {
-    const auto* attention = std::get_if<AttentionSpec>(&layer.attention);
-    return attention != nullptr && attention->shares;
-  };
+  const auto shares = [](const LayerSpec& layer) { return layer.shares().has_value(); };
   if (stages > 1 && (model.layer_inputs || std::ranges::any_of(model.layers, shares))) {
     throw InputError(
         "--pipeline-parallel-size is {}, but the model's late layers read what its early ones "

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "base/error.h"
+#include "checkpoint/safetensors.h"
 
 namespace warploom {
 namespace {
@@ -55,10 +56,8 @@ void look_past_towers(NamingRules& naming) {
                              {"language_model.lm_head.", "lm_head."},
                              {"model.language_model.", "model."},
                              {"language_model.", "model."}};
-  for (const char* module : {"vision_tower", "audio_tower", "visual", "multi_modal_projector",
-                             "embed_vision", "embed_audio", "vision_embedder"}) {
-    naming.ignored_prefixes.push_back(fmt::format("model.{}.", module));
-  }
+  for (const char* tower : kTowers)
+    naming.ignored_prefixes.push_back(fmt::format("model.{}", tower));
 }
 
 }  // namespace
