@@ -57,9 +57,18 @@ class MappedFile {
   // Takes `range` of bytes() out of this process's resident memory. It stays readable.
   void release(std::span<const std::byte> range) const;
 
+  // Since it was opened, so that what was read may be wrong. To delete a file, or to give its name
+  // to another, does not change it.
+  bool has_changed() const;
+
  private:
   std::span<const std::byte> bytes_;
+  OpenFile file_;
 };
+
+// To read a MappedFile where it has shrunk, or where its disk fails, ends a process. From now on
+// such pages are zeros instead. It handles a signal, so it is only for programs.
+void survive_lost_pages();
 
 // Zeroed, page-aligned memory that becomes resident only where it is touched.
 class HostMemory {

@@ -9,8 +9,11 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <csignal>
 #include <cstdint>
 #include <fstream>
+#include <map>
+#include <mutex>
 #include <optional>
 #include <set>
 #include <system_error>
@@ -80,6 +83,40 @@ size_t physical_cores() {
   return cores.size();
 }
 
+// Of every MappedFile. No thread reads one while it has the mutex, so a fault's handler may take
+// it.
+struct Mappings {
+  struct Entry {
+    const std::byte* start = nullptr;
+    timespec written{};
+    bool has_lost_pages = false;
+  };
+
+  std::mutex mutex;
+  std::map<const std::byte*, Entry> by_end;
+};
+
+Mappings& mappings() {
+  static auto* all = new Mappings;  // It outlives static objects.
+  return *all;
+}
+
+void replace_lost_pages(int signal, siginfo_t* fault, void* /*context*/) {
+  const auto* address = static_cast<const std::byte*>(fault->si_addr);
+  const std::scoped_lock lock(mappings().mutex);
+  const auto found = mappings().by_end.upper_bound(address);
+  if (found != mappings().by_end.end() && found->second.start <= address) {
+    auto& [end, entry] = *found;
+    entry.has_lost_pages = true;
+    if (mmap(const_cast<std::byte*>(entry.start), end - entry.start, PROT_READ,
+             MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) != MAP_FAILED) {
+      return;
+    }
+  }
+  std::signal(signal, SIG_DFL);
+  std::raise(signal);
+}
+
 }  // namespace
 
 int usable_cores() {
@@ -123,6 +160,11 @@ MappedFile::MappedFile(const fs::path& path) {
     throw InputError("cannot open {}: {}; check the path and its permissions", path.string(),
                      last_error());
   }
+  file_.reset(fdopen(file, "r"));
+  if (!file_) {
+    close(file);
+    throw std::bad_alloc();
+  }
   std::string failure;
   struct stat status{};
   if (fstat(file, &status) != 0 || !S_ISREG(status.st_mode)) {
@@ -133,14 +175,38 @@ MappedFile::MappedFile(const fs::path& path) {
       failure = last_error();
     } else {
       bytes_ = {static_cast<const std::byte*>(data), size};
+      const std::scoped_lock lock(mappings().mutex);
+      mappings().by_end[bytes_.data() + size] = {bytes_.data(), status.st_mtim};
     }
   }
-  close(file);
   if (!failure.empty()) throw InputError("cannot read {}: {}", path.string(), failure);
 }
 
 MappedFile::~MappedFile() {
-  if (!bytes_.empty()) munmap(const_cast<std::byte*>(bytes_.data()), bytes_.size());
+  if (bytes_.empty()) return;
+  {
+    const std::scoped_lock lock(mappings().mutex);
+    mappings().by_end.erase(bytes_.data() + bytes_.size());
+  }
+  munmap(const_cast<std::byte*>(bytes_.data()), bytes_.size());
+}
+
+bool MappedFile::has_changed() const {
+  if (bytes_.empty()) return false;
+  struct stat status{};
+  if (fstat(fileno(file_.get()), &status) != 0) return true;
+  const std::scoped_lock lock(mappings().mutex);
+  const auto& [start, written, has_lost_pages] =
+      mappings().by_end.at(bytes_.data() + bytes_.size());
+  return has_lost_pages || status.st_size != std::ssize(bytes_) ||
+         status.st_mtim.tv_sec != written.tv_sec || status.st_mtim.tv_nsec != written.tv_nsec;
+}
+
+void survive_lost_pages() {
+  struct sigaction action{};
+  action.sa_sigaction = replace_lost_pages;
+  action.sa_flags = SA_SIGINFO;
+  sigaction(SIGBUS, &action, nullptr);
 }
 
 void MappedFile::release(std::span<const std::byte> range) const {

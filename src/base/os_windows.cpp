@@ -1,5 +1,6 @@
 #include <windows.h>
 // These need windows.h.
+#include <fcntl.h>
 #include <io.h>
 
 #include <algorithm>
@@ -114,8 +115,11 @@ MappedFile::MappedFile(const fs::path& path) {
     }
     if (mapping != nullptr) CloseHandle(mapping);
   }
-  CloseHandle(file);
-  if (!failure.empty()) throw InputError("cannot read {}: {}", path.string(), failure);
+  if (!failure.empty()) {
+    CloseHandle(file);
+    throw InputError("cannot read {}: {}", path.string(), failure);
+  }
+  file_.reset(_fdopen(_open_osfhandle(reinterpret_cast<intptr_t>(file), _O_RDONLY), "rb"));
 }
 
 MappedFile::~MappedFile() {
@@ -126,6 +130,11 @@ MappedFile::~MappedFile() {
 void MappedFile::release(std::span<const std::byte> range) const {
   if (!range.empty()) VirtualUnlock(const_cast<std::byte*>(range.data()), range.size());
 }
+
+// While it is open, nobody may write to it.
+bool MappedFile::has_changed() const { return false; }
+
+void survive_lost_pages() {}
 
 // Huge pages would need a privilege that users lack.
 HostMemory::HostMemory(size_t bytes, Pages /*pages*/) {

@@ -30,7 +30,7 @@ std::vector<TokenId> tokens_of(const int32_t* tokens, size_t count, const char* 
   return {given.begin(), given.end()};
 }
 
-Json parse_chat(const char* text) {
+Body parse_chat(const char* text) {
   try {
     return parse_body(text);
   } catch (const InputError& error) {
@@ -39,8 +39,8 @@ Json parse_chat(const char* text) {
 }
 
 Chat read_chat(const char* text) {
-  const Json json = parse_chat(text);
-  const Field body(json);
+  const Body json = parse_chat(text);
+  const Field body(*json);
   for (const std::string& key : body.keys()) {
     if (std::ranges::count(kChatKeys, key) > 0) continue;
     throw FieldError("chat_json", "chat_json has the unknown key '{}'; it takes {}", key,

@@ -59,6 +59,8 @@ class Checkpoint {
   std::optional<DType> main_dtype() const;
   // Of a few values of every tensor, whatever files hold them.
   uint64_t digest() const;
+  // For after the weights have been read. As in safetensors.h.
+  void check_unchanged() const { warploom::check_unchanged(stored_); }
 
   // The source may outlive the checkpoint. What it has read does not stay resident.
   MatrixSource matrix(const TensorSpec& tensor) const;

@@ -56,8 +56,8 @@ std::string result_id(std::string_view model, const BatchLine& line, std::string
 
 void read_request(std::string_view text, BatchLine& line) {
   if (text.size() > kMaxBodyBytes) throw InputError("it has more than {} bytes", kMaxBodyBytes);
-  Json json = parse_body(text);
-  const Field request(json);
+  const Body json = parse_body(text);
+  const Field request(*json);
   const Field id = request["custom_id"];
   if (!id.is_string() && !(id && id.json().is_number_integer())) id.refuse("a string");
   line.custom_id = to_text(id.json());
@@ -67,7 +67,7 @@ void read_request(std::string_view text, BatchLine& line) {
   }
   line.url = request["url"].string();
   if (request["body"].keys().empty()) request["body"].refuse("an object with the request's fields");
-  Json& body = json["body"];
+  Json& body = (*json)["body"];
   body.erase("stream");
   body.erase("stream_options");
   line.body = to_text(body);

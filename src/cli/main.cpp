@@ -2,7 +2,9 @@
 #include <exception>
 #include <iostream>
 
+#include "base/os.h"
 #include "base/process.h"
+#include "base/reason.h"
 #include "cli/batch.h"
 #include "cli/bench.h"
 #include "cli/inspect.h"
@@ -46,9 +48,10 @@ int parse_and_run(int argc, char** argv) {
 int main(int argc, char** argv) {
   try {
     warploom::prepare_process();
+    warploom::survive_lost_pages();
     return parse_and_run(argc, argv);
   } catch (const std::exception& error) {
-    std::cerr << "error: " << error.what() << '\n';
+    std::cerr << "error: " << warploom::reason_of(error) << '\n';
     return 1;
   }
 }

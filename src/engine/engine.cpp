@@ -78,6 +78,8 @@ EngineStats Engine::stats() const { return parts_->loop.stats(); }
 
 std::optional<std::string> Engine::failure() const { return parts_->loop.failure(); }
 
+std::optional<std::string> Engine::damage() const { return parts_->steward.damage(); }
+
 std::chrono::steady_clock::duration Engine::stalled_for() const {
   return parts_->loop.stalled_for();
 }

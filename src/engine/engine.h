@@ -102,6 +102,8 @@ class Engine {
   const EngineInfo& info() const;
   EngineStats stats() const;
   std::optional<std::string> failure() const;  // Why the engine stopped, if it did.
+  // Why it refuses requests until an update succeeds, if one has failed midway.
+  std::optional<std::string> damage() const;
   // For how long the engine has had work without finishing a step. Zero while it has none.
   std::chrono::steady_clock::duration stalled_for() const;
 

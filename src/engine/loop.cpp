@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/os.h"
+#include "base/reason.h"
 #include "scheduler/replicas.h"
 
 namespace warploom {
@@ -143,12 +144,12 @@ void Loop::run() {
     finish_all({.finish = FinishReason::kCancelled});
     while (has_steps_in_flight()) retire_step();
   } catch (const std::exception& error) {
-    log(LogLevel::kError, "the engine has stopped: {}", error.what());
+    log(LogLevel::kError, "the engine has stopped: {}", reason_of(error));
     {
       const std::scoped_lock lock(mutex_);
-      failure_ = error.what();
+      failure_ = reason_of(error);
     }
-    finish_all({.finish = FinishReason::kError, .error = error.what()});
+    finish_all({.finish = FinishReason::kError, .error = reason_of(error)});
   }
 }
 

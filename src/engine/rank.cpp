@@ -63,9 +63,9 @@ std::optional<OpenDevice> open_gpu(const EngineOptions& options, const ModelInfo
       is_here && group.size() > 1 && group.is_local()) {
     for (const int other : group.local_ranks()) check_cuda_link(gpu, gpu_of(options, other));
   }
-  BackendOptions planned = plan_backend(options, model, Device::kCuda);
-  const GpuKernels kernels = (is_here ? visible_card(gpu) : *rehearsal->card).shape.kernels;
-  if (!kernels.has_bfloat16() && !options.dtype && !model.outgrows_float16) {
+  const GpuCard card = is_here ? visible_card(gpu) : *rehearsal->card;
+  BackendOptions planned = plan_backend(options, model, Device::kCuda, card.total_bytes);
+  if (!card.shape.kernels.has_bfloat16() && !options.dtype && !model.outgrows_float16) {
     planned.dtype = DType::kFloat16;
   }
   planned.gpu = gpu;
@@ -131,7 +131,7 @@ void Rank::load_drafter(const EngineOptions& options, const Model& model, Device
   const Quantization quantization =
       options.speculate == Speculation::kEagle3 ? Quantization::kNone : options.quantization;
   check_weights_fit(info, planned.dtype, quantization, device, backend_->free_bytes());
-  Drafting& own = drafting_.emplace();
+  Drafting& own = drafting_.emplace(Drafting{});
   own.backend = make_backend(device, planned, rehearsal);
   own.decoder = model.load(*own.backend, conversion_for(quantization, device == Device::kCuda),
                            decoder_.get());

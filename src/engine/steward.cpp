@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/excerpt.h"
 #include "base/log.h"
+#include "base/reason.h"
 #include "engine/rank.h"
 
 namespace warploom {
@@ -31,11 +32,17 @@ void Steward::check(const Request& request) const {
   if (!sleeping_.empty() && !dozes_) {
     throw UnavailableError("the engine is asleep ({}); wake it first", names_of(sleeping_));
   }
+  if (damage_) throw UnavailableError("{}", *damage_);
   if (!missing_.empty()) {
     throw UnavailableError("the weights lack {} ({} tensors in all); update or reload them first",
                            *missing_.begin(), missing_.size());
   }
   if (more_follow_) throw UnavailableError("a weight update has begun; send its last part first");
+}
+
+std::optional<std::string> Steward::damage() const {
+  const std::scoped_lock lock(mutex_);
+  return damage_;
 }
 
 MemoryTags Steward::sleeping() const {
@@ -142,19 +149,23 @@ void Steward::check_update(const Checkpoint& update) {
 
 std::string Steward::update(const WeightUpdate& update, const Checkpoint& tensors,
                             Schedulers& schedulers) {
-  check_weights_awake();  // A sleep may have come between.
+  check_weights_awake();      // A sleep may have come between,
+  tensors.check_unchanged();  // and a trainer's next save.
   if (dozes_) wake(sleeping());
   for (Scheduler& scheduler : schedulers) scheduler.forget_prefixes(true);
   std::set<std::string> names = schema_.names_in(tensors);
   try {
     each_rank_([&](Rank& rank) { rank.placements().write(tensors, rank.backend()); });
-  } catch (const std::exception&) {
+    tensors.check_unchanged();
+  } catch (const std::exception& error) {
     const std::scoped_lock lock(mutex_);
     missing_.merge(names);
+    damage_ = fmt::format("a weight update failed midway, as {}", reason_of(error));
     throw;
   }
   const std::scoped_lock lock(mutex_);
   std::erase_if(missing_, [&](const std::string& name) { return names.contains(name); });
+  if (missing_.empty()) damage_.reset();
   if (const auto* folder = std::get_if<std::filesystem::path>(&update.source)) folder_ = *folder;
   more_follow_ = update.more_follow;
   if (!more_follow_) version_ = update.version ? *update.version : std::to_string(++updates_);
@@ -171,6 +182,7 @@ void Steward::load_adapter(const NamedAdapter& adapter, const AdapterWeights& we
   const AdapterId id = ++last_adapter_;
   unloaded_.insert(id);  // In case a part of it loads.
   each_rank_([&](Rank& rank) { rank.placements().adapt(id, weights, rank.backend()); });
+  weights.checkpoint.check_unchanged();
   unloaded_.erase(id);
   const std::scoped_lock lock(mutex_);
   adapters_[adapter.name] = {id, adapter.folder};

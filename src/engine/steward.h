@@ -23,6 +23,7 @@ class Steward {
   // For any thread.
   const ModelSchema& schema() const { return schema_; }
   void check(const Request& request) const;  // Throws UnavailableError, or FieldError.
+  std::optional<std::string> damage() const;
   MemoryTags sleeping() const;
   std::optional<WeightUpdate> last_update() const;
   std::filesystem::path folder() const;
@@ -66,7 +67,8 @@ class Steward {
   mutable std::mutex mutex_;
   MemoryTags sleeping_;
   bool dozes_ = false;
-  std::set<std::string> missing_;  // Tensors.
+  std::set<std::string> missing_;      // Tensors.
+  std::optional<std::string> damage_;  // Why, if a failure has lost some of them.
   bool more_follow_ = false;
   std::optional<std::string> version_;  // From the first update on.
   std::filesystem::path folder_;

@@ -25,6 +25,8 @@ size_t message_bytes(const Chat& chat) {
     bytes += message.content.size();
     for (const ToolCall& call : message.tool_calls) bytes += call.arguments.size();
   }
+  if (chat.tool_choice == ToolChoice::kNone) return bytes;
+  for (const Tool& tool : chat.tools) bytes += tool.description.size() + tool.parameters.size();
   return bytes;
 }
 

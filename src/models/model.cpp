@@ -248,8 +248,10 @@ Model Model::mtp_head(bool random_weights) const {
 
 std::unique_ptr<Decoder> Model::load(Backend& backend, Conversion conversion,
                                      Decoder* target) const {
-  return std::make_unique<Decoder>(opened_->spec, *opened_->checkpoint, backend, conversion,
-                                   target);
+  auto decoder =
+      std::make_unique<Decoder>(opened_->spec, *opened_->checkpoint, backend, conversion, target);
+  opened_->checkpoint->check_unchanged();
+  return decoder;
 }
 
 }  // namespace warploom

@@ -125,7 +125,8 @@ void quantize_model(const fs::path& folder, const fs::path& output,
   std::vector<PlannedTensors> entries;
   size_t done = 0;
   size_t total = 0;
-  for (const auto& [name, stored] : all_tensors_in(folder)) {
+  const StoredTensors tensors = all_tensors_in(folder);
+  for (const auto& [name, stored] : tensors) {
     const std::string own = naming.own_name(name).value_or("");
     auto found = plan.find(own);
     if (found == plan.end()) found = plan.find(naming.optional_prefix + own);
@@ -147,6 +148,8 @@ void quantize_model(const fs::path& folder, const fs::path& output,
   const PartialFolder partial(output);
   copy_side_files(folder, partial.path());
   write_safetensors_folder(partial.path(), entries, options.shard_bytes);
+  model.checkpoint().check_unchanged();
+  check_unchanged(tensors);
   nlohmann::ordered_json config = read_json_file(folder / "config.json");
   config["quantization_config"] = quantization_config_of(plan);
   write_text_file(partial.path() / "config.json", config.dump(2) + "\n");

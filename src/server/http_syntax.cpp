@@ -61,9 +61,15 @@ std::optional<ParsedRequest> RequestParser::next() {
   auto& parser = message_->parser;
   error_code error;
   size_t used = 0;
+  std::optional<HttpError> refusal;
   while (!error && !parser.is_done() && used < unparsed_.size()) {
     const bool had_header = parser.is_header_done();
-    used += parser.put(boost::asio::buffer(unparsed_) + used, error);
+    try {
+      used += parser.put(boost::asio::buffer(unparsed_) + used, error);
+    } catch (const std::bad_alloc& shortage) {
+      refusal = to_http_error(shortage);
+      error = http::error::bad_alloc;
+    }
     if (!had_header && parser.is_header_done()) {
       expects_continue_ = boost::beast::iequals(parser.get()[http::field::expect], "100-continue");
     }
@@ -76,7 +82,7 @@ std::optional<ParsedRequest> RequestParser::next() {
   message_.reset();
   expects_continue_ = false;
   if (error) {
-    parsed.refusal = unreadable(error, max_body_bytes_);
+    parsed.refusal = refusal.value_or(unreadable(error, max_body_bytes_));
     parsed.framing.keep_alive = false;
   }
   return parsed;

@@ -15,23 +15,36 @@ std::string shortened(std::string_view text) {
                                      : fmt::format("{}...", text.substr(0, kQuotedBytes));
 }
 
-// Reads a document without building it, and throws at the first error or the first limit passed.
-class LimitCheck final : public nlohmann::json_sax<Json> {
+// Builds a document, and throws at the first error or the first limit passed. An object's members
+// wait in a list until it ends, as one that grows copies all that it has.
+class BodyReader final : public nlohmann::json_sax<Json> {
  public:
-  bool null() override { return value(); }
-  bool boolean(bool) override { return value(); }
-  bool number_integer(int64_t) override { return value(); }
-  bool number_unsigned(uint64_t) override { return value(); }
-  bool number_float(double, const std::string&) override { return value(); }
-  bool string(std::string&) override { return value(); }
-  bool binary(binary_t&) override { return value(); }
+  BodyReader() { open_.push_back({Body(new Json(Json::array()))}); }
+
+  Body take() { return Body(new Json(std::move(open_.front().values->front()))); }
+
+  bool null() override { return add(nullptr); }
+  bool boolean(bool value) override { return add(value); }
+  bool number_integer(int64_t value) override { return add(value); }
+  bool number_unsigned(uint64_t value) override { return add(value); }
+  bool number_float(double value, const std::string&) override { return add(value); }
+  bool string(std::string& text) override { return count_node() && add(std::move(text)); }
+  bool binary(binary_t&) override { return false; }
   bool start_object(size_t) override { return enter(); }
   bool start_array(size_t) override { return enter(); }
-  bool end_object() override { return leave(); }
-  bool end_array() override { return leave(); }
+  bool end_array() override { return leave(std::move(open_.back().values)); }
 
-  bool key(std::string&) override {
-    return within(++open_keys_.back(), kMaxJsonObjectKeys, "keys in one object") &&
+  bool end_object() override {
+    const auto& [values, keys] = open_.back();
+    Body object(new Json(Json::object()));
+    object->get_ref<Json::object_t&>().reserve(keys.size());
+    for (size_t i = 0; i < keys.size(); ++i) (*object)[keys[i]].swap((*values)[i]);
+    return leave(std::move(object));
+  }
+
+  bool key(std::string& name) override {
+    open_.back().keys.push_back(std::move(name));
+    return within(open_.back().keys.size(), kMaxJsonObjectKeys, "keys in one object") &&
            within(++keys_, kMaxJsonKeys, "keys");
   }
 
@@ -42,27 +55,45 @@ class LimitCheck final : public nlohmann::json_sax<Json> {
   }
 
  private:
+  struct Open {
+    Body values;
+    std::vector<std::string> keys;
+  };
+
   static bool within(size_t count, size_t limit, std::string_view what) {
     if (count > limit) throw InputError("the body's JSON may have at most {} {}", limit, what);
     return true;
   }
 
-  bool value() { return within(++values_, kMaxJsonValues, "values"); }
+  bool count_node() { return within(++nodes_, kMaxJsonNodes, "strings, lists and objects"); }
 
-  bool enter() {
-    open_keys_.push_back(0);
-    return value() && within(open_keys_.size(), kMaxJsonDepth, "levels of nesting");
+  template <typename Value>
+  bool add(Value&& value) {
+    open_.back().values->emplace_back(std::forward<Value>(value));
+    return within(++values_, kMaxJsonValues, "values");
   }
 
-  bool leave() {
-    open_keys_.pop_back();
-    return true;
+  bool enter() {
+    open_.push_back({Body(new Json(Json::array()))});
+    return count_node() && within(open_.size() - 1, kMaxJsonDepth, "levels of nesting");
+  }
+
+  bool leave(Body whole) {
+    open_.pop_back();
+    return add(std::move(*whole));
   }
 
   size_t values_ = 0;
+  size_t nodes_ = 0;
   size_t keys_ = 0;
-  std::vector<size_t> open_keys_;  // So far, of each list or object that has not ended.
+  std::vector<Open> open_;  // A list for the document, and each list or object that has not ended.
 };
+
+void empty_out(Json& json) {
+  if (!json.is_structured()) return;
+  for (Json& member : json) empty_out(member);
+  json.clear();
+}
 
 // 5.0 is as good as 5: some clients have only one kind of number.
 bool is_integer_in(const Json& value, int64_t least, int64_t most) {
@@ -74,19 +105,23 @@ bool is_integer_in(const Json& value, int64_t least, int64_t most) {
 
 }  // namespace
 
-Json parse_body(std::string_view text) {
-  LimitCheck check;
-  Json::sax_parse(text, &check);
-  Json body = Json::parse(text);
-  if (!body.is_object()) {
+void DeleteBody::operator()(Json* json) const {
+  empty_out(*json);
+  delete json;
+}
+
+Body parse_body(std::string_view text) {
+  BodyReader reader;
+  Json::sax_parse(text, &reader);
+  Body body = reader.take();
+  if (!body->is_object()) {
     throw InputError("the body must be a JSON object, but it is {}", shortened(text));
   }
   return body;
 }
 
 bool body_has(std::string_view text, const std::string& key) {
-  const Json body = parse_body(text);
-  return static_cast<bool>(Field(body)[key]);
+  return static_cast<bool>(Field(*parse_body(text))[key]);
 }
 
 std::string to_json_string(std::string_view text) { return to_text(text); }

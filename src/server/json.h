@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
@@ -19,12 +20,20 @@ using Json = nlohmann::ordered_json;
 
 inline constexpr size_t kMaxJsonDepth = 64;
 inline constexpr size_t kMaxJsonValues = 4'000'000;
+inline constexpr size_t kMaxJsonNodes =
+    500'000;  // Of those, the ones that take memory of their own.
 // An ordered object finds a key by walking them all, so the time to read one is quadratic.
 inline constexpr size_t kMaxJsonObjectKeys = 2048;
 inline constexpr size_t kMaxJsonKeys = 200'000;
 
+// A Json's own destructor allocates, and so would end a process whose memory has run out.
+struct DeleteBody {
+  void operator()(Json* json) const;
+};
+using Body = std::unique_ptr<Json, DeleteBody>;
+
 // Throws InputError unless `text` is a JSON object within the limits above.
-Json parse_body(std::string_view text);
+Body parse_body(std::string_view text);
 bool body_has(std::string_view text, const std::string& key);  // Throws the same.
 
 // One line. Bytes that are not UTF-8 become U+FFFD.

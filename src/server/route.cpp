@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "base/log.h"
+#include "base/reason.h"
 
 namespace warploom {
 
@@ -13,8 +14,9 @@ HttpError to_http_error(const std::exception& error) {
     return {400, field->field(), "{}", error.what()};
   }
   if (dynamic_cast<const InputError*>(&error) != nullptr) return {400, "", "{}", error.what()};
-  if (dynamic_cast<const UnavailableError*>(&error) != nullptr)
-    return {503, "", "{}", error.what()};
+  if (dynamic_cast<const UnavailableError*>(&error) != nullptr || is_out_of_memory(error)) {
+    return {503, "", "{}", reason_of(error)};
+  }
   log(LogLevel::kError, "a request failed: {}", error.what());
   return {500, "", "{}", error.what()};
 }

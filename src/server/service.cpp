@@ -293,7 +293,10 @@ void Service::check_room() const {
 }
 
 void Service::check_health() const {
-  const std::chrono::duration<double> stalled = model()->text.engine().stalled_for();
+  const std::shared_ptr<ServedModel> served = model();
+  const Engine& engine = served->text.engine();
+  if (const auto damage = engine.damage()) throw HttpError(503, "", "{}", *damage);
+  const std::chrono::duration<double> stalled = engine.stalled_for();
   if (stalled.count() > state_->options.stall_seconds) {
     throw HttpError(503, "", "the engine has work, but has finished no step for {:.1f} s",
                     stalled.count());

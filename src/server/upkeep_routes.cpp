@@ -114,9 +114,9 @@ std::vector<Route> upkeep_routes(Service& service, ErrorShape error_shape) {
     const auto handle = [&service, handler](const std::shared_ptr<Exchange>& exchange) {
       const std::shared_ptr<ServedModel> model = service.model();
       const std::string text = exchange->take_body();
-      const Json body = text.empty() ? Json::object() : parse_body(text);
+      const Body body = parse_body(text.empty() ? "{}" : text);
       exchange->respond(
-          to_text(handler({*model, model->text.engine(), exchange->request(), Field(body)})));
+          to_text(handler({*model, model->text.engine(), exchange->request(), Field(*body)})));
     };
     return Route{.method = "POST",
                  .path = std::move(path),

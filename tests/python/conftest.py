@@ -35,7 +35,7 @@ def pytest_addoption(parser):
 
 def pytest_configure():
     # A sanitizer's own exit status is 1, which would pass for a refusal.
-    for name in ("ASAN_OPTIONS", "UBSAN_OPTIONS"):
+    for name in ("ASAN_OPTIONS", "TSAN_OPTIONS", "UBSAN_OPTIONS"):
         os.environ[name] = f"exitcode=99:{os.environ.get(name, '')}"
 
 

@@ -173,6 +173,18 @@ def test_a_broken_download_goes_on_from_that_file(hub, needed, fault, cause):
     assert hub.fetched() == shards(needed)[1:]
 
 
+def test_a_full_disk_leaves_no_file_that_passes_for_whole(hub, needed):
+    broken = shards(needed)[1]
+    blob = hub.home / "hub/models--org--tiny/blobs" / hashlib.sha1(needed[broken]).hexdigest()
+    blob.parent.mkdir(parents=True)
+    (part := blob.with_suffix(".incomplete")).symlink_to("/dev/full")
+    assert_refused(hub.run(), broken, "No space left")
+    assert (list(hub.home.rglob(broken)), blob.exists()) == ([], False)
+    part.unlink(missing_ok=True)
+    assert_works(hub.run())
+    assert hub.fetched() == shards(needed)[1:]
+
+
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_download_goes_on_from_that_file(hub, needed, stop):
     broken = shards(needed)[1]

@@ -179,6 +179,7 @@ def test_bad_fields_are_named_and_leave_neighbours_unchanged(client):
         (json.dumps(dict.fromkeys(range(2049))), "2048 keys"),
         (json.dumps([{"a": 0}] * 200_001), "200000 keys"),
         (b"[" + b"0," * 4_000_000 + b"0]", "4000000 values"),
+        (b"[" + b'"",' * 500_000 + b"0]", "500000 strings, lists and objects"),
     ],
     ids=lambda value: repr(value[:40]),
 )

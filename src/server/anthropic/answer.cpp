@@ -20,7 +20,7 @@ struct Block {
 Json tool_input(const std::string& text) {
   if (text.empty()) return Json::object();
   try {
-    return parse_body(text);
+    return *parse_body(text);
   } catch (const InputError&) {
     return Json::object();
   }

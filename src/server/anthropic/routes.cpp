@@ -40,8 +40,8 @@ std::string adapter_for(const Field& name, const ServedModel& model) {
 std::vector<Route> routes(Service& service) {
   auto create = [&service](const std::shared_ptr<Exchange>& exchange) {
     const auto model = service.model();
-    const Json json = parse_body(exchange->take_body());
-    const Field body(json);
+    const Body json = parse_body(exchange->take_body());
+    const Field body(*json);
     std::string adapter = adapter_for(body["model"], *model);
     Call call = read_call(body, model->text);
     call.request.adapter = std::move(adapter);
@@ -49,8 +49,8 @@ std::vector<Route> routes(Service& service) {
   };
   auto count = [&service](const std::shared_ptr<Exchange>& exchange) {
     const auto model = service.model();
-    const Json json = parse_body(exchange->take_body());
-    const Field body(json);
+    const Body json = parse_body(exchange->take_body());
+    const Field body(*json);
     adapter_for(body["model"], *model);
     const ChatPrompt prompt = model->text.render_chat(read_chat(body));
     exchange->respond(to_text({{"input_tokens", prompt.tokens.size()}}));

@@ -66,7 +66,8 @@ std::string status_json(const ServedModel* model) {
 // Nitro streams every answer, so its clients need not ask. OpenAI's SDKs leave `stream` out to get
 // one JSON object, and say so in Accept.
 void add_nitro_defaults(Exchange& exchange) {
-  Json body = parse_body(exchange.request().body);
+  const Body parsed = parse_body(exchange.request().body);
+  Json& body = *parsed;
   const Json defaults = {{"stream", exchange.request().header("accept") != kJsonType},
                          {"temperature", 0},
                          {"top_p", 0.95}};
@@ -81,8 +82,8 @@ void add_nitro_defaults(Exchange& exchange) {
 std::vector<Route> routes(Service& service, const ModelSource& defaults,
                           const std::function<void()>& stop) {
   const Handler load = [&service, defaults](const std::shared_ptr<Exchange>& exchange) {
-    const Json body = parse_body(exchange->take_body());
-    service.load(read_source(Field(body), defaults));
+    const Body body = parse_body(exchange->take_body());
+    service.load(read_source(Field(*body), defaults));
     exchange->respond(message_json("Model loaded successfully"));
   };
   const Handler unload = [&service](const std::shared_ptr<Exchange>& exchange) {

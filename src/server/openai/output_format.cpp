@@ -60,7 +60,7 @@ Grammar read_structures(const Field& tag) {
 
 Grammar read_structural_tag(const Field& tag) {
   try {
-    return read_structures(tag.is_string() ? Field(parse_body(tag.string())) : tag);
+    return read_structures(tag.is_string() ? Field(*parse_body(tag.string())) : tag);
   } catch (const InputError& error) {
     throw FieldError(tag.name(), "{}: {}", tag.name(), error.what());
   }

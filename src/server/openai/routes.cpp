@@ -61,8 +61,8 @@ Route post(Service& service, std::string path, void (*handler)(const Call&), boo
            ErrorShape error_shape = error_answer) {
   auto handle = [&service, handler](const std::shared_ptr<Exchange>& exchange) {
     const std::shared_ptr<ServedModel> model = service.model();
-    const Json json = parse_body(exchange->take_body());
-    const Field body(json);
+    const Body json = parse_body(exchange->take_body());
+    const Field body(*json);
     const Field asked = body["model"];
     handler({service, exchange, model, body, asked ? model->adapter_for(asked.string()) : ""});
   };

@@ -85,8 +85,8 @@ Json info(const ServedModel& model, const ServiceOptions& options) {
 Route generate_route(std::string path, Endpoint endpoint, Service& service) {
   auto handle = [&service, endpoint](const std::shared_ptr<Exchange>& exchange) {
     const auto model = service.model();
-    const Json json = parse_body(exchange->take_body());
-    answer(read_call(Field(json), endpoint, model->text), service, model, exchange);
+    const Body json = parse_body(exchange->take_body());
+    answer(read_call(Field(*json), endpoint, model->text), service, model, exchange);
   };
   return {.method = "POST",
           .path = std::move(path),
@@ -99,8 +99,8 @@ Route tokenize_route(std::string path, Json (*reply)(const Field&, const TextEng
                      Service& service) {
   auto handle = [&service, reply](const std::shared_ptr<Exchange>& exchange) {
     const auto model = service.model();
-    const Json json = parse_body(exchange->take_body());
-    exchange->respond(to_text(reply(Field(json), model->text)));
+    const Body json = parse_body(exchange->take_body());
+    exchange->respond(to_text(reply(Field(*json), model->text)));
   };
   return {"POST", std::move(path), handle, error_shape};
 }
