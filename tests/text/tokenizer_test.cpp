@@ -175,6 +175,34 @@ TEST_P(Text, PiecesAddUpToTheDecodedText) {
   }
 }
 
+TEST_P(Text, StopsAtTheSamePlaceHoweverTheTextIsCutIntoTokens) {
+  const Strings letters{"a", "b", "s", "t", "é", "😀"};
+  std::mt19937 random(2);
+  const auto some_text = [&](size_t most) {
+    std::string text;
+    for (size_t count = 1 + random() % most; count > 0; --count) {
+      text += letters[random() % letters.size()];
+    }
+    return text;
+  };
+  for (int round = 0; round < 500; ++round) {
+    const Strings stops{some_text(3), some_text(4), some_text(5)};
+    std::vector<TokenId> tokens;
+    for (int chunk = 0; chunk < 8; ++chunk) {
+      std::ranges::copy(encode(some_text(6)), std::back_inserter(tokens));
+    }
+    // The string that ends first, and of those the longest.
+    const std::string text = tokenizer.decode(tokens, kWithout);
+    std::pair first{text.size() + 1, text.size()};
+    for (const std::string& stop : stops) {
+      const size_t start = text.find(stop);
+      if (start != std::string::npos) first = std::min(first, {start + stop.size(), start});
+    }
+    ASSERT_EQ(whole(tokens, stops), text.substr(0, first.second)) << text;
+    ASSERT_EQ(stopped, first.first <= text.size());
+  }
+}
+
 TEST(Tokenizer, NamesADamagedFileAndNeverSkipsIt) {
   namespace fs = std::filesystem;
   for (const std::string name :

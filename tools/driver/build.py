@@ -141,5 +141,6 @@ def release(*targets: str, kernels: bool = False) -> Path:
     return make(Options(architectures=wanted), *targets)
 
 
-def sanitized(*targets: str) -> Path:
-    return make(Options(BUILD / "sanitize", "sanitize", frozenset()), *targets)
+def instrumented(preset: str, *targets: str) -> Path:
+    """For sanitizers and fuzzers, so without kernels."""
+    return make(Options(BUILD / preset, preset, frozenset()), *targets)

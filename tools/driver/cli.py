@@ -11,6 +11,7 @@ from . import (
     build,
     build_flags,
     doctor,
+    fuzz,
     gpu_tests,
     host_tests,
     lint,
@@ -24,6 +25,7 @@ from .bench import command as bench
 from .build_flags import absolute
 from .commands import DevError, say
 from .paths import ROOT
+from .soak import command as soak
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _INTERRUPTED = 130
@@ -91,6 +93,9 @@ def _parser() -> argparse.ArgumentParser:
     kind.add_argument(
         "--sanitize", action="store_true", help="the quick tests under ASan and UBSan"
     )
+    kind.add_argument(
+        "--sanitize-threads", action="store_true", help="the engine and the server under TSan"
+    )
     kind.add_argument("--gpu", action="store_true", help="only the tests that need a GPU")
     kind.add_argument("--cuda", action="store_true", help="compile GPU kernels without a GPU")
     kind.add_argument(
@@ -107,6 +112,8 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     bench.add_flags(add("bench", "measure the figures of docs/performance.md, and draw them"))
+    soak.add_flags(add("soak", "stress the program, and check every reply"))
+    fuzz.add_flags(add("fuzz", "feed the parsers random input, under ASan and UBSan"))
 
     for name, summary in ("lint", "run the linters"), ("format", "format the code"):
         add(name, summary).add_argument(
@@ -201,7 +208,9 @@ def _test(args: argparse.Namespace) -> int:
     elif args.platforms:
         cases = platform_tests.run(files)
     else:
-        cases = host_tests.run(files, sanitize=args.sanitize, kernels=args.cuda)
+        preset = "sanitize" if args.sanitize else "release"
+        preset = "sanitize-threads" if args.sanitize_threads else preset
+        cases = host_tests.run(files, preset, kernels=args.cuda)
     print(cases)
     return 1 if cases.failed else 0
 
@@ -226,6 +235,10 @@ def main() -> int:
                 return _test(args)
             case "bench":
                 bench.main(args)
+            case "soak":
+                soak.main(args)
+            case "fuzz":
+                fuzz.main(args)
             case "lint":
                 lint.check(args.paths)
             case "format":

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from . import python_env
-from .commands import capture, say
+from .commands import capture, output_of, say
 from .paths import CACHE
 
 # A driver refuses PTX newer than itself, so a newer toolkit is not a better one.
@@ -41,6 +41,14 @@ def capabilities() -> list[int]:
         for device in range(count.value)
         if not driver.cuDeviceComputeCapability(ctypes.byref(major), ctypes.byref(minor), device)
     ]
+
+
+def used_bytes() -> int:
+    """Of all GPUs, by any process."""
+    mebibytes = output_of(
+        ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    )
+    return sum(map(int, mebibytes.split())) << 20
 
 
 def gpu_present() -> bool:

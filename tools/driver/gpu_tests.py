@@ -12,7 +12,7 @@ from .paths import ROOT
 from .tally import Tally
 
 _GOOGLETESTS = ("backend_test", "engine_test")
-_PROGRAMS = ("warploom", "draft_probe", *_GOOGLETESTS)
+_PROGRAMS = ("warploom", "draft_probe", "gpu_fault", *_GOOGLETESTS)
 # By name, as the other files import clients that the GPU's machine need not have.
 _PYTHON_TESTS_OF_RANKS = ("tests/python/test_ranks.py", "tests/python/test_ops_ranks.py")
 _PYTHON_TESTS = (
@@ -32,6 +32,7 @@ _PYTHON_TESTS = (
     "tests/python/test_adapters.py",
     "tests/python/test_memory.py",
     "tests/python/test_draft_models.py",
+    "tests/python/test_faults.py",
 )
 _CASES = "--gtest_filter=*cuda*"
 _CASES_OF_RANKS = "--gtest_filter=*PeersTest*cuda*:*OverlapTest*"

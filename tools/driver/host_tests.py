@@ -11,12 +11,15 @@ from .tally import Tally
 
 _TIMEOUT_S = 30 * MINUTE_S
 _WORKERS = ("-n2", "--dist=loadgroup")  # tests/python/conftest.py makes the groups.
+_THREADED = ("base", "engine", "capi", "transfer")  # The GoogleTests that start threads.
 
 
-def _ctest(folder: Path, *, sanitize: bool) -> Tally:
+def _ctest(folder: Path, programs: Sequence[str], *, sanitize: bool) -> Tally:
+    """All programs, if none is named."""
     # The long prompts would take a sanitizer minutes; the kernels' own tests have long inputs too.
     cases = os.environ.get("GTEST_FILTER") or ("-*cpu_long*" if sanitize else "*")
     command = ["ctest", "--test-dir", str(folder), "--output-on-failure", "--no-tests=error"]
+    command += ["-R", f"^({'|'.join(programs)})$"] if programs else []
     return tally.googletest(
         ["env", f"GTEST_FILTER={cases}", *command, f"-j{parallel_jobs()}"], _TIMEOUT_S
     )
@@ -32,12 +35,14 @@ def _prepare_python() -> None:
     capture([python_env.ensure() / "python", "tests/python/harness/models.py"], _TIMEOUT_S)
 
 
-def run(python_files: Sequence[str], *, sanitize: bool, kernels: bool) -> Tally:
+def run(python_files: Sequence[str], preset: str, *, kernels: bool) -> Tally:
     """Runs only `python_files`, if there are any."""
+    sanitize, threads = preset != "release", preset == "sanitize-threads"
     with ThreadPoolExecutor(1) as pool:  # The network works while the compiler does.
         prepared = pool.submit(python_env.ensure if python_files else _prepare_python)
         if sanitize:
-            folder = build.sanitized("warploom", *([] if python_files else ["tests/all"]))
+            tests = [f"{name}_test" for name in _THREADED] if threads else ["tests/all"]
+            folder = build.instrumented(preset, "warploom", *([] if python_files else tests))
         else:
             targets = (
                 ["warploom", "warploom_shared", "backend_test", "draft_probe"]
@@ -49,4 +54,6 @@ def run(python_files: Sequence[str], *, sanitize: bool, kernels: bool) -> Tally:
     if python_files:
         return _pytest(folder, python_files)
     selection = ["tests/python", *_WORKERS, *(["-m", "sanitize"] if sanitize else [])]
-    return _ctest(folder, sanitize=sanitize) + _pytest(folder, selection)
+    return _ctest(folder, _THREADED if threads else (), sanitize=sanitize) + _pytest(
+        folder, selection
+    )

@@ -5,10 +5,22 @@ import json
 import random
 import string
 import struct
+from dataclasses import dataclass
 from pathlib import Path
 
-_WIDTH = 64
+_HEAD_WIDTH = 64
 _END = "<end>"
+_Tensor = tuple[list[int], list[float]]  # Its shape and its values.
+
+
+@dataclass(frozen=True)
+class Shape:
+    width: int = _HEAD_WIDTH
+    layers: int = 1
+    context: int = 512
+
+
+_SMALLEST = Shape()
 
 
 def _byte_pieces() -> list[str]:
@@ -38,27 +50,24 @@ def tokenizer(size: int) -> dict[str, object]:
     return _bpe(pieces, merges)
 
 
-def _weights(pieces: list[str]) -> bytes:
-    generator = random.Random(0)
+def _noise(generator: random.Random, rows: int, cols: int) -> _Tensor:
+    spread = 1.6 / cols**0.5
+    return [rows, cols], [generator.gauss(0, spread) for _ in range(rows * cols)]
 
-    def noise(rows: int) -> list[float]:
-        return [generator.gauss(0, 0.2) for _ in range(rows * _WIDTH)]
 
-    # Only letters can be the likeliest token, so a greedy reply's text spells out its tokens.
-    head = [noise(1) if piece in string.ascii_letters else [0.0] * _WIDTH for piece in pieces]
-    tensors = {
-        "model.embed_tokens": noise(len(pieces)),
-        "lm_head": [value for row in head for value in row],
-        "model.norm": [1.0] * _WIDTH,
-    }
-    for name in ("input_layernorm", "post_attention_layernorm"):
-        tensors[f"model.layers.0.{name}"] = [1.0] * _WIDTH
-    for block, names in {"self_attn": ["q", "k", "v", "o"], "mlp": ["gate", "up", "down"]}.items():
-        tensors |= {f"model.layers.0.{block}.{name}_proj": noise(_WIDTH) for name in names}
+def _projections(shape: Shape) -> list[str]:
+    blocks = {"self_attn": ["q", "k", "v", "o"], "mlp": ["gate", "up", "down"]}
+    return [
+        f"model.layers.{layer}.{block}.{name}_proj"
+        for layer in range(shape.layers)
+        for block, names in blocks.items()
+        for name in names
+    ]
 
+
+def _safetensors(tensors: dict[str, _Tensor]) -> bytes:
     header, data = {}, b""
-    for name, values in tensors.items():
-        shape = [_WIDTH] if name.endswith("norm") else [len(values) // _WIDTH, _WIDTH]
+    for name, (shape, values) in tensors.items():
         offsets = [len(data), len(data) + 4 * len(values)]
         header[f"{name}.weight"] = {"dtype": "F32", "shape": shape, "data_offsets": offsets}
         data += struct.pack(f"<{len(values)}f", *values)
@@ -67,7 +76,40 @@ def _weights(pieces: list[str]) -> bytes:
     return struct.pack("<Q", len(text)) + text + data
 
 
-def write(folder: Path) -> Path:
+def _weights(pieces: list[str], shape: Shape, seed: int) -> bytes:
+    generator, width = random.Random(seed), shape.width
+    # Only letters can be the likeliest token, so a greedy reply's text spells out its tokens.
+    head = [
+        _noise(generator, 1, width)[1] if piece in string.ascii_letters else [0.0] * width
+        for piece in pieces
+    ]
+    ones = [width], [1.0] * width
+    tensors = {
+        "model.embed_tokens": _noise(generator, len(pieces), width),
+        "lm_head": ([len(pieces), width], [value for row in head for value in row]),
+        "model.norm": ones,
+    }
+    for layer in range(shape.layers):
+        for name in ("input_layernorm", "post_attention_layernorm"):
+            tensors[f"model.layers.{layer}.{name}"] = ones
+    tensors |= {name: _noise(generator, width, width) for name in _projections(shape)}
+    return _safetensors(tensors)
+
+
+def write_adapter(folder: Path, shape: Shape, seed: int) -> Path:
+    """A LoRA adapter on every projection, as PEFT saves one."""
+    generator, rank, tensors = random.Random(seed), 8, {}
+    for name in _projections(shape):
+        tensors[f"base_model.model.{name}.lora_A"] = _noise(generator, rank, shape.width)
+        tensors[f"base_model.model.{name}.lora_B"] = _noise(generator, shape.width, rank)
+    folder.mkdir(parents=True, exist_ok=True)
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    (folder / "adapter_model.safetensors").write_bytes(_safetensors(tensors))
+    return folder
+
+
+def write(folder: Path, shape: Shape = _SMALLEST, seed: int = 0) -> Path:
     """Its chat template passes a message on as it is, so a chat and a completion agree."""
     pieces = [*_byte_pieces(), _END]
     files = {
@@ -75,11 +117,11 @@ def write(folder: Path) -> Path:
             "model_type": "llama",
             "architectures": ["LlamaForCausalLM"],
             "vocab_size": len(pieces),
-            "hidden_size": _WIDTH,
-            "intermediate_size": _WIDTH,
-            "num_hidden_layers": 1,
-            "num_attention_heads": 1,
-            "max_position_embeddings": 512,
+            "hidden_size": shape.width,
+            "intermediate_size": shape.width,
+            "num_hidden_layers": shape.layers,
+            "num_attention_heads": shape.width // _HEAD_WIDTH,
+            "max_position_embeddings": shape.context,
             "eos_token_id": pieces.index(_END),
             "torch_dtype": "bfloat16",
         },
@@ -92,5 +134,5 @@ def write(folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content))
-    (folder / "model.safetensors").write_bytes(_weights(pieces))
+    (folder / "model.safetensors").write_bytes(_weights(pieces, shape, seed))
     return folder

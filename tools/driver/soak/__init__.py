@@ -1,0 +1,1 @@
+"""`./dev soak`: the program under stress, on the loopback interface."""
