@@ -101,7 +101,7 @@ def read(args: argparse.Namespace) -> build.Options:
         if root := getattr(args, f"{name.lower()}_root"):
             definitions.append(f"{name}_ROOT={root}")
     if args.nccl_root:
-        say("--nccl-root reaches CMake, but nothing in the engine uses NCCL yet")
+        say("--nccl-root has no effect: the program opens NCCL as it runs, so set LD_LIBRARY_PATH")
     target = targets.BY_NAME[args.target]
     if args.sanitize and target.triple:
         raise DevError(f"--sanitize builds only for this machine; drop --target {target.name}")

@@ -129,7 +129,9 @@ def _check_host(programs: Path, python: Path, gpus: int, *flags: str) -> Tally:
 
 
 def build_and_run(gpus: int | None = None) -> Tally:
-    programs, python = build.release(*_PROGRAMS) / "bin", python_env.ensure() / "python"
+    imitates = "WARPLOOM_KERNELS" in os.environ  # Which needs other cards' kernels.
+    programs = build.release(*_PROGRAMS, kernels=imitates) / "bin"
+    python = python_env.ensure() / "python"
     return _check_host(programs, python, gpus) if gpus else _run(programs, python)
 
 
