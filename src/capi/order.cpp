@@ -83,8 +83,7 @@ void read_prompt(const TextEngine& model, const warploom_request& given, Order& 
     Chat chat = read_chat(given.chat_json);
     chat.format = format;
     chat.format_field = "format";
-    order.reply.syntax = model.prepare_chat(chat, request);
-    order.reply.continues_prompt = chat.end == PromptEnd::kOpenMessage;
+    apply_chat(model, chat, request, order.reply);
     return;
   }
   if (given.text != nullptr && given.text_size == 0 && *given.text != '\0') {

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cstdio>
 
-#include "cuda/cuda_backend.h"
+#include "cuda/devices.h"
 #include "cuda/kernel_sets.h"
 #include "engine/option_names.h"
 #include "models/families.h"

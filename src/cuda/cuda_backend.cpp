@@ -2,10 +2,8 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <deque>
 #include <limits>
-#include <map>
 #include <optional>
 
 #include "base/error.h"
@@ -25,20 +23,12 @@
 #include "cuda/latent_attention.h"
 #include "cuda/matrices.h"
 #include "cuda/profiler_range.h"
+#include "cuda/step_graphs.h"
 #include "cuda/step_queue.h"
 
 namespace warploom {
 namespace cuda {
 namespace {
-
-constexpr int kRowTile = 128;         // Of a product with two warpgroups.
-constexpr int kFewestMixedRows = 32;  // Steps with prefill are too rare for a finer ladder.
-
-// Kernels read the true row count from the device, so a graph's own only sizes its grids and tiles.
-int next_graph_rows(int rows) {
-  if (rows < kRowTile) return std::max(8, 2 * rows);
-  return rows + (rows < 1024 ? kRowTile : static_cast<int>(std::bit_floor(unsigned(rows)) / 2));
-}
 
 class CudaBackend final : public MeteredBackend {
  public:
@@ -145,7 +135,8 @@ class CudaBackend final : public MeteredBackend {
     for (const bool adapts : {false, true}) {
       if (adapts && options_.adapters.slots == 0) break;
       adapts_ = adapts;
-      capture_graphs([&] {
+      graphs_[adapts ? 1 : 0] = StepGraphs(stream_, options_, [&](GraphShape shape) {
+        graph_ = shape;
         forward();
         collectives_->make_whole(stream_);
       });
@@ -187,7 +178,8 @@ class CudaBackend final : public MeteredBackend {
                                  : attention_->shapes().front());
     const bool two_shapes = attention_ && attention_->shapes().size() > 1;
     if (two_shapes) second_plan_.replace(step, attention_->shapes().back());
-    const Graph& graph = graph_for(std::max(rows, step.peer_rows), !step.adapters.empty());
+    const Graph& graph = graphs_[step.adapters.empty() ? 0 : 1].fitting(
+        {plan_.decodes_alone(), std::max(rows, step.peer_rows)});
 
     steps_.begin(stream_, step, plan_, adapters_.prepare(stream_, step),
                  two_shapes ? &second_plan_ : nullptr);
@@ -417,32 +409,6 @@ class CudaBackend final : public MeteredBackend {
     return weight;
   }
 
-  // Replicas that share experts need graphs of the same rows, whatever the kinds of their steps.
-  void capture_graphs(const std::function<void()>& forward) {
-    const bool in_step = options_.peers.replicas() > 1;
-    const auto [slots, all_rows] = std::pair{options_.limits.slots, options_.limits.rows};
-    const auto capture_ladder = [&](bool decodes_alone, int first_rows, int most_rows) {
-      for (int rows = first_rows;; rows = next_graph_rows(rows)) {
-        graph_ = {decodes_alone, std::min(rows, in_step ? all_rows : most_rows)};
-        graphs_[adapts_ ? 1 : 0][graph_] = stream_.capture(forward);
-        if (rows >= most_rows) return;
-      }
-    };
-    capture_ladder(false, in_step ? 1 : kFewestMixedRows, all_rows);
-    capture_ladder(true, 1, std::min(all_rows, slots));
-  }
-
-  // A graph for mixed steps can run any.
-  const Graph& graph_for(int rows, bool adapts) const {
-    const auto& graphs = graphs_[adapts ? 1 : 0];
-    for (const bool decodes_alone : {plan_.decodes_alone(), false}) {
-      const auto graph = graphs.lower_bound({decodes_alone, rows});
-      if (graph != graphs.end() && graph->first.decodes_alone == decodes_alone)
-        return graph->second;
-    }
-    throw Error("a step of {} rows is too large", rows);
-  }
-
   void copy_rows(Rows rows, const Matrix& in, const Matrix& out, const DeviceStep* gathers) {
     collectives_->make_whole(stream_);
     stream_.launch("copy_rows", {max_rows(rows), threads_for_row(out)},
@@ -522,7 +488,7 @@ class CudaBackend final : public MeteredBackend {
   Adapters adapters_{options_};
   Buffers buffers_{options_, adapters_, gpu_.shape(),
                    [this](size_t bytes) { return zeroed(bytes); }};
-  std::array<std::map<GraphShape, Graph>, 2> graphs_;  // For steps without adapters, and with.
+  std::array<StepGraphs, 2> graphs_;  // For steps without adapters, and with.
   // Of the graph that is being captured.
   GraphShape graph_{};
   bool adapts_ = false;
@@ -530,45 +496,6 @@ class CudaBackend final : public MeteredBackend {
 
 }  // namespace
 }  // namespace cuda
-
-std::optional<std::string> cuda_unavailable(int gpu) {
-  try {
-    cuda::Gpu::use(gpu);
-    return std::nullopt;
-  } catch (const Error& error) {
-    return error.what();
-  }
-}
-
-bool has_unfit_gpu() {
-  try {
-    cuda::Gpu::use(0);
-    return false;
-  } catch (const UnfitGpuError&) {
-    return true;
-  } catch (const Error&) {
-    return false;
-  }
-}
-
-void wish_for_kernels(const std::string& kernels) { cuda::Gpu::wish_for(kernels); }
-
-void check_cuda_link(int gpu, int other) {
-  const cuda::Gpu& there = cuda::Gpu::use(other);
-  cuda::Gpu::use(gpu).reach(there);
-}
-
-void wait_for_gpu(int gpu) {
-  const cuda::ContextScope context(gpu);
-  cuda::check(cuda::driver().cuCtxSynchronize());
-}
-
-void copy_from_gpu(int gpu, const std::byte* from, std::span<std::byte> to) {
-  const cuda::ContextScope context(gpu);
-  cuda::Stream stream(nullptr);
-  stream.download(to.data(), from, to.size());
-  stream.synchronize();
-}
 
 std::unique_ptr<MeteredBackend> make_cuda_backend(const BackendOptions& options) {
   cuda::check_runnable(options, cuda::Gpu::use(options.gpu).kernels());

@@ -5,6 +5,8 @@
 #include <cmath>
 #include <cstring>
 
+#include "cuda/weight_layout.h"
+
 namespace warploom::cuda {
 namespace {
 
@@ -124,7 +126,7 @@ void write_integer_runs(const LinearSource& source, const PackedLinear& packed, 
     const int place = packed_row(packed.gated, packed.weight_rows, row);
     return std::pair{&runs[(place / kRunRows - first_run) * run_bytes], RowPlace(place % kRunRows)};
   };
-  const int halves = packed.gated ? 2 : 1;
+  const int halves = halves_of(source);
   const int first = first_run * kRunRows / halves;  // In each half.
   const int count = std::min(static_cast<int>(runs.size() / run_bytes) * kRunRows / halves,
                              packed.outputs - first);

@@ -1,6 +1,7 @@
 // What a build without GPU kernels links in place of the CUDA back end.
 #include "base/error.h"
 #include "cuda/cuda_backend.h"
+#include "cuda/devices.h"
 #include "cuda/ops/regions.h"
 #include "cuda/ops/run.h"
 #include "cuda/sizer.h"

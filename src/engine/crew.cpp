@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "engine/far_cache.h"
+#include "engine/option_checks.h"
 
 namespace warploom {
 

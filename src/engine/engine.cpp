@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "engine/factory.h"
 #include "engine/loop.h"
+#include "engine/option_checks.h"
 #include "engine/page_mover.h"
 #include "engine/steward.h"
 #include "engine/validation.h"

@@ -10,9 +10,9 @@
 #include "base/log.h"
 #include "engine/crew.h"
 #include "engine/drafter.h"
+#include "engine/option_checks.h"
 #include "engine/page_mover.h"
 #include "engine/rank.h"
-#include "engine/validation.h"
 
 namespace warploom {
 namespace {

@@ -9,8 +9,8 @@
 #include "base/error.h"
 #include "base/math.h"
 #include "base/os.h"
-#include "comm/mesh.h"
 #include "engine/drafter.h"
+#include "engine/option_checks.h"
 #include "scheduler/scheduler.h"
 
 namespace warploom {
@@ -48,25 +48,12 @@ constexpr int kFewestIdleStates = 4;
 constexpr int kGpuRecurrentSlots = 512;
 constexpr int kSnapshotsForFewSlots = 32;
 
-// Far beyond any use, and low enough that sizes and indices cannot overflow.
-constexpr int kMaxSlots = 1 << 14;
-constexpr int kMaxRows = 1 << 18;
-constexpr int kMaxDrafts = 15;  // Which both devices' `draft_rows` have room for.
-constexpr int kMaxAdapterRank = 512;
 constexpr AdapterLimits kGpuAdapters{.slots = 8, .rank = 64};
-constexpr int kMaxThreads = 1 << 10;
-constexpr int64_t kMaxCacheTokens = int64_t{1} << 30;
 
 std::string_view how_to_get_memory(Device device) {
   return device == Device::kCuda ? "raise --gpu-memory-utilization, lower --max-num-seqs, free the "
                                    "GPU of other programs"
                                  : "close other programs";
-}
-
-template <typename T>
-void check_count(std::string_view flag, std::optional<T> value, T most) {
-  if (!value || (*value >= 1 && *value <= most)) return;
-  throw InputError("{} is {}; it must be from 1 to {}", flag, *value, most);
 }
 
 // A GPU sets memory aside for them, so it must be asked.
@@ -76,27 +63,6 @@ AdapterLimits adapter_limits(const EngineOptions& options, Device device) {
   const AdapterLimits defaults = on_gpu ? kGpuAdapters : AdapterLimits{kMaxSlots, kMaxAdapterRank};
   return {options.max_loras.value_or(defaults.slots),
           options.max_lora_rank.value_or(defaults.rank)};
-}
-
-void check_options(const EngineOptions& options, const ModelInfo& model) {
-  check_count("--max-model-len", options.max_model_len, model.max_positions);
-  check_count("--max-num-seqs", options.max_num_seqs, kMaxSlots);
-  check_count("--max-num-batched-tokens", options.max_num_batched_tokens, kMaxRows);
-  check_count("--kv-cache-tokens", options.kv_cache_tokens, kMaxCacheTokens);
-  check_count("--threads", options.threads, kMaxThreads);
-  check_count("--max-loras", options.max_loras, kMaxSlots);
-  check_count("--max-lora-rank", options.max_lora_rank, kMaxAdapterRank);
-  check_count("--num-speculative-tokens", options.num_speculative_tokens, kMaxDrafts);
-  const double fraction = options.gpu_memory_utilization;
-  if (!(fraction > 0 && fraction <= 1)) {
-    throw InputError("--gpu-memory-utilization is {}; it must be above 0 and at most 1", fraction);
-  }
-  if (options.float8_cache && model.cache.latent) {
-    throw InputError(
-        "--kv-cache-dtype is fp8, but {} has latent attention, whose cache is held only in "
-        "--dtype; leave the flag out",
-        model.family);
-  }
 }
 
 // Only a GPU holds the residual in the dtype.
@@ -200,38 +166,11 @@ std::string size_text(size_t bytes) {
   return fmt::format("{:.2f} GiB", mebibytes / 1024);
 }
 
-void check_parallel_options(const EngineOptions& options) {
-  const auto [tensor, pipeline, data, experts] = options.parallelism;
-  check_count<int>("--tensor-parallel-size", tensor, kMaxRanks);
-  check_count<int>("--pipeline-parallel-size", pipeline, kMaxRanks);
-  check_count<int>("--data-parallel-size", data, kMaxRanks);
-  const int ranks = options.parallelism.ranks();
-  check_count<int>("the product of the parallel sizes", ranks, kMaxRanks);
-  if (options.overlap_min_tokens < 0) {
-    throw InputError("--overlap-min-tokens is {}; give 0 or more", options.overlap_min_tokens);
-  }
-  const int processes = options.launch.processes;
-  if (ranks % processes != 0) {
-    throw InputError(
-        "mpirun started {} processes for {} ranks; give it a divisor of the product of the "
-        "parallel "
-        "sizes",
-        processes, ranks);
-  }
-  const std::vector<int>& devices = options.devices;
-  if (devices.empty()) return;
-  if (options.device == Device::kCpu) throw InputError("--devices names GPUs; leave --device out");
-  if (std::ssize(devices) != ranks / processes || std::ranges::min(devices) < 0) {
-    throw InputError("--devices is {}; give a GPU's number for each of the process's {} ranks",
-                     fmt::join(devices, ","), ranks / processes);
-  }
-}
-
 int draft_rows(Device device) { return (device == Device::kCuda ? kGpuStep : kCpuStep).draft_rows; }
 
 BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model, Device device,
                             size_t card_bytes) {
-  check_options(options, model);
+  check_model_options(options, model);
   StepDefaults defaults = device == Device::kCuda ? step_for_card(card_bytes) : kCpuStep;
   const bool recurs_on_gpu = device == Device::kCuda && model.cache.recurrent_layers > 0;
   if (recurs_on_gpu) defaults.slots = std::min(defaults.slots, kGpuRecurrentSlots);

@@ -17,9 +17,6 @@ std::string size_text(size_t bytes);  // "1.50 GiB"
 
 // `device` is kCpu or kCuda throughout.
 
-// What needs no model. Nothing else may use the number of ranks before it.
-void check_parallel_options(const EngineOptions& options);
-
 int draft_rows(Device device);  // As in SchedulerOptions.
 
 // `model` is the rank's shard.

@@ -9,6 +9,7 @@
 #include "base/log.h"
 #include "cpu/cpu_backend.h"
 #include "cuda/cuda_backend.h"
+#include "cuda/devices.h"
 #include "engine/drafter.h"
 
 namespace warploom {

@@ -43,6 +43,12 @@ void check_shared_filters(const TextEngine& model, Request first, size_t replies
 
 }  // namespace
 
+void apply_chat(const TextEngine& model, const Chat& chat, Request& request,
+                ReplyOptions& options) {
+  options.syntax = model.prepare_chat(chat, request);
+  options.continues_prompt = chat.end == PromptEnd::kOpenMessage;
+}
+
 void check_stop_strings(const std::vector<std::string>& strings, const Tokenizer* tokenizer) {
   if (!strings.empty() && tokenizer == nullptr) {
     throw FieldError("stop",

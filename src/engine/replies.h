@@ -60,6 +60,9 @@ struct ReplyOptions {
   ReplySyntax syntax;  // From TextEngine::prepare_chat.
 };
 
+// As TextEngine::prepare_chat, and sets all that `options` has to know of the chat.
+void apply_chat(const TextEngine& model, const Chat& chat, Request& request, ReplyOptions& options);
+
 // The replies to requests that were made together. Reply i is sample i % samples of request
 // i / samples. They live until the engine has finished them all.
 //

@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/excerpt.h"
 #include "base/os.h"
-#include "cuda/cuda_backend.h"
+#include "cuda/devices.h"
 
 namespace warploom {
 namespace {

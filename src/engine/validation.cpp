@@ -142,27 +142,4 @@ void check_first_token(Request request, std::span<const TokenId> end_tokens, int
   }
 }
 
-std::optional<std::string> upkeep_unavailable(const EngineOptions& options) {
-  if (options.launch.processes > 1) return "that does not work under mpirun; use one process";
-  // Its peers would go on with other weights.
-  if (options.handover != Handover::kNone) return "that does not work with --role";
-  return std::nullopt;
-}
-
-void check_upkeep_options(const EngineOptions& options) {
-  if (const auto reason = upkeep_unavailable(options)) {
-    if (options.can_sleep()) throw InputError("the engine was asked to sleep, but {}", *reason);
-    if (options.wants_adapters()) throw InputError("LoRA was asked for, but {}", *reason);
-  }
-  if (const double seconds = options.idle_sleep.value_or(1); !(seconds > 0 && seconds <= 1e6)) {
-    throw InputError("--idle-sleep is {}; set it above 0 and up to 1000000 seconds", seconds);
-  }
-  if (options.host_cache_gb && options.handover != Handover::kNone) {
-    throw InputError("--host-cache-gb does not work with --role");
-  }
-  if (options.host_cache_gb && !options.enable_prefix_caching) {
-    throw InputError("--host-cache-gb keeps prefixes, so drop it or --no-enable-prefix-caching");
-  }
-}
-
 }  // namespace warploom

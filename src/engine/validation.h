@@ -13,8 +13,4 @@ void validate(Request& request, int vocabulary, int context_tokens);
 // Throws FieldError if the filters of a valid request together allow no first token.
 void check_first_token(Request request, std::span<const TokenId> end_tokens, int vocabulary);
 
-// Why an engine cannot sleep, or change its weights or adapters; nothing if it can.
-std::optional<std::string> upkeep_unavailable(const EngineOptions& options);
-void check_upkeep_options(const EngineOptions& options);  // Throws InputError.
-
 }  // namespace warploom

@@ -12,6 +12,7 @@ warploom_library(server
     metrics.cpp
     route.cpp
     router.cpp
+    served_model.cpp
     service.cpp
     upkeep_routes.cpp
     waiting_room.cpp

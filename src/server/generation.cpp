@@ -4,10 +4,15 @@
 
 namespace warploom {
 
-void apply_chat(const TextEngine& model, const Chat& chat, Request& request,
-                ReplyOptions& options) {
-  options.syntax = model.prepare_chat(chat, request);
-  options.continues_prompt = chat.end == PromptEnd::kOpenMessage;
+FieldError Generation::in_clients_words(const FieldError& error) const {
+  const auto name = field_names.find(error.field());
+  return name == field_names.end() ? error : FieldError(name->second, "{}", error.what());
+}
+
+Grammar read_schema(const Field& schema) {
+  if (!schema) schema.refuse("a JSON schema");
+  return {Grammar::Kind::kJsonSchema,
+          schema.is_string() ? schema.string() : to_text(schema.json())};
 }
 
 void check_answer_size(const Generation& generation) {
@@ -22,11 +27,11 @@ void check_answer_size(const Generation& generation) {
     logprobs += generation.options.samples * scored * (std::max(top, 0) + 1);
   }
   if (logprobs <= kMaxLogprobsInAnswer) return;
-  const auto name = generation.field_names.find("top_logprobs");
-  throw FieldError(name != generation.field_names.end() ? name->second : "top_logprobs",
-                   "the answer could hold {} logprobs, but one that is not streamed may hold {}; "
-                   "stream it, or ask for fewer choices, tokens or top logprobs",
-                   logprobs, kMaxLogprobsInAnswer);
+  throw generation.in_clients_words(
+      FieldError("top_logprobs",
+                 "the answer could hold {} logprobs, but one that is not streamed may hold {}; "
+                 "stream it, or ask for fewer choices, tokens or top logprobs",
+                 logprobs, kMaxLogprobsInAnswer));
 }
 
 }  // namespace warploom

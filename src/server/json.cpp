@@ -198,6 +198,12 @@ uint64_t Field::bits() const {
   return value_->get<uint64_t>();
 }
 
+std::vector<std::string> Field::strings() const {
+  std::vector<std::string> strings(size());
+  for (size_t i = 0; i < strings.size(); ++i) strings[i] = item(i).string();
+  return strings;
+}
+
 std::vector<TokenId> Field::tokens() const {
   std::vector<TokenId> tokens(size());
   for (size_t i = 0; i < tokens.size(); ++i) {

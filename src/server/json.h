@@ -63,6 +63,7 @@ class Field {
   float number(std::optional<float> fallback = {}) const;
   int integer(int least, int most = std::numeric_limits<int>::max()) const;
   uint64_t bits() const;  // Of any signed or unsigned 64-bit integer.
+  std::vector<std::string> strings() const;
   std::vector<TokenId> tokens() const;
 
   // Throws "NAME must be `expected`, but it is VALUE".

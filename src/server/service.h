@@ -1,58 +1,15 @@
 // What all protocols share: the model, and the one way to have it generate.
 #pragma once
 
-#include <cstdint>
-#include <functional>
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
-#include <string_view>
-#include <vector>
 
-#include "engine/replies.h"
-#include "engine/text_engine.h"
+#include "server/generation.h"
 #include "server/route.h"
-#include "transfer/transfer.h"
+#include "server/served_model.h"
 
 namespace warploom {
-
-struct ModelSource {
-  EngineOptions engine;
-  std::string id;            // The folder or Hub id, as the user gave it.
-  std::string name;          // What clients ask for.
-  bool any_name = false;     // As in TGI and Nitro, whose clients may send any `model`.
-  bool from_nitro = false;   // Nitro's route loaded it, so chats follow Nitro's conventions.
-  TransferOptions transfer;  // With EngineOptions::handover.
-  std::optional<WeightUpdate> update;  // To make before it serves.
-};
-
-struct ServedModel {
-  explicit ServedModel(ModelSource from);  // Loads it, or throws InputError.
-
-  // The adapter that `asked` names, or "" if it may stand for the model itself. Otherwise it throws
-  // the 404 for the field "model".
-  std::string adapter_for(std::string_view asked) const;
-  void check_adapter_name(const std::string& name) const;  // Throws FieldError.
-
-  const ModelSource source;
-  TextEngine text;
-  const std::unique_ptr<Transfer> transfer;  // Null without EngineOptions::handover.
-  const int64_t created;                     // In Unix seconds.
-};
-
-// One call's work for the engine. The callbacks run on the exchange's reply thread, and one that
-// throws ends the answer with an error and cancels the replies.
-struct Generation {
-  std::shared_ptr<ServedModel> model;  // It stays loaded until both callbacks are destroyed.
-  std::vector<Request> requests;
-  ReplyOptions options;
-  std::map<std::string, std::string> field_names;  // The client's, where the engine's differ.
-  std::optional<std::string> giver;  // Set if the prompts' pages are handed over, by whom.
-
-  std::function<void()> on_start;  // Optional. The engine has accepted all: events may begin.
-  Replies::Listener on_piece;
-};
 
 // In the limits on requests, each sample of each prompt counts. What is absent has no limit.
 struct ServiceOptions {

@@ -28,9 +28,7 @@ bool is_chosen(const Call& call, const char* name, const char* usual, const char
 
 // Graphs take little memory here, and outlast any sleep.
 MemoryTags tags_in_body(const Call& call) {
-  const Field tags = call.body["tags"];
-  std::vector<std::string> names;
-  for (size_t i = 0; tags && i < tags.size(); ++i) names.push_back(tags.item(i).string());
+  std::vector<std::string> names = call.body["tags"].strings();
   return std::erase(names, "cuda_graph") > 0 && names.empty() ? MemoryTags{} : parse_tags(names);
 }
 

@@ -1,12 +1,10 @@
 #include "text/hub.h"
 
 #include <algorithm>
-#include <array>
 #include <cctype>
 #include <charconv>
 #include <cstdlib>
 #include <exception>
-#include <fstream>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -17,27 +15,16 @@
 #include "checkpoint/model_file.h"
 #include "checkpoint/safetensors.h"
 #include "text/bridge.h"
+#include "text/hub_cache.h"
 
 namespace warploom {
-namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kConfig = "config.json";
-constexpr const char* kWeights = "model.safetensors";
-constexpr const char* kIndex = "model.safetensors.index.json";
-constexpr const char* kMain = "main";
+namespace hub {
+namespace {
 
 constexpr uint32_t kDefaultSilenceSeconds = 30;
-
-// A repository may lack any of these.
-constexpr std::array kOptionalFiles{
-    "generation_config.json", "special_tokens_map.json",
-    "chat_template.jinja",    "additional_chat_templates/tool_use.jinja",
-    "chat_template.json",     "tokenizer_config.json",
-    "processor_config.json",  "quantize_config.json",
-    "quant_config.json",      "hf_quant_config.json",
-    "tokenizer.json"};
 
 bool is_hub_id(std::string_view name) {
   const auto is_part = [](std::string_view part) {
@@ -60,24 +47,6 @@ void check_revision(const std::string& revision) {
   throw InputError("the revision is '{}'; give a branch, a tag or a commit", revision);
 }
 
-// A model on the Hub.
-struct Source {
-  std::string id;
-  std::string revision;
-
-  std::string label() const { return revision == kMain ? id : id + '@' + revision; }
-
-  std::string cache_name() const {
-    std::string name = "models--" + id;
-    if (const size_t slash = name.find('/'); slash != std::string::npos) {
-      name.replace(slash, 1, "--");
-    }
-    return name;
-  }
-};
-
-fs::path cache_folder() { return bridge::call(bridge::wl_hub_cache).text; }
-
 bool hub_is_switched_off() {
   const char* setting = std::getenv("HF_HUB_OFFLINE");
   std::string value = setting != nullptr ? setting : "";
@@ -94,67 +63,6 @@ uint32_t silence_seconds() {
   if (std::from_chars(setting, end, seconds).ptr == end && seconds > 0) return seconds;
   throw InputError("HF_HUB_DOWNLOAD_TIMEOUT is '{}'; set it to a whole number of seconds above 0",
                    text);
-}
-
-// One commit of a model in the cache: models--org--name/snapshots/COMMIT.
-struct Snapshot {
-  fs::path folder;
-
-  bool has(const std::string& file) const { return fs::exists(folder / file); }
-
-  // Hugging Face's clients leave an empty file here for one that the commit lacks.
-  fs::path absence_mark(const std::string& file) const {
-    return folder.parent_path().parent_path() / ".no_exist" / folder.filename() / file;
-  }
-
-  bool lacks(const std::string& file) const { return fs::exists(absence_mark(file)); }
-
-  // Failing costs only a request at the next start.
-  void mark_absent(const std::string& file) const {
-    std::error_code ignored;
-    fs::create_directories(absence_mark(file).parent_path(), ignored);
-    const std::ofstream mark(absence_mark(file));
-  }
-
-  // Other programs fetch only the files that they want, so a missing one may yet exist.
-  bool knows_optional_files() const {
-    return std::ranges::all_of(kOptionalFiles,
-                               [&](const char* file) { return has(file) || lacks(file); });
-  }
-
-  bool has_weights() const {
-    if (has(kWeights)) return true;
-    return has(kIndex) && std::ranges::all_of(needed_shards(folder / kIndex),
-                                              [&](const std::string& shard) { return has(shard); });
-  }
-};
-
-// `repository` is a models--org--name. A commit needs no entry in its refs.
-Snapshot snapshot_of(const fs::path& repository, const std::string& revision) {
-  std::string commit;
-  if (!(std::ifstream(repository / "refs" / revision) >> commit)) commit = revision;
-  return {repository / "snapshots" / commit};
-}
-
-// The revision's cached commit, if an engine could start from it.
-std::optional<Snapshot> find_cached(const Source& source, bool with_weights) {
-  Snapshot snapshot = snapshot_of(cache_folder() / source.cache_name(), source.revision);
-  if (!snapshot.has(kConfig) || (with_weights && !snapshot.has_weights())) return {};
-  return snapshot;
-}
-
-// Servers that start together download in turn, so the later ones find every file there. hf-hub's
-// own locks keep files whole, but it gives up on one after 10 s. The turn ends with the result.
-OpenFile wait_for_turn(const Source& source) {
-  const fs::path folder = cache_folder() / ".locks" / source.cache_name();
-  std::error_code left_to_the_download;
-  fs::create_directories(folder, left_to_the_download);
-  OpenFile lock = open_to_append(folder / "warploom.lock");
-  if (lock && !lock_file(lock.get(), /*wait=*/false)) {
-    log(LogLevel::kWarning, "waiting for another download of {}", source.id);
-    lock_file(lock.get(), /*wait=*/true);
-  }
-  return lock;
 }
 
 // Carries one file's progress over the bridge, which no exception may cross.
@@ -308,21 +216,22 @@ fs::path from_folder(const fs::path& folder, const std::string& revision) {
 }
 
 }  // namespace
+}  // namespace hub
 
 fs::path resolve_model(const std::string& name, bool with_weights, const DownloadSink& progress,
                        const std::string& revision) {
   const size_t at = name.find('@');
-  Source source{name.substr(0, at), revision.empty() ? kMain : revision};
-  check_revision(source.revision);
+  hub::Source source{name.substr(0, at), revision.empty() ? hub::kMain : revision};
+  hub::check_revision(source.revision);
   std::error_code missing;
   const fs::file_status status = fs::status(name, missing);
-  if (fs::is_directory(status)) return from_folder(name, source.revision);
+  if (fs::is_directory(status)) return hub::from_folder(name, source.revision);
   if (fs::exists(status)) {
     refuse_other_format_by_name(name);
     throw InputError("'{}' is a file. Give the folder that holds {} and the safetensors files",
-                     name, kConfig);
+                     name, hub::kConfig);
   }
-  if (!is_hub_id(source.id)) {
+  if (!hub::is_hub_id(source.id)) {
     throw InputError(
         "cannot open the folder '{}': {}. Give a model's folder, or a Hub id such as "
         "HuggingFaceTB/SmolLM2-360M-Instruct",
@@ -330,12 +239,12 @@ fs::path resolve_model(const std::string& name, bool with_weights, const Downloa
   }
   if (at != std::string::npos) {
     source.revision = name.substr(at + 1);
-    check_revision(source.revision);
+    hub::check_revision(source.revision);
     if (!revision.empty() && revision != source.revision) {
       throw InputError("'{}' has a revision, and so has --revision {}; give one", name, revision);
     }
   }
-  return from_hub(source, with_weights, progress);
+  return hub::from_hub(source, with_weights, progress);
 }
 
 }  // namespace warploom

@@ -14,6 +14,7 @@
 #include "base/process.h"
 #include "cpu/cpu_backend.h"
 #include "cuda/cuda_backend.h"
+#include "cuda/devices.h"
 #include "cuda/sizer.h"
 
 namespace warploom {

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "cuda/cuda_backend.h"
+#include "cuda/devices.h"
 #include "engine/rig.h"
 #include "scheduler/fake_constraint.h"
 

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "cuda/cuda_backend.h"
+#include "cuda/devices.h"
 
 namespace warploom {
 

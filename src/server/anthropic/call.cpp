@@ -177,8 +177,7 @@ void read_sampling(const Field& body, SamplingParams& sampling) {
 }
 
 std::vector<std::string> read_stop_sequences(const Field& list, const Tokenizer* tokenizer) {
-  std::vector<std::string> strings(list.size());
-  for (size_t i = 0; i < strings.size(); ++i) strings[i] = list.item(i).string();
+  std::vector<std::string> strings = list.strings();
   try {
     check_stop_strings(strings, tokenizer);
   } catch (const FieldError& error) {

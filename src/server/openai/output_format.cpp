@@ -5,17 +5,12 @@
 #include <vector>
 
 #include "base/error.h"
+#include "server/generation.h"
 
 namespace warploom::openai {
 namespace {
 
 constexpr size_t kMaxStructures = 1024;
-
-Grammar read_schema(const Field& schema) {
-  if (!schema) schema.refuse("a JSON schema");
-  return {Grammar::Kind::kJsonSchema,
-          schema.is_string() ? schema.string() : to_text(schema.json())};
-}
 
 Grammar read_regex(const Field& regex) { return {Grammar::Kind::kRegex, regex.string()}; }
 
@@ -23,9 +18,7 @@ Grammar read_ebnf(const Field& grammar) { return {Grammar::Kind::kEbnf, grammar.
 
 std::vector<std::string> read_strings(const Field& list) {
   if (list.size() == 0) list.refuse("a list of at least one string");
-  std::vector<std::string> strings(list.size());
-  for (size_t i = 0; i < strings.size(); ++i) strings[i] = list.item(i).string();
-  return strings;
+  return list.strings();
 }
 
 Grammar read_choice(const Field& options) { return Grammar::choice(read_strings(options)); }

@@ -63,9 +63,7 @@ std::vector<LogitBias> read_logit_bias(const Field& biases) {
 std::vector<std::string> read_stop_strings(const Field& stop) {
   if (stop.is_string()) return {stop.string()};
   if (stop && !stop.is_list()) stop.refuse("a string or a list of strings");
-  std::vector<std::string> strings(stop.size());
-  for (size_t i = 0; i < strings.size(); ++i) strings[i] = stop.item(i).string();
-  return strings;
+  return stop.strings();
 }
 
 std::vector<TokenId> read_ids(const Field& ids, size_t least, size_t most) {
@@ -172,9 +170,7 @@ void prepare_chat(const Call& call, Chat& chat, const Field& format, Generation&
   try {
     apply_chat(call.model->text, chat, request, generation.options);
   } catch (const FieldError& error) {
-    const auto name = generation.field_names.find(error.field());
-    if (name == generation.field_names.end()) throw;
-    throw FieldError(name->second, "{}", error.what());
+    throw generation.in_clients_words(error);
   }
   truncate_prompt(call, request);
   check_total_size(request, 1, request.prompt.size(), generation.options.samples);

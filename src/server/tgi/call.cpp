@@ -37,19 +37,12 @@ SamplingParams read_sampling(const Field& parameters, uint64_t fresh_seed) {
 
 // A special token leaves no text to match, so a string that spells one stops at its id too.
 void read_stop(const Field& list, const Tokenizer& tokenizer, Request& request) {
-  request.stop_strings.resize(list.size());
-  for (size_t i = 0; i < list.size(); ++i) request.stop_strings[i] = list.item(i).string();
+  request.stop_strings = list.strings();
   check_stop_strings(request.stop_strings, &tokenizer);
   for (const std::string& stop : request.stop_strings) {
     const std::optional<TokenId> token = tokenizer.find_piece(stop);
     if (token && !tokenizer.is_text(*token)) request.stop_tokens.push_back(*token);
   }
-}
-
-Grammar read_schema(const Field& schema) {
-  if (!schema) schema.refuse("a JSON schema");
-  return {Grammar::Kind::kJsonSchema,
-          schema.is_string() ? schema.string() : to_text(schema.json())};
 }
 
 Grammar read_grammar(const Field& grammar) {
