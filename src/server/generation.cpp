@@ -4,9 +4,14 @@
 
 namespace warploom {
 
-FieldError Generation::in_clients_words(const FieldError& error) const {
-  const auto name = field_names.find(error.field());
-  return name == field_names.end() ? error : FieldError(name->second, "{}", error.what());
+std::string Generation::client_name(const std::string& field) const {
+  const auto name = field_names.find(field);
+  return name != field_names.end() ? name->second : field;
+}
+
+void Generation::rethrow_renamed(const FieldError& error) const {
+  if (!field_names.contains(error.field())) throw;
+  throw FieldError(client_name(error.field()), "{}", error.what());
 }
 
 Grammar read_schema(const Field& schema) {
@@ -27,11 +32,10 @@ void check_answer_size(const Generation& generation) {
     logprobs += generation.options.samples * scored * (std::max(top, 0) + 1);
   }
   if (logprobs <= kMaxLogprobsInAnswer) return;
-  throw generation.in_clients_words(
-      FieldError("top_logprobs",
-                 "the answer could hold {} logprobs, but one that is not streamed may hold {}; "
-                 "stream it, or ask for fewer choices, tokens or top logprobs",
-                 logprobs, kMaxLogprobsInAnswer));
+  throw FieldError(generation.client_name("top_logprobs"),
+                   "the answer could hold {} logprobs, but one that is not streamed may hold {}; "
+                   "stream it, or ask for fewer choices, tokens or top logprobs",
+                   logprobs, kMaxLogprobsInAnswer);
 }
 
 }  // namespace warploom

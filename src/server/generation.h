@@ -31,7 +31,9 @@ struct Generation {
   std::function<void()> on_start;  // Optional. The engine has accepted all: events may begin.
   Replies::Listener on_piece;
 
-  FieldError in_clients_words(const FieldError& error) const;  // By `field_names`.
+  std::string client_name(const std::string& field) const;
+  // From the handler that caught it. One that needs no other name keeps its type and its status.
+  [[noreturn]] void rethrow_renamed(const FieldError& error) const;
 };
 
 Grammar read_schema(const Field& schema);  // An object, or its text.

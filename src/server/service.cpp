@@ -150,7 +150,7 @@ void submit(const ServiceOptions& options, Books& books, const std::shared_ptr<E
           call->receive(all, index, std::move(piece));
         });
   } catch (const FieldError& error) {
-    throw generation.in_clients_words(error);
+    generation.rethrow_renamed(error);
   }
   exchange->on_abandoned([replies] {
     if (const auto running = replies.lock()) running->cancel();

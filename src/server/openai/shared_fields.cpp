@@ -170,7 +170,7 @@ void prepare_chat(const Call& call, Chat& chat, const Field& format, Generation&
   try {
     apply_chat(call.model->text, chat, request, generation.options);
   } catch (const FieldError& error) {
-    throw generation.in_clients_words(error);
+    generation.rethrow_renamed(error);
   }
   truncate_prompt(call, request);
   check_total_size(request, 1, request.prompt.size(), generation.options.samples);
