@@ -44,9 +44,6 @@ Operands::Operands(Call& call, const Dimensions& rows, const Dimensions& groups)
   weight_.inputs = weight_.stride = call.size("K");
   weight_.outputs = weight_.weight_rows = weight_.expert_rows = call.size("N");
   weight_.experts = groups.empty() ? 0 : call.size("G");
-  if (has_codes && !Gpu::use().kernels().has_float8()) {
-    throw InputError("{} has no FP8 units; pass a and b in 16 bits", Gpu::use().description());
-  }
   if (has_codes) {
     read_scales(b, groups);
   } else if (call.has("a_scales") || call.has("b_scales")) {
@@ -61,13 +58,17 @@ Matrix Operands::result() {
 
 void Operands::launch(const Matrix& out, const std::optional<Tensor>& bias, const Spans& spans,
                       const Transfer* transfer) {
+  Stream& stream = call_.stream();  // Which chooses the GPU.
+  if (element_ == Element::kFloat8 && !Gpu::use().kernels().has_float8()) {
+    throw InputError("{} has no FP8 units; pass a and b in 16 bits", Gpu::use().description());
+  }
   Staging staging(call_);
   const int max_rows = in_.rows;
   const int32_t* count = spans.list == nullptr ? staging.add_count(max_rows) : nullptr;
   weight_.bias = staging.add(bias, kGemmMaxCols);
   if (a_scales_ && b_scales_) stage_scales(staging, *a_scales_, *b_scales_);
   staging.launch();
-  launch_gemm(call_.stream(), {weight_, in_, out, count, max_rows, spans, transfer});
+  launch_gemm(stream, {weight_, in_, out, count, max_rows, spans, transfer});
 }
 
 void Operands::read_scales(const Tensor& b, const Dimensions& groups) {
