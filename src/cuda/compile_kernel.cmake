@@ -21,10 +21,10 @@ execute_process(COMMAND ${command} -E OUTPUT_VARIABLE source COMMAND_ERROR_IS_FA
 string(REGEX MATCHALL "\n# 1 \"/[^\"]*[^\"/]" files "${source}")
 list(REMOVE_DUPLICATES files)
 list(TRANSFORM files REPLACE "\n# 1 \"" "")
+list(PREPEND files "${IMAGE}:")
 list(TRANSFORM files REPLACE "[ #]" "\\\\\\0")
 list(JOIN files " " files)
-cmake_path(GET IMAGE FILENAME name)
-file(WRITE "${IMAGE}.d" "${name}: ${files}\n")
+file(WRITE "${IMAGE}.d" "${files}\n")
 
 string(REPLACE "${SOURCES}" "" inputs "${version}${command}${source}")
 string(SHA256 key "${inputs}")

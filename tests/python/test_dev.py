@@ -55,7 +55,7 @@ def test_a_crash_or_a_hang_is_a_failure(script):
     ],
 )
 def test_gpu_cases_pass_only_by_running_on_a_gpu(tmp_path, monkeypatch, gpu, case, expected):
-    for name in ("warploom", "draft_probe", "backend_test", "engine_test"):
+    for name in ("warploom", "draft_probe", "gpu_fault", "backend_test", "engine_test"):
         (tmp_path / name).write_text(f"#!/bin/sh\necho '{case}' > \"${{GTEST_OUTPUT#xml:}}a.xml\"")
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))  # No compiler, and no compute-sanitizer.
@@ -67,7 +67,8 @@ def test_gpu_cases_pass_only_by_running_on_a_gpu(tmp_path, monkeypatch, gpu, cas
 def test_a_host_is_checked_with_a_gpu_for_each_rank_and_timed(tmp_path, monkeypatch):
     report = 'echo "<testcase/>" > "${GTEST_OUTPUT#xml:}a.xml"; test $WARPLOOM_TEST_GPUS = 4'
     bench = f'echo "$@" >> {tmp_path}/calls; case "$*" in *prefill*) exit 1; esac'
-    scripts = {"warploom": bench, "draft_probe": "", "backend_test": report, "engine_test": "false"}
+    scripts = {"warploom": bench, "backend_test": report, "engine_test": "false"}
+    scripts |= {"draft_probe": "", "gpu_fault": ""}
     for name, script in scripts.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}")
         (tmp_path / name).chmod(0o755)
@@ -95,7 +96,7 @@ def test_the_users_filter_reaches_googletest(tmp_path, monkeypatch, capfd, sanit
     (tmp_path / "ctest").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("GTEST_FILTER", "Mine.*")
-    host_tests._ctest(tmp_path, sanitize=sanitize)
+    host_tests._ctest(tmp_path, (), sanitize=sanitize)
     assert "filter Mine.*\n" in capfd.readouterr().err
 
 
