@@ -187,7 +187,7 @@ def test_a_gpu_without_memory_refuses_to_start_or_wake(warploom, pair, gpu):
         taken = torch.empty(int(0.62 * total), dtype=torch.uint8, device="cuda")
         assert "stays asleep" in admin(server, "/wake_up", 503)["error"]["message"]
         assert "asleep" in refusal(server, 503)
-        with pytest.raises(StartError, match="exit status 1: .*GiB free; lower it"):
+        with pytest.raises(StartError, match=r"exit status 1: .*GiB free; lower it"):
             Server(warploom, pair[0], *flags).__enter__()
         del taken
         torch.cuda.empty_cache()

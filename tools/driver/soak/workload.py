@@ -11,7 +11,8 @@ from .server import Answer, Call
 
 ADAPTERS = ("first", "second", "third")
 CONTEXT = 1024
-GROWERS = 20  # The first calls. Sent together, they outgrow the cache, which the scheduler cannot foresee.
+# The first calls. Sent together, they outgrow the cache, which the scheduler cannot foresee.
+GROWERS = 20
 
 _Body = dict[str, Any]
 _SCHEMA = {
@@ -115,8 +116,8 @@ def calls(count: int, seed: int) -> list[Call]:
     """All are greedy or seeded."""
     draw = _Draw(seed)
     kinds: list[Callable[[_Draw], Call]] = [_completion, _chat, _response, _message, _generation]
-    kinds = [_grower] * GROWERS + draw.choices(kinds, (3, 3, 1, 1, 2), k=count - GROWERS)
-    return [kind(draw) for kind in kinds]
+    others = draw.choices(kinds, (3, 3, 1, 1, 2), k=count - GROWERS)
+    return [_grower(draw) for _ in range(GROWERS)] + [kind(draw) for kind in others]
 
 
 def essence(answer: Answer) -> str:
