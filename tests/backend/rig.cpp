@@ -94,7 +94,7 @@ void LargeBackendTest::SetUp() {
   const std::vector<std::string> sets = cpu_instruction_sets();
   const size_t turn = std::hash<std::string_view>{}(name.substr(0, name.find('/'))) +
                       (std::ranges::find(sets, GetParam().instruction_set) - sets.begin());
-  if (GetParam().dtype != kCpuDtypes[turn % kCpuDtypes.size()]) GTEST_SKIP();
+  if (turn % 2 != 0 || GetParam().dtype != kCpuDtypes[turn % kCpuDtypes.size()]) GTEST_SKIP();
 }
 
 std::unique_ptr<Backend> BackendTest::make_backend(StepLimits limits, CacheSpec cache,

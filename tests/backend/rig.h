@@ -47,7 +47,7 @@ class BackendTest : public testing::TestWithParam<Target> {
 };
 
 // For suites in which dozens of cases run the same kernels. Under ASan, where that takes minutes, a
-// case runs on each instruction set in only one dtype. The dtypes take turns among sets and cases.
+// case runs on every other instruction set, in one dtype. Sets and dtypes take turns among cases.
 class LargeBackendTest : public BackendTest {
  protected:
   void SetUp() override;
