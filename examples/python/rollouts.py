@@ -33,6 +33,7 @@ with LLM(model, device=device, enable_sleep_mode=True, kv_cache_tokens=4096) as 
         torch.cuda.empty_cache()
 
         sampled = logprobs.new_tensor([reply.cumulative_logprob for reply in replies])
+        # The engine rounds each update to the checkpoint's dtype; dtype="float32" closes the gap.
         gap = (logprobs.detach() - sampled).abs().mean() / logits.shape[1]
         print(
             f"weights {group.weight_version}: reward {rewards.mean():.2f},",

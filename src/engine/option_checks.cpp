@@ -36,7 +36,9 @@ void check_parallel_options(const EngineOptions& options) {
   }
   const std::vector<int>& devices = options.devices;
   if (devices.empty()) return;
-  if (options.device == Device::kCpu) throw InputError("--devices names GPUs; leave --device out");
+  if (options.device == Device::kCpu) {
+    throw InputError("--devices names GPUs, but --device is cpu; leave one of them out");
+  }
   if (std::ssize(devices) != ranks / processes || std::ranges::min(devices) < 0) {
     throw InputError("--devices is {}; give a GPU's number for each of the process's {} ranks",
                      fmt::join(devices, ","), ranks / processes);
