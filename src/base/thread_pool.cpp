@@ -2,7 +2,6 @@
 
 #include <atomic>
 #include <chrono>
-#include <condition_variable>
 #include <cstdint>
 #include <exception>
 #include <mutex>
@@ -12,6 +11,7 @@
 #include <vector>
 
 #include "base/math.h"
+#include "base/workers.h"
 
 namespace warploom {
 namespace {
@@ -82,11 +82,9 @@ struct ThreadPool::State {
   alignas(kCacheLineBytes) std::atomic<int> finished = 0;
 
   alignas(kCacheLineBytes) std::atomic<int> sleepers = 0;
-  std::mutex mutex;
-  std::condition_variable_any wake;
   uint64_t wakings = 0;
   std::exception_ptr failure;
-  std::vector<std::jthread> workers;  // Last, so that they stop before the rest is destroyed.
+  Workers workers;
 
   void work(int thread) {
     int done = 0;
@@ -96,7 +94,7 @@ struct ThreadPool::State {
         try {
           call(task, *index, thread);
         } catch (...) {
-          const std::lock_guard lock(mutex);
+          const std::lock_guard lock(workers.mutex());
           if (!failure) failure = std::current_exception();
         }
         ++done;
@@ -105,35 +103,32 @@ struct ThreadPool::State {
     if (done > 0) finished += done;
   }
 
-  void await_work(int thread, const std::stop_token& stop) {
+  // False when the pool ends.
+  bool await_work(int thread) {
     const auto ready = [&] { return shares[thread].has_tasks(); };
     const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
     while (std::chrono::steady_clock::now() < deadline) {
-      if (spin(ready)) return;
+      if (spin(ready)) return true;
     }
-    std::unique_lock lock(mutex);
+    std::unique_lock lock(workers.mutex());
     ++sleepers;
     // Any new job ends the sleep, even one that is over by then: more are likely to follow.
     const uint64_t seen = wakings;
-    wake.wait(lock, stop, [&] { return wakings != seen || ready(); });
+    const bool goes_on = workers.wait(lock, [&] { return wakings != seen || ready(); });
     --sleepers;
+    return goes_on;
   }
 };
 
 ThreadPool::ThreadPool(int threads) : state_(std::make_unique<State>(threads)) {
   for (int thread = 1; thread < threads; ++thread) {
-    state_->workers.emplace_back([state = state_.get(), thread](const std::stop_token& stop) {
-      while (!stop.stop_requested()) {
-        state->await_work(thread, stop);
-        state->work(thread);
-      }
+    state_->workers.add([state = state_.get(), thread] {
+      while (state->await_work(thread)) state->work(thread);
     });
   }
 }
 
-ThreadPool::~ThreadPool() {
-  for (std::jthread& worker : state_->workers) worker.request_stop();
-}
+ThreadPool::~ThreadPool() = default;
 
 int ThreadPool::threads() const { return static_cast<int>(state_->shares.size()); }
 
@@ -152,9 +147,9 @@ void ThreadPool::run_erased(int count, const void* task, Call call) {
   }
   // A write, so that a worker is either counted here or sees its share before it sleeps.
   if (state.sleepers.fetch_add(0) > 0) {
-    const std::lock_guard lock(state.mutex);
+    const std::lock_guard lock(state.workers.mutex());
     ++state.wakings;
-    state.wake.notify_all();
+    state.workers.wake();
   }
   state.work(0);
   while (!spin([&] { return state.finished == count; })) {

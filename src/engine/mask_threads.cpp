@@ -6,24 +6,24 @@ namespace warploom {
 
 MaskThreads::MaskThreads(int threads, std::function<void(int)> fill) : fill_(std::move(fill)) {
   for (int i = 0; i < threads; ++i) {
-    threads_.emplace_back([this](const std::stop_token& stop) {
-      std::unique_lock lock(mutex_);
-      while (started_.wait(lock, stop, [&] { return next_ < count_; })) work(lock);
+    workers_.add([this] {
+      std::unique_lock lock(workers_.mutex());
+      while (workers_.wait(lock, [&] { return next_ < count_; })) work(lock);
     });
   }
 }
 
 void MaskThreads::start(int count) {
   {
-    const std::scoped_lock lock(mutex_);
+    const std::scoped_lock lock(workers_.mutex());
     count_ = count;
     next_ = done_ = 0;
   }
-  started_.notify_all();
+  workers_.wake();
 }
 
 void MaskThreads::finish() {
-  std::unique_lock lock(mutex_);
+  std::unique_lock lock(workers_.mutex());
   work(lock);
   finished_.wait(lock, [&] { return done_ == count_; });
 }

@@ -3,8 +3,8 @@
 #include <condition_variable>
 #include <functional>
 #include <mutex>
-#include <thread>
-#include <vector>
+
+#include "base/workers.h"
 
 namespace warploom {
 
@@ -21,13 +21,11 @@ class MaskThreads {
   void work(std::unique_lock<std::mutex>& lock);
 
   std::function<void(int)> fill_;
-  std::mutex mutex_;
-  std::condition_variable_any started_;
   std::condition_variable finished_;
   int count_ = 0;
   int next_ = 0;
   int done_ = 0;
-  std::vector<std::jthread> threads_;  // Last, so that they stop before the rest is destroyed.
+  Workers workers_;
 };
 
 }  // namespace warploom

@@ -36,18 +36,19 @@ PageMover::PageMover(Caches& caches, int replicas, HostSizes sizes, Done done)
     : pages_(caches.pages, replicas, sizes.pages),
       states_(caches.states ? std::make_optional<Store>(*caches.states, replicas, sizes.states)
                             : std::nullopt),
-      done_(std::move(done)),
-      thread_([this](const std::stop_token& stop) { run(stop); }) {}
-
-void PageMover::start(PageMove move) {
-  const std::scoped_lock lock(mutex_);
-  moves_.push_back(std::move(move));
-  has_moves_.notify_one();
+      done_(std::move(done)) {
+  worker_.add([this] { run(); });
 }
 
-void PageMover::run(const std::stop_token& stop) {
-  std::unique_lock lock(mutex_);
-  while (has_moves_.wait(lock, stop, [&] { return !moves_.empty(); }) && !stop.stop_requested()) {
+void PageMover::start(PageMove move) {
+  const std::scoped_lock lock(worker_.mutex());
+  moves_.push_back(std::move(move));
+  worker_.wake();
+}
+
+void PageMover::run() {
+  std::unique_lock lock(worker_.mutex());
+  while (worker_.wait(lock, [&] { return !moves_.empty(); })) {
     const PageMove move = std::move(moves_.front());
     moves_.pop_front();
     lock.unlock();

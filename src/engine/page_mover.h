@@ -1,15 +1,13 @@
 #pragma once
 
-#include <condition_variable>
 #include <deque>
 #include <exception>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <span>
-#include <thread>
 
+#include "base/workers.h"
 #include "cache/caches.h"
 #include "scheduler/host_tier.h"
 
@@ -45,15 +43,13 @@ class PageMover {
     std::shared_ptr<std::byte> memory;  // [replicas, layers, size, page bytes]
   };
 
-  void run(const std::stop_token& stop);
+  void run();
 
   Store pages_;
   std::optional<Store> states_;
   Done done_;
-  std::mutex mutex_;
-  std::condition_variable_any has_moves_;
   std::deque<PageMove> moves_;
-  std::jthread thread_;
+  Workers worker_;
 };
 
 }  // namespace warploom

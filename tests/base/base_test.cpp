@@ -147,6 +147,16 @@ TEST(ThreadPool, FinishesTheShareOfAThreadThatIsHeldUp) {
   }
 }
 
+TEST(ThreadPool, EndsWhileItsWorkersSleep) {
+  for (int round = 0; round < 500; ++round) {
+    ThreadPool pool(4);
+    std::atomic<int> sum = 0;
+    pool.run(5, [&](int index, int) { sum += index; });
+    ASSERT_EQ(sum, 10);
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  }
+}
+
 TEST(ThreadPool, RethrowsAndKeepsWorking) {
   ThreadPool pool(2);
   EXPECT_THROW(pool.run(8, [](int index, int) { throw InputError("task {}", index); }), InputError);

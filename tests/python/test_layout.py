@@ -1,4 +1,4 @@
-"""The folders of src/ keep to the order that the architecture states."""
+"""The rules for src/ that no compiler holds it to."""
 
 import re
 
@@ -24,3 +24,14 @@ def test_a_folder_includes_only_those_above_it():
         if ranks.get(included, 0) > rank
     ]
     assert wrong == []
+
+
+def test_no_wait_can_miss_its_wake_up_on_windows():
+    """There GCC 12's library builds all these on one wait that has a race. Use base/workers.h."""
+    racy = r"condition_variable_any|stop_callback|std::(?:\w+_semaphore|latch|barrier)"
+    users = {
+        file.relative_to(ROOT / "src").as_posix()
+        for file in (ROOT / "src").rglob("*")
+        if file.suffix in {".h", ".cpp"} and re.search(racy, file.read_text())
+    }
+    assert users <= {"transfer/transfer.cpp"}  # It runs only on Linux.
