@@ -130,10 +130,7 @@ void check_first_token(Request request, std::span<const TokenId> end_tokens, int
   if (!request.allowed_tokens.empty()) field = "allowed_token_ids";
   if (field == nullptr || request.max_tokens == 0) return;
 
-  std::vector<TokenId>& stop_tokens = request.stop_tokens;
-  if (!request.ignore_eos || request.constraint) {
-    stop_tokens.insert(stop_tokens.end(), end_tokens.begin(), end_tokens.end());
-  }
+  const std::vector<TokenId> stop_tokens = stop_tokens_of(request, end_tokens);
   TokenFilter filter(request, end_tokens, vocabulary);
   std::vector<MaskWord> mask(mask_words(vocabulary));
   filter.fill({}, stop_tokens, mask);

@@ -15,7 +15,7 @@ Sequence::Sequence(RequestId request_id, Request request, int context_tokens,
           std::min(request.max_tokens.value_or(context_tokens), context_tokens - prompt_tokens)),
       sampling(request.sampling),
       logit_bias(std::move(request.logit_bias)),
-      stop_tokens(std::move(request.stop_tokens)),
+      stop_tokens(stop_tokens_of(request, end_tokens)),
       cache_salt(std::move(request.cache_salt)),
       adapter(request.adapter_id),
       priority(request.priority),
@@ -26,10 +26,6 @@ Sequence::Sequence(RequestId request_id, Request request, int context_tokens,
     throw Error("a prompt of {} tokens cannot be scheduled in a context of {}", prompt_tokens,
                 context_tokens);
   }
-  if (!request.ignore_eos || filter.has_constraint()) {
-    stop_tokens.insert(stop_tokens.end(), end_tokens.begin(), end_tokens.end());
-  }
-  std::ranges::sort(stop_tokens);
   has_fixed_length = request.max_tokens && request.ignore_eos && stop_tokens.empty();
 }
 

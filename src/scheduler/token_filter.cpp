@@ -15,6 +15,15 @@ bool is_empty(std::span<const MaskWord> mask) {
 
 }  // namespace
 
+std::vector<TokenId> stop_tokens_of(const Request& request, std::span<const TokenId> end_tokens) {
+  std::vector<TokenId> tokens = request.stop_tokens;
+  if (!request.ignore_eos || request.constraint) {
+    tokens.insert(tokens.end(), end_tokens.begin(), end_tokens.end());
+  }
+  std::ranges::sort(tokens);
+  return tokens;
+}
+
 TokenFilter::TokenFilter(Request& request, std::span<const TokenId> end_tokens, int vocabulary)
     : end_tokens_(end_tokens),
       vocabulary_(vocabulary),

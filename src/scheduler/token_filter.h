@@ -12,6 +12,9 @@ namespace warploom {
 
 void allow_all(std::span<MaskWord> mask, int vocabulary);
 
+// The tokens that end its reply, sorted. A grammar ends on the model's even with `ignore_eos`.
+std::vector<TokenId> stop_tokens_of(const Request& request, std::span<const TokenId> end_tokens);
+
 // Everything in a request that rules tokens out, as one mask for each token of its reply. A mask
 // depends on the reply so far and on nothing else, so a preemption leaves the filter as it is.
 class TokenFilter {
@@ -19,7 +22,6 @@ class TokenFilter {
   // Moves its fields out of `request`. The model's `end_tokens` must outlive the filter.
   TokenFilter(Request& request, std::span<const TokenId> end_tokens, int vocabulary);
 
-  bool has_constraint() const { return constraint_ != nullptr; }
   // Whether the token that follows so many generated ones needs a mask.
   bool applies_after(int generated_tokens) const;
 
