@@ -1,2 +1,2 @@
-warploom_library(cache SOURCES page_pool.cpp prefix_tree.cpp state_pool.cpp USES backend)
+warploom_library(cache SOURCES id_pool.cpp page_pool.cpp prefix_tree.cpp state_pool.cpp USES backend)
 target_compile_options(warploom_cache PRIVATE ${WARPLOOM_HOT_OPTIONS})

@@ -1,41 +1,35 @@
 #pragma once
 
-#include <limits>
 #include <span>
 #include <vector>
 
 #include "backend/step.h"
+#include "cache/id_pool.h"
 #include "cache/prefix_tree.h"
 #include "cache/state_pool.h"
 
 namespace warploom {
 
-inline constexpr int kUnlimitedPages = std::numeric_limits<int>::max();
-
-// Who uses which page of the KV cache. One page id serves all layers. A page is in use (it has
-// references), idle (it has none, but is published and may be found again) or free.
+// Who uses which page of the KV cache. One page id serves all layers. A published page stays idle
+// after its last reference, and may be found again.
 //
 // Whoever holds a published page also holds its ancestors, and releases them last. So a page always
 // goes idle before its parent, and the longest idle page is a leaf of the prefix tree.
 class PagePool {
  public:
-  // On a CPU a page is resident from its first use on. The pool touches no more pages than were
-  // ever in use at once, plus `idle_budget`.
-  explicit PagePool(int pages, int idle_budget = kUnlimitedPages, StatePool states = {});
+  explicit PagePool(int pages, int idle_budget = kUnlimitedIdle, StatePool states = {});
 
   // A page that is evicted takes its snapshot along.
   StatePool& states() { return states_; }
   const StatePool& states() const { return states_; }
 
-  int in_use() const { return in_use_; }
-  int available() const { return static_cast<int>(pages_.size()) - 1 - in_use_; }
-  bool is_in_use(PageId page) const { return pages_[page].references > 0; }
-  bool is_shared(PageId page) const { return pages_[page].references > 1; }
+  int in_use() const { return ids_.in_use(); }
+  int available() const { return ids_.available(); }
+  bool is_in_use(PageId page) const { return ids_.references(page) > 0; }
+  bool is_shared(PageId page) const { return ids_.references(page) > 1; }
 
-  // Takes the last page freed; or else an untouched one, while the idle pages are within their
-  // budget; or else evicts the longest idle one. Needs available() > 0.
-  PageId allocate();
-  void retain(PageId page);
+  PageId allocate();  // May evict the longest idle page. Needs available() > 0.
+  void retain(PageId page) { ids_.retain(page); }
   // Takes pages in the order of their positions.
   void release(std::span<const PageId> pages);
 
@@ -50,23 +44,9 @@ class PagePool {
   }
 
  private:
-  struct Page {
-    int references = 0;
-    PageId older = 0;  // Idle pages form a ring through the extra last element of pages_.
-    PageId newer = 0;
-  };
-
-  PageId ring() const { return static_cast<PageId>(pages_.size()) - 1; }
-  void link_idle(PageId page);
-  void unlink_idle(PageId page);
-
-  std::vector<Page> pages_;
-  std::vector<PageId> free_;  // A stack, of touched pages only.
+  IdPool ids_;
   PrefixTree tree_;
   StatePool states_;
-  int idle_budget_;
-  int touched_ = 0;  // The pages from this id on have never been used.
-  int in_use_ = 0;
 };
 
 }  // namespace warploom

@@ -154,7 +154,7 @@ CachePlan plan_states(const EngineOptions& options, const BackendOptions& backen
   return {.slots = slots,
           .states = std::clamp(share, slots + spare, slots + useful),
           .idle_states = device == Device::kCuda
-                             ? kUnlimitedStates
+                             ? kUnlimitedIdle
                              : std::max(states_in(idle_bytes), kFewestIdleStates)};
 }
 

@@ -29,11 +29,11 @@ void check_weights_fit(const ModelInfo& model, DType dtype, Quantization asked, 
 
 struct CachePlan {
   int pages = 0;
-  int context_tokens = 0;             // At most limits.sequence_tokens, and what the pages hold.
-  int idle_budget = kUnlimitedPages;  // See PagePool.
-  int slots = 0;                      // At most limits.slots, and what has states.
-  int states = 0;                     // These two are as in SchedulerOptions.
-  int idle_states = kUnlimitedStates;
+  int context_tokens = 0;            // At most limits.sequence_tokens, and what the pages hold.
+  int idle_budget = kUnlimitedIdle;  // See IdPool.
+  int slots = 0;                     // At most limits.slots, and what has states.
+  int states = 0;                    // These two are as in SchedulerOptions.
+  int idle_states = kUnlimitedIdle;
 };
 
 size_t page_bytes_of(const BackendOptions& backend, const CacheSpec& drafter);

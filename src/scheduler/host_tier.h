@@ -35,7 +35,7 @@ class HostTier {
 
   HostTier(int replica, int pages, int states, PagePool& device_pool)
       : replica_(replica),
-        pool_(pages, kUnlimitedPages, StatePool(states)),
+        pool_(pages, kUnlimitedIdle, StatePool(states)),
         device_pool_(device_pool) {}
 
   // `pages` are the first of `prefix`, and may be copied once so many `steps` have retired.

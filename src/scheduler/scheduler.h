@@ -66,11 +66,11 @@ inline constexpr int kRoomForAPage = kPageTokens - 1;
 
 struct SchedulerOptions {
   StepLimits limits{};
-  int pages = 0;                      // Enough for limits.sequence_tokens.
-  int idle_budget = kUnlimitedPages;  // See PagePool.
+  int pages = 0;                     // Enough for limits.sequence_tokens.
+  int idle_budget = kUnlimitedIdle;  // See IdPool.
   // Not zero if any layer is recurrent: one for each slot, and kFewestSnapshots if any are taken.
   int states = 0;
-  int idle_states = kUnlimitedStates;  // See StatePool.
+  int idle_states = kUnlimitedIdle;
   bool prefix_caching = true;
   int host_pages = 0;  // Of the host tier, which needs prefix caching and no handover.
   int host_states = 0;

@@ -75,8 +75,8 @@ TEST(MemoryPlan, TakesNoMoreThanTheSequencesAndSomePrefixesCanUse) {
 
 TEST(MemoryPlan, LimitsIdlePagesOnlyInTheCpusDefaultCache) {
   EXPECT_EQ(cache_for({}, Device::kCpu, kGiB).idle_budget, 8);
-  EXPECT_EQ(cache_for({.kv_cache_tokens = 8192}, Device::kCpu, kGiB).idle_budget, kUnlimitedPages);
-  EXPECT_EQ(cache_for({}, Device::kCuda, kGiB).idle_budget, kUnlimitedPages);
+  EXPECT_EQ(cache_for({.kv_cache_tokens = 8192}, Device::kCpu, kGiB).idle_budget, kUnlimitedIdle);
+  EXPECT_EQ(cache_for({}, Device::kCuda, kGiB).idle_budget, kUnlimitedIdle);
 }
 
 // Qwen3.5-9B, whose pages take 2 MiB and whose states take 50.25 MiB.

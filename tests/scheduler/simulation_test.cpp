@@ -89,7 +89,7 @@ class Simulation {
                    .outputs = slots + (one_in(3) ? 0 : between(1, 100)),
                    .sequence_tokens = context},
         .pages = pages_for(context) + between(0, one_in(4) ? 60 : 12),
-        .idle_budget = one_in(3) ? between(0, 4) : kUnlimitedPages,
+        .idle_budget = one_in(3) ? between(0, 4) : kUnlimitedIdle,
         .prefix_caching = !one_in(5),
         .prompt_context_tokens = one_in(2) ? 0 : pages_for(context) * kPageTokens + between(0, 200),
         .stages = stages_,
