@@ -193,7 +193,7 @@ def test_an_interrupted_download_goes_on_from_that_file(hub, needed, stop):
     with hub.start() as process:
         wait_until((hub.home / "hub/models--org--tiny/blobs" / part).exists)
         process.send_signal(stop)
-    assert process.returncode != 0
+    assert process.returncode == -stop
     assert_refused(hub.run(HF_HUB_OFFLINE="1"), "completely")
     hub.faults.clear()
     assert_works(hub.run())

@@ -198,13 +198,9 @@ def test_ctrl_c_cancels_while_other_threads_run(wl, llm):
         wait_until(lambda: llm.stats().generated_tokens)
         os.kill(os.getpid(), signal.SIGINT)
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            threading.Thread(target=interrupt).start()
-            llm.generate([1], wl.SamplingParams(**ENDLESS))
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Thread(target=interrupt).start()
+        llm.generate([1], wl.SamplingParams(**ENDLESS))
     assert_cancelled(llm)
     assert llm.generate([1], wl.SamplingParams(max_tokens=1))[0].outputs[0].token_ids
 
