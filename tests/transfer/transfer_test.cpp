@@ -33,6 +33,24 @@ void wait_until(const auto& condition) {
   }
 }
 
+// Lets a test look at pages while they arrive.
+class LockedPort final : public CachePort {
+ public:
+  LockedPort(cpu::HostCachePort port, std::mutex& mutex) : port_(std::move(port)), mutex_(mutex) {}
+
+  std::vector<PageFormat> formats() const override { return port_.formats(); }
+  int64_t passed_layers() override { return port_.passed_layers(); }
+
+  void copy(const PageCopy& copy) override {
+    const std::scoped_lock lock(mutex_);
+    port_.copy(copy);
+  }
+
+ private:
+  cpu::HostCachePort port_;
+  std::mutex& mutex_;
+};
+
 // Caches laid out as a GPU's, in which a byte tells where in a prompt's pages it belongs.
 class Server {
  public:
@@ -51,7 +69,8 @@ class Server {
                           page_bytes,
                           {"a test", kParts, rank.heads.count, kPartBytes}});
       }
-      ports.push_back(std::make_unique<cpu::HostCachePort>(memory, rank.passed));
+      ports.push_back(
+          std::make_unique<LockedPort>(cpu::HostCachePort(memory, rank.passed), mutex_));
     }
     cache_ = Caches{{std::move(ports), parallelism, std::vector<int>(kLayers, kHeads), contents}};
     const auto end_loan = [this](const LoanEnd& end) {
@@ -99,6 +118,7 @@ class Server {
   };
 
   void visit(int layer, PageId page, int index, const auto& visit_part) {
+    const std::scoped_lock lock(mutex_);
     for (Rank& rank : ranks_) {
       if (layer < rank.layers.first || layer >= rank.layers.end()) continue;
       size_t at = ((layer - rank.layers.first) * kPages + page) * kParts * rank.heads.count;
@@ -111,9 +131,9 @@ class Server {
     }
   }
 
+  std::mutex mutex_;  // Guards the ranks' bytes and ended_.
   std::deque<Rank> ranks_;
   std::optional<Caches> cache_;
-  std::mutex mutex_;
   std::map<RequestId, int> ended_;
 
  public:

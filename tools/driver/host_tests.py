@@ -7,11 +7,16 @@ from pathlib import Path
 
 from . import build, python_env, tally
 from .commands import MINUTE_S, capture, parallel_jobs
+from .paths import ROOT
 from .tally import Tally
 
 _TIMEOUT_S = 30 * MINUTE_S
 _WORKERS = ("-n2", "--dist=loadgroup")  # tests/python/conftest.py makes the groups.
 _THREADED = ("base", "engine", "capi", "transfer")  # The GoogleTests that start threads.
+_TSAN_ENV = {
+    "TSAN_OPTIONS": f'suppressions="{ROOT}/tests/tsan.supp"',
+    "UCX_MEM_EVENTS": "no",  # Its hook of madvise would run after TSan has forgotten the thread.
+}
 
 
 def _ctest(folder: Path, programs: Sequence[str], *, sanitize: bool) -> Tally:
@@ -51,9 +56,13 @@ def run(python_files: Sequence[str], preset: str, *, kernels: bool) -> Tally:
             )
             folder = build.release(*targets, kernels=kernels)
         prepared.result()
+    if threads:
+        os.environ.update(_TSAN_ENV)
     if python_files:
         return _pytest(folder, python_files)
     selection = ["tests/python", *_WORKERS, *(["-m", "sanitize"] if sanitize else [])]
+    if threads:  # Downloads run on Rust's threads, whose locks TSan cannot see.
+        selection.append("--ignore=tests/python/test_hub.py")
     return _ctest(folder, _THREADED if threads else (), sanitize=sanitize) + _pytest(
         folder, selection
     )
