@@ -5,7 +5,7 @@ warploom_test(backend
           norm_test.cpp peers_test.cpp products.cpp ranks_rig.cpp rig.cpp route_test.cpp routing.cpp
           sample_test.cpp
   USES cpu cuda)
-set_tests_properties(backend PROPERTIES COST 1)  # The longest tests start first.
+set_tests_properties(backend PROPERTIES COST 1000)  # Seconds, so that it starts first.
 if(WARPLOOM_CUDA)
   target_sources(backend_test PRIVATE item_dealer_test.cpp overlap_test.cpp)
   target_link_libraries(backend_test PRIVATE warploom_checkpoint warploom_cuda_internals)
