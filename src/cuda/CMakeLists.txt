@@ -108,8 +108,9 @@ warploom_library(cuda
           collectives.cpp cuda_backend.cpp delta_rules.cpp devices.cpp driver.cpp experts.cpp
           gemm.cpp gemm_plan.cpp gpu.cpp integer_gemm.cpp integer_image.cpp item_dealer.cpp
           kernel_sets.cpp latent_attention.cpp matrices.cpp nccl_group.cpp outbox.cpp peer_group.cpp
-          portable_gemm.cpp region.cpp replica_rows.cpp sizer.cpp split_rows.cpp step_graphs.cpp
-          step_queue.cpp stream.cpp tensor_map.cpp transfers.cpp weight_layout.cpp weights.cpp
+          portable_gemm.cpp product.cpp region.cpp replica_rows.cpp sizer.cpp split_rows.cpp
+          step_graphs.cpp step_queue.cpp stream.cpp tensor_map.cpp transfers.cpp weight_layout.cpp
+          weights.cpp
           ops/arena.cpp ops/attention.cpp ops/call.cpp ops/exchange.cpp ops/linked_products.cpp
           ops/operands.cpp ops/products.cpp ops/regions.cpp ops/rows.cpp ops/run.cpp ops/staging.cpp
           "${embedded}"

@@ -1,8 +1,9 @@
 // Launching a product whose weights are integers.
 #pragma once
 
-#include "cuda/gemm.h"
 #include "cuda/kernels/integer_gemm.h"
+#include "cuda/product.h"
+#include "cuda/stream.h"
 
 namespace warploom::cuda {
 

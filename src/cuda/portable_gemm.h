@@ -3,9 +3,10 @@
 
 #include <vector>
 
-#include "cuda/gemm.h"
 #include "cuda/kernel_sets.h"
 #include "cuda/kernels/portable/gemm.h"
+#include "cuda/product.h"
+#include "cuda/stream.h"
 
 namespace warploom::cuda::portable {
 

@@ -56,7 +56,7 @@ class Couriers {
         copy<kDepth>(first_row, panel);
       }
       __syncwarp();
-      if (lane() == 0) release_one(t_.ledger->done + leg);
+      if (lane_index() == 0) release_one(t_.ledger->done + leg);
     });
   }
 
@@ -83,15 +83,14 @@ class Couriers {
   __device__ void sign_off() const {
     Ledger& ledger = *t_.ledger;
     const bool is_last =
-        lane() == 0 && count_arrival(&ledger.ended_blocks, gridDim.x - 1) == gridDim.x - 1;
+        lane_index() == 0 && count_arrival(&ledger.ended_blocks, gridDim.x - 1) == gridDim.x - 1;
     if (!__any_sync(kWholeWarp, is_last)) return;
     __syncwarp();
     ledger.started_blocks = ledger.claimed_parcels = 0;
-    for (int leg = lane(); leg < legs(); leg += 32) ledger.done[leg] = 0;
+    for (int leg = lane_index(); leg < legs(); leg += 32) ledger.done[leg] = 0;
   }
 
  private:
-  __device__ static int lane() { return threadIdx.x % 32; }
   __device__ bool gathers() const { return t_.direction == Direction::kGather; }
   __device__ bool sums() const { return kExperts && !gathers(); }
   __device__ int parcel_rows() const { return sums() ? 8 : 32; }
@@ -103,7 +102,7 @@ class Couriers {
   __device__ void for_each_parcel(int last_leg, Visit visit) const {
     for (int leg = 0; leg <= last_leg;) {
       int parcel = 0;
-      if (lane() == 0) parcel = atomicAdd(&t_.ledger->claimed_parcels, 1);
+      if (lane_index() == 0) parcel = atomicAdd(&t_.ledger->claimed_parcels, 1);
       parcel = warp_uniform(parcel);
       if (parcel >= groups() * panels()) return;
       const int band = parcel / (band_groups() * panels());
@@ -121,8 +120,8 @@ class Couriers {
     bool exists;
   };
   __device__ Word word_in(int panel) const {
-    const int byte = panel * t_.panel_bytes + 16 * lane();
-    const bool exists = 16 * lane() < t_.panel_bytes && byte < t_.row_bytes;
+    const int byte = panel * t_.panel_bytes + 16 * lane_index();
+    const bool exists = 16 * lane_index() < t_.panel_bytes && byte < t_.row_bytes;
     return {exists ? byte : 0, exists};
   }
 
@@ -140,7 +139,7 @@ class Couriers {
   // Waits until a link of the given speed would have carried the panel of so many rows.
   __device__ void pace(int rows, int panel) const {
     if (t_.ns_per_byte == 0 || rows == 0) return;
-    if (lane() == 0) {
+    if (lane_index() == 0) {
       const int bytes = rows * min(t_.panel_bytes, t_.row_bytes - panel * t_.panel_bytes);
       const unsigned time = __float2uint_ru(bytes * t_.ns_per_byte);
       unsigned long long now;
@@ -192,7 +191,7 @@ class Couriers {
   template <int kDepth>
   __device__ void spread(int first_row, int panel) const {
     const auto [byte, exists] = word_in(panel);
-    const Origin origin = Origin::of(t_, first_row + lane(), rows_);
+    const Origin origin = Origin::of(t_, first_row + lane_index(), rows_);
     uint4* from = at(t_.peers[origin.member], origin.row);
     pace(__popc(__ballot_sync(kWholeWarp, origin.token >= 0 && origin.member != t_.index)), panel);
 #pragma unroll 1
@@ -205,7 +204,7 @@ class Couriers {
         const int row = left != 0 ? __ffs(left) - 1 : first;
         bits[i] = __ldcg(shuffled(from, row, byte));
         const int token = __shfl_sync(kWholeWarp, origin.token, row);
-        places[i] = placed_choice(t_.manifest, token, left != 0 ? lane() : 32).place;
+        places[i] = placed_choice(t_.manifest, token, left != 0 ? lane_index() : 32).place;
       }
 #pragma unroll 1
       for (int choice = 0; choice < t_.manifest.top_k; ++choice) {
@@ -224,18 +223,18 @@ class Couriers {
     constexpr int kTokens = kDepth >= 16 ? 2 : 1;
     const auto [byte, exists] = word_in(panel);
     const int count = min(parcel_rows(), rows_ - first_row);
-    const int own_row = first_row + min(lane(), count - 1);
+    const int own_row = first_row + min(lane_index(), count - 1);
     const int owner = holder_of(own_row, rows_, t_.members);
     uint4* to = owner == t_.index
                     ? at(t_.partial, own_row)
                     : at(t_.peers[owner], own_row - share_of(rows_, t_.members, owner).first);
-    pace(__popc(__ballot_sync(kWholeWarp, lane() < count && owner != t_.index)), panel);
+    pace(__popc(__ballot_sync(kWholeWarp, lane_index() < count && owner != t_.index)), panel);
     Placed next[kTokens];
     const auto look_up = [&](int first) {
 #pragma unroll
       for (int i = 0; i < kTokens; ++i) {
         const int token = __shfl_sync(kWholeWarp, owner * t_.manifest.room + own_row, first + i);
-        next[i] = placed_choice(t_.manifest, token, lane());
+        next[i] = placed_choice(t_.manifest, token, lane_index());
       }
     };
     look_up(0);

@@ -14,8 +14,6 @@ inline constexpr int kGate = 3;
 
 inline constexpr float kQueryScale = 0.08838834764831845F;  // 1 / sqrt(kDeltaDim)
 
-__device__ inline int lane_index() { return threadIdx.x % 32; }
-
 // The sequence's first rows that take the chunked form.
 __device__ inline int chunked_rows(const StepSequence& sequence) {
   return sequence.prompt_rows - (sequence.prompt_rows % kPageTokens == 1 ? 1 : 0);

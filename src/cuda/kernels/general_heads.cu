@@ -84,7 +84,8 @@ class WarpHead {
         reinterpret_cast<uint16_t*>(unit)[place() % 4 * 2 + place() / 16] =
             quantize(pairs_[0].x, pairs_[0].y, 0, 0);
       }
-      if (lane() == 0) reinterpret_cast<Float16*>(cached + kWidth * kPageTokens)[token] = scale;
+      if (lane_index() == 0)
+        reinterpret_cast<Float16*>(cached + kWidth * kPageTokens)[token] = scale;
     } else {
 #pragma unroll
       for (int i = 0; i < kPairs; ++i) word(i) = pack<T>(pairs_[i].x, pairs_[i].y);
@@ -94,10 +95,11 @@ class WarpHead {
  private:
   static constexpr int kPairs = kWidth / 64;
 
-  __device__ static int lane() { return threadIdx.x % 32; }
-  __device__ static int col(int pair) { return 64 * pair + 2 * lane(); }
+  __device__ static int col(int pair) { return 64 * pair + 2 * lane_index(); }
   // Where the cache has the lane's pair, among 32.
-  __device__ static int place() { return lane() / 16 * 16 + lane() % 4 * 4 + lane() % 16 / 4; }
+  __device__ static int place() {
+    return lane_index() / 16 * 16 + lane_index() % 4 * 4 + lane_index() % 16 / 4;
+  }
 
   float2 pairs_[kPairs];
 };

@@ -28,7 +28,7 @@ class GroupChange {
         adapter_(group.adapter),
         change_(adapter_ != nullptr ? reinterpret_cast<const LayerChange*>(adapter_)[params.layer]
                                     : LayerChange{}),
-        rows_{group.rows[lane() / 4], group.rows[lane() / 4 + 8]} {}
+        rows_{group.rows[lane_index() / 4], group.rows[lane_index() / 4 + 8]} {}
 
   // Adapters are constant during a step, so this need not wait for the kernel ahead.
   __device__ void prefetch() const {
@@ -65,7 +65,7 @@ class GroupChange {
     __syncthreads();  // The last tile's have been read.
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      *reinterpret_cast<float4*>(shared.of_warps[warp_index()] + 4 * lane() + 2 * half) = {
+      *reinterpret_cast<float4*>(shared.of_warps[warp_index()] + 4 * lane_index() + 2 * half) = {
           sums[half][0], sums[half][1], sums[half][2], sums[half][3]};
     }
     __syncthreads();
@@ -85,13 +85,13 @@ class GroupChange {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       up.of_units[i] =
-          first + i < end_unit() ? __ldg(up_at(first + i) + 32 * tile + lane()) : uint4{};
+          first + i < end_unit() ? __ldg(up_at(first + i) + 32 * tile + lane_index()) : uint4{};
     }
     return up;
   }
 
   __device__ void expand(const uint32_t* reduced, UpBatch next) const {
-    const auto* tiles = reinterpret_cast<const uint4*>(reduced) + lane();
+    const auto* tiles = reinterpret_cast<const uint4*>(reduced) + lane_index();
     for (int first = first_unit(); first < end_unit(); first += kBatch) {
       if (change_.tiles > 0 && elect_one()) prefetch_up(first + kAhead, kBatch);
       float sums[kBatch][2][4];
@@ -117,7 +117,6 @@ class GroupChange {
     }
   }
 
-  __device__ static int lane() { return threadIdx.x % 32; }
   __device__ static int slice() {
     return blockIdx.x % kLowRankBlocks * kLowRankWarps + threadIdx.x / 32;
   }
@@ -176,14 +175,14 @@ class GroupChange {
   template <bool kCodes>
   __device__ void sum_slice(int tile, float (&sums)[2][4]) const {
     constexpr int kSteps = kCodes ? kBatch / 2 : kBatch;
-    const uint4* down = down_at(tile) + lane();
+    const uint4* down = down_at(tile) + lane_index();
 #pragma unroll 1
     for (int first = 0; first < p_.steps; first += kSteps) {
       uint4 b[kSteps][2], x[kSteps][2];
 #pragma unroll
       for (int i = 0; i < 2 * kSteps; ++i) {
         const int step = first + i / 2;
-        const int col = (slice() * p_.steps + step) * kLowRankStep + lane() % 4 * 8;
+        const int col = (slice() * p_.steps + step) * kLowRankStep + lane_index() % 4 * 8;
         b[i / 2][i % 2] = step < p_.steps ? __ldg(down + 32 * (2 * first + i)) : uint4{};
         x[i / 2][i % 2] = load_x<kCodes>(step < p_.steps ? rows_[i % 2] : -1, col);
       }
@@ -203,7 +202,7 @@ class GroupChange {
     for (int half = 0; half < 2; ++half) {
       if (rows_[half] < 0) continue;
       uint16_t* to = p_.changes + (int64_t{rows_[half]} * p_.units + unit) * kChangeCols;
-      reinterpret_cast<uint2*>(to)[lane() % 4] = {
+      reinterpret_cast<uint2*>(to)[lane_index() % 4] = {
           pack<bfloat16>(sums[0][2 * half], sums[0][2 * half + 1]),
           pack<bfloat16>(sums[1][2 * half], sums[1][2 * half + 1])};
     }

@@ -33,6 +33,7 @@ __device__ inline int warp_uniform(int value) { return __shfl_sync(kWholeWarp, v
 __device__ inline int opaque(int value) { return __shfl_xor_sync(kWholeWarp, value, 0); }
 
 __device__ inline int warp_index() { return warp_uniform(threadIdx.x / 32); }
+__device__ inline int lane_index() { return threadIdx.x % 32; }
 
 // True in one lane of the warp. Unlike a test of the lane's index, it tells the compiler so, which
 // otherwise wraps every copy in a loop over the lanes.

@@ -15,7 +15,7 @@ class BlockLinks {
 
   // By one warp, before the block's first barrier.
   __device__ static void prepare() {
-    if (lane() < kNotes) in_shared<int>(note(lane())) = 0;
+    if (lane_index() < kNotes) in_shared<int>(note(lane_index())) = 0;
   }
 
   __device__ bool gathers() const { return t_.direction == Direction::kGather; }
@@ -43,7 +43,7 @@ class BlockLinks {
   __device__ void note_stored_tile(int warp) const {
     if (gathers()) return;
     __syncwarp();
-    if (lane() == 0) release(note(warp), 1);
+    if (lane_index() == 0) release(note(warp), 1);
   }
   __device__ void end_products(int expert_tiles) const {
     if (!gathers()) {
@@ -60,15 +60,16 @@ class BlockLinks {
     if (gathers()) {
       announce_arrivals();
     } else {
-      if (lane() == 0) release_one(&t_.ledger->started_blocks);
+      if (lane_index() == 0) release_one(&t_.ledger->started_blocks);
       int tiles = 0;
       for_each_leg([&](int leg) {
         ++tiles;
-        doze_until([&] { return __all_sync(kWholeWarp, acquire(note(lane() % kWarps)) >= tiles); });
+        doze_until(
+            [&] { return __all_sync(kWholeWarp, acquire(note(lane_index() % kWarps)) >= tiles); });
         __syncwarp();
-        if (lane() == 0 && leg >= 0) release_one(t_.ledger->done + leg);
+        if (lane_index() == 0 && leg >= 0) release_one(t_.ledger->done + leg);
       });
-      if (lane() == 0) release(note(kAnnouncedAll), 1);
+      if (lane_index() == 0) release(note(kAnnouncedAll), 1);
     }
     gather_warps();
     Couriers<kExperts>(t_).sign_off();
@@ -98,8 +99,6 @@ class BlockLinks {
     return shared_address(notes + index);
   }
 
-  __device__ static int lane() { return threadIdx.x % 32; }
-
   __device__ static void gather_warps() {
     asm volatile("bar.sync 1, %0;" ::"n"(32 * (kWarps + kHelperWarps)) : "memory");
   }
@@ -119,7 +118,7 @@ class BlockLinks {
     const Couriers<kExperts> couriers(t_);
     const int legs = couriers.legs();
     for (int open = 0, more = 0; open < legs; open += more) {
-      const int leg = open + lane();
+      const int leg = open + lane_index();
       const int parcels = couriers.height_of(leg);
       doze_until([&] {
         const bool has_arrived = leg < legs && acquire(t_.ledger->done + leg) == parcels;
@@ -127,7 +126,7 @@ class BlockLinks {
         return more > 0;
       });
       __syncwarp();
-      if (lane() == 0) release(note(kOpenLegs), more);
+      if (lane_index() == 0) release(note(kOpenLegs), more);
     }
   }
 

@@ -135,10 +135,11 @@ class Pass {
   static constexpr bool kValuesAreKeys = kTiling.values_are_keys();
   static constexpr int kSteps = kTiling.key_cols / 16 / kSides;
 
-  __device__ static int lane() { return threadIdx.x % 32; }
   __device__ int side() const { return warp_ % kSides; }
   __device__ bool has_rows() const { return warp_ / kSides * 16 < sight_.rows; }
-  __device__ int row_of(int half) const { return warp_ / kSides * 16 + lane() / 4 + 8 * half; }
+  __device__ int row_of(int half) const {
+    return warp_ / kSides * 16 + lane_index() / 4 + 8 * half;
+  }
 
   // A side scores the columns that it weighs, and its share of those that no side does.
   __device__ int col_of(int step) const {
@@ -157,7 +158,7 @@ class Pass {
         const bool is_first = step < kCols / 16;
         const uint32_t* pairs =
             static_cast<const uint32_t*>(is_first ? query.first : query.others) +
-            (col_of(step) - (is_first ? 0 : kTiling.value_cols)) / 2 + lane() % 4;
+            (col_of(step) - (is_first ? 0 : kTiling.value_cols)) / 2 + lane_index() % 4;
         queries_[step][half] = col_of(step) < cols ? pairs[0] : 0;
         queries_[step][2 + half] = col_of(step) < cols ? pairs[4] : 0;
       }
@@ -172,7 +173,8 @@ class Pass {
   }
 
   __device__ void score(uint32_t keys, uint32_t traded) {
-    const uint32_t own = keys + tile_offset<kKeys>(lane() / 16 * 8 + lane() % 8, lane() / 8 % 2);
+    const uint32_t own =
+        keys + tile_offset<kKeys>(lane_index() / 16 * 8 + lane_index() % 8, lane_index() / 8 % 2);
 #pragma unroll
     for (float& score : rows_.scores) score = 0;
 #pragma unroll
@@ -225,7 +227,8 @@ class Pass {
   }
 
   __device__ void add_values(uint32_t values) {
-    const uint32_t own = values + side_bytes() + tile_offset<kKeys>(lane() % 16, lane() / 16);
+    const uint32_t own =
+        values + side_bytes() + tile_offset<kKeys>(lane_index() % 16, lane_index() / 16);
 #pragma unroll
     for (int key = 0; key < kKeys; key += 16) {
       const auto& weights = reinterpret_cast<const uint32_t (&)[4]>(rows_.weights[key / 4]);

@@ -21,8 +21,6 @@ struct Place {
   int stack_row;  // Among the weight rows of all experts.
 };
 
-__device__ inline int lane_index() { return threadIdx.x % 32; }
-
 // kRowBytes of each of a matrix's kRows. In shared memory, their units of 16 bytes are swizzled so
 // that neither one unit of 8 rows nor two units of 4 rows share a bank.
 template <int kRows, int kRowBytes, int kThreads>
