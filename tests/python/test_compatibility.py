@@ -5,6 +5,7 @@
 
 import importlib
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 from harness import interfaces
@@ -12,6 +13,7 @@ from harness.interfaces import ROOT
 from harness.server import Server
 
 HEADERS = ROOT / "include/warploom"
+UPKEEP = ROOT / "bindings/rust/src/upkeep.rs"
 
 
 def recorded(name):
@@ -71,11 +73,19 @@ def test_routes(warploom):
         (interfaces.c, "warploom.h", "int32_t threads;", "int64_t threads;", True),
         (interfaces.c, "warploom.h", "int32_t threads;", "int32_t more; int32_t threads;", True),
         (interfaces.c, "warploom.h", "} warploom_stats;", "int64_t more; } warploom_stats;", False),
+        (interfaces.c, "warploom.h", "} warploom_tensor;", "int more; } warploom_tensor;", True),
         (interfaces.c, "warploom.h", "warploom_free(void*", "warploom_free(char*", True),
         (interfaces.c, "warploom.h", "FINISH_STOP = 1", "FINISH_STOP = 7", True),
         (interfaces.cpp, "warploom.hpp", "void cancel(RequestId id)", "void cancel()", True),
         (interfaces.rust, "../../bindings/rust/src/engine.rs", "pub fn cancel", "fn cancel", True),
         (interfaces.rust, "../../bindings/rust/src/engine.rs", "steps: u64", "steps: u32", True),
+        (
+            interfaces.rust,
+            UPKEEP,
+            "pub struct Tensor",
+            "#[non_exhaustive]\npub struct Tensor",
+            True,
+        ),
     ],
 )
 def test_a_change_is_noticed(read, file, old, new, breaks):
@@ -83,3 +93,12 @@ def test_a_change_is_noticed(read, file, old, new, breaks):
     before, after = set(read(text)), set(read(text.replace(old, new)))
     assert before != after
     assert bool(before - after) == breaks
+
+
+@pytest.mark.parametrize("changed", [lambda x, *, y: 0, lambda x, y, /: 0, lambda x, y, z: 0])
+def test_a_change_in_python_is_noticed(changed):
+    def lines(function):
+        return interfaces.python(SimpleNamespace(__name__="m", __all__=["f"], f=function))
+
+    assert lines(lambda x, y: 0) == ["m.f(x, y)"]
+    assert "m.f(x, y)" not in lines(changed)

@@ -32,6 +32,8 @@ def c(header):
     lines = []
     for name, body in re.findall(r"typedef struct (\w+) \{(.*?)\}", text, re.DOTALL):
         lines += _members(name, body)
+        if "struct_size" not in body:  # It travels in arrays.
+            lines.append(f"{name} has {body.count(';')} members")
     lines += re.findall(r"\bWARPLOOM_\w+ = -?\d+|^#define WARPLOOM_\w+ \w*INT.*", text, re.M)
     declarations = re.findall(r"^(?:WARPLOOM_API |(?=typedef [^{;]*;))([^;]*);", text, re.M)
     return lines + [_one_line(declaration) for declaration in declarations]
@@ -65,6 +67,9 @@ def rust(source):
             members = _find(r"^    (\w.*?),$", body)
         else:
             members = _find(r"^    pub (\w+: [^\n]*(?=,$)|(?:async )?fn [^{]*)", body)
+        is_open = "non_exhaustive" in attributes or _find(r"^    (?:pub\(crate\) )?\w+: ", body)
+        if kind and members and not is_open:  # Callers may spell out all members.
+            lines.append(f"{head} has {len(members)} members")
         for derived in _find(r"derive\((.*?)\)", attributes):
             members += derived.split(", ")
         lines += [head] if kind or " for " in head else []
@@ -79,7 +84,10 @@ def _parameters(name, function):
     except ValueError:  # A native type.
         return [name]
     optional = [p for p in parameters if p.default is not p.empty or "VAR" in p.kind.name]
-    required = ", ".join(p.name for p in parameters if p not in optional)
+    marks = {"KEYWORD_ONLY": "=", "POSITIONAL_ONLY": "/"}
+    required = ", ".join(
+        p.name + marks.get(p.kind.name, "") for p in parameters if p not in optional
+    )
     is_async = inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
     return [f"{'async ' * is_async}{name}({required})"] + [
         f"{name} {'keyword' if p.kind == p.KEYWORD_ONLY else f'parameter {index}'}: "
