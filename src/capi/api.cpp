@@ -7,8 +7,8 @@
 #include "backend/step.h"
 #include "capi/boundary.h"
 #include "capi/handle.h"
+#include "engine/model_folders.h"
 #include "engine/option_names.h"
-#include "text/hub.h"
 
 using namespace warploom;        // NOLINT(google-build-using-namespace)
 using namespace warploom::capi;  // NOLINT(google-build-using-namespace)
@@ -65,11 +65,8 @@ EngineOptions read_options(const char* model, const warploom_engine_options& giv
       throw InputError("the download callback stopped the download of {}", model);
     }
   };
-  options.folder = resolve_model(model, !given.random_weights, report);
-  if (const char* drafter = given.speculative_model; drafter != nullptr && *drafter != '\0') {
-    options.speculative_model = resolve_model(drafter, !given.random_weights, report);
-  }
-  return options;
+  if (given.speculative_model != nullptr) options.speculative_model = given.speculative_model;
+  return with_folders(std::move(options), model, report);
 }
 
 TextEngine& model_of(warploom_engine* engine) { return non_null(engine, "engine")->model(); }
@@ -192,15 +189,8 @@ warploom_error* warploom_detokenize(warploom_engine* engine, const int32_t* toke
   return guard([&] {
     *non_null(text, "text") = nullptr;
     *non_null(text_size, "text_size") = 0;
-    const Tokenizer& tokenizer = tokenizer_of(engine);
-    const int size = std::max(tokenizer.size(), engine->model().info().model.vocabulary);
     const std::span<const TokenId> given = array_of(tokens, token_count, "tokens");
-    for (const TokenId token : given) {
-      if (token >= 0 && token < size) continue;
-      throw FieldError("tokens", "tokens holds the id {}; this model's ids are from 0 to {}", token,
-                       size - 1);
-    }
-    hand_over(tokenizer.decode(given, special(keep_special_tokens)), text, text_size);
+    hand_over(model_of(engine).decode(given, special(keep_special_tokens)), text, text_size);
   });
 }
 

@@ -19,6 +19,7 @@
 #include "cli/bench_serve.h"
 #include "cli/options.h"
 #include "engine/engine.h"
+#include "text/json_text.h"
 
 namespace warploom {
 namespace {
@@ -214,7 +215,7 @@ void print(const BenchArguments& arguments, const EngineInfo& info, std::string_
   results["max_num_seqs"] = info.max_num_seqs;
   results["max_num_batched_tokens"] = info.max_num_batched_tokens;
   results["kv_cache_tokens"] = info.kv_cache_tokens;
-  fmt::print("{}\n", results.dump(-1, ' ', false, Report::error_handler_t::replace));
+  fmt::print("{}\n", to_text(results));
 }
 
 void bench_step(const BenchArguments& arguments) {

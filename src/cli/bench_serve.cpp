@@ -17,6 +17,7 @@
 #include "base/log.h"
 #include "base/math.h"
 #include "cli/http_client.h"
+#include "text/json_text.h"
 
 namespace warploom {
 namespace {
@@ -31,10 +32,6 @@ constexpr int kCountingTokens = 3;
 
 double milliseconds(Clock::duration time) {
   return std::chrono::duration<double, std::milli>(time).count();
-}
-
-std::string dump(const Json& json) {
-  return json.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
 std::string_view skip_spaces(std::string_view text) {
@@ -145,7 +142,7 @@ class Load {
       : options_(options),
         client_(client),
         root_(std::move(root)),
-        quoted_model_(dump(model)),
+        quoted_model_(to_text(model)),
         seed_(mix_bits(seed)) {}
 
   Totals run() {
@@ -251,20 +248,20 @@ void print(const ServeBenchOptions& options, const std::string& model, uint32_t 
   const int concurrency = std::min(options.concurrency, options.requests);
   if (options.json) {
     fmt::print("{}\n",
-               dump({{"tokens_s", tokens_s},
-                     {"first_token_ms", spread(totals.first_token_ms)},
-                     {"between_tokens_ms", spread(totals.between_tokens_ms)},
-                     {"seconds", totals.seconds},
-                     {"output_tokens", totals.tokens},
-                     {"events", totals.first_token_ms.size() + totals.between_tokens_ms.size()},
-                     {"failed", totals.failed},
-                     {"first_failure", totals.failed > 0 ? Json(totals.first_failure) : Json()},
-                     {"input", options.input_tokens},
-                     {"output", options.output_tokens},
-                     {"requests", options.requests},
-                     {"concurrency", concurrency},
-                     {"seed", seed},
-                     {"model", model}}));
+               to_text({{"tokens_s", tokens_s},
+                        {"first_token_ms", spread(totals.first_token_ms)},
+                        {"between_tokens_ms", spread(totals.between_tokens_ms)},
+                        {"seconds", totals.seconds},
+                        {"output_tokens", totals.tokens},
+                        {"events", totals.first_token_ms.size() + totals.between_tokens_ms.size()},
+                        {"failed", totals.failed},
+                        {"first_failure", totals.failed > 0 ? Json(totals.first_failure) : Json()},
+                        {"input", options.input_tokens},
+                        {"output", options.output_tokens},
+                        {"requests", options.requests},
+                        {"concurrency", concurrency},
+                        {"seed", seed},
+                        {"model", model}}));
   } else if (totals.failed < options.requests) {
     fmt::print("output of {} requests, {} in, {} out, {} at once: {:.1f} tokens/s ({}, seed {})\n",
                options.requests, options.input_tokens, options.output_tokens, concurrency, tokens_s,

@@ -8,6 +8,7 @@
 #include "cli/options.h"
 #include "engine/inspection.h"
 #include "engine/memory_plan.h"
+#include "text/json_text.h"
 
 namespace warploom {
 namespace {
@@ -21,12 +22,12 @@ struct InspectArguments {
   bool json = false;
 };
 
-std::map<std::string, GpuCard> known_cards() {
-  return {{"h100", idle_card("an H100 of 80 GB", 85'028'896'768)},
-          {"h200", idle_card("an H200 of 141 GB", 150'000'000'000)}};
+std::map<std::string, PlannedGpu> known_cards() {
+  return {{"h100", {"an H100 of 80 GB", 85'028'896'768}},
+          {"h200", {"an H200 of 141 GB", 150'000'000'000}}};
 }
 
-std::optional<GpuCard> card_of(const InspectArguments& arguments) {
+std::optional<PlannedGpu> card_of(const InspectArguments& arguments) {
   if (arguments.gpu.empty() && !arguments.gpu_memory_gb) return std::nullopt;
   if (arguments.model.engine.device == Device::kCpu) {
     throw InputError("--gpu and --gpu-memory-gb plan for a GPU; leave --device out");
@@ -36,7 +37,7 @@ std::optional<GpuCard> card_of(const InspectArguments& arguments) {
   if (!(gb > 0 && gb <= 1e4)) {
     throw InputError("--gpu-memory-gb is {}; set it above 0 and up to 10000", gb);
   }
-  return idle_card(fmt::format("a GPU of {} GB", gb), static_cast<size_t>(gb * 1e9));
+  return PlannedGpu{fmt::format("a GPU of {} GB", gb), static_cast<size_t>(gb * 1e9)};
 }
 
 bool is_id(const std::filesystem::path& name) {
@@ -79,7 +80,7 @@ void print_json(const Inspection& found, bool from_config) {
                                {"kv_cache_bytes", rank.cache},
                                {"state_bytes", rank.states}});
   }
-  fmt::print("{}\n", report.dump(-1, ' ', false, Json::error_handler_t::replace));
+  fmt::print("{}\n", to_text(report));
 }
 
 void print_text(const Inspection& found, bool from_config) {
@@ -108,7 +109,7 @@ void print_text(const Inspection& found, bool from_config) {
 }
 
 void run_inspection(InspectArguments& arguments) {
-  const std::optional<GpuCard> card = card_of(arguments);
+  const std::optional<PlannedGpu> card = card_of(arguments);
   EngineOptions& engine = arguments.model.engine;
   if (is_id(arguments.model.model) || is_id(engine.speculative_model)) engine.random_weights = true;
   Inspection found;

@@ -8,10 +8,8 @@
 
 #include "cuda/devices.h"
 #include "cuda/kernel_sets.h"
+#include "engine/model_folders.h"
 #include "engine/option_names.h"
-#include "models/families.h"
-#include "models/quantization_config.h"
-#include "text/hub.h"
 
 namespace warploom {
 namespace {
@@ -64,15 +62,6 @@ class ProgressBar {
  private:
   uint64_t drawn_percent_ = 100;
 };
-
-// A folder is left to the engine.
-void check_before_download(const std::string& name, const std::string& revision, ProgressBar& bar) {
-  if (std::error_code missing; std::filesystem::exists(name, missing)) return;
-  const std::filesystem::path folder = resolve_model(name, false, std::ref(bar), revision);
-  const HfConfig config(folder / "config.json");
-  describe(config);
-  read_quantization(config, folder);
-}
 
 }  // namespace
 
@@ -146,30 +135,18 @@ bool ran_as_follower(ModelArguments& arguments) {
   const auto [tensor, pipeline, data, experts] = engine.parallelism;
   if (std::max({tensor, pipeline, data}) > 1) engine.launch = mpi_launch();
   if (engine.launch.process == 0) return false;
-  follow_engine(engine, [&] { return resolve(arguments).folder; });
+  follow_engine(engine, [&] { return resolve(arguments); });
   return true;
 }
 
 EngineOptions resolve(const ModelArguments& arguments) {
-  EngineOptions options = arguments.engine;
   ProgressBar bar;
   try {
-    if (!options.random_weights) {
-      check_before_download(arguments.model, arguments.revision, bar);
-      if (options.speculate == Speculation::kDraft && !options.speculative_model.empty()) {
-        check_before_download(options.speculative_model.string(), {}, bar);
-      }
-    }
-    options.folder =
-        resolve_model(arguments.model, !options.random_weights, std::ref(bar), arguments.revision);
-    if (auto& drafter = options.speculative_model; !drafter.empty()) {
-      drafter = resolve_model(drafter.string(), !options.random_weights, std::ref(bar));
-    }
+    return with_folders(arguments.engine, arguments.model, std::ref(bar), arguments.revision);
   } catch (...) {
     if (bar.line_is_open()) fmt::print(stderr, "\n");
     throw;
   }
-  return options;
 }
 
 }  // namespace warploom

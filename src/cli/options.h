@@ -28,8 +28,7 @@ void add_reserve_flags(CLI::App& command, EngineOptions& engine);
 // ranks to their end and returns true: the subcommand then has nothing to do.
 bool ran_as_follower(ModelArguments& arguments);
 
-// The engine's options with the model's folder, downloaded first if need be. A config that
-// cannot run is refused before its weights come.
+// As `with_folders`, with a progress bar for what is downloaded.
 EngineOptions resolve(const ModelArguments& arguments);
 
 }  // namespace warploom

@@ -6,6 +6,7 @@
 #include <memory>
 #include <sstream>
 
+#include "base/excerpt.h"
 #include "base/log.h"
 #include "base/process.h"
 #include "cli/role_flags.h"
@@ -149,6 +150,15 @@ void add_access_flags(CLI::App& command, AccessPolicy& access) {
       ->allow_extra_args(false);
   command.add_flag("--enable-admin", access.enable_admin,
                    "Switch on the routes that change the model, let it sleep and stop the server");
+}
+
+NamedAdapter parse_adapter(std::string_view name_equals_folder) {
+  const size_t equals = name_equals_folder.find('=');
+  if (equals == std::string_view::npos) {
+    throw InputError("--lora-modules has '{}'; give each adapter as NAME=FOLDER",
+                     excerpt(name_equals_folder));
+  }
+  return {std::string(name_equals_folder.substr(0, equals)), name_equals_folder.substr(equals + 1)};
 }
 
 void add_upkeep_flags(CLI::App& command, EngineOptions& engine) {

@@ -8,11 +8,11 @@
 
 namespace warploom {
 
-void follow_engine(EngineOptions options, const std::function<std::filesystem::path()>& find) {
+void follow_engine(EngineOptions options, const std::function<EngineOptions()>& find) {
   check_parallel_options(options);
   Mesh mesh(options.parallelism.ranks(), options.launch);
   try {
-    options.folder = find();
+    options = find();
     const Model model(options.folder, options.random_weights, options.max_model_len);
     model.check(options.parallelism);
     const LocalRanks ranks(mesh, options, model);
@@ -30,27 +30,19 @@ Crew::Crew(EngineOptions options, std::shared_ptr<const Model> model)
 
 Crew::~Crew() { order({0, options_.parallelism.ranks()}, pack_message(Order::kStop)); }
 
-LoadReport Crew::await_loading() {
+DevicePlan Crew::await_loading() {
   std::vector<LoadReport> reports(options_.parallelism.ranks());
-  for (int rank = 0; auto& [plan, device, error, is_input_error] : reports) {
+  for (int rank = 0; auto& [loaded, error, is_input_error] : reports) {
     MessageReader(mesh_.receive({rank++, 0, Channel::kReports}))
-        .read(plan, device, error, is_input_error);
+        .read(loaded.plan, loaded.device, error, is_input_error);
   }
-  LoadReport all = reports.front();
-  for (int rank = 0; const auto& [plan, device, error, is_input_error] : reports) {
-    if (is_input_error) throw InputError("rank {}: {}", rank, error);
-    if (!error.empty()) throw Error("rank {}: {}", rank, error);
-    if (device != all.device) {  // Or their bits would differ.
-      throw InputError(
-          "rank 0 runs on {} and rank {} on {}; make them alike with --threads and "
-          "WARPLOOM_CPU_ISA",
-          all.device, rank, device);
-    }
-    all.plan.cache = common_plan(all.plan.cache, plan.cache);
-    ++rank;
+  std::vector<DevicePlan> ranks;
+  for (const auto& [loaded, error, is_input_error] : reports) {
+    if (is_input_error) throw InputError("rank {}: {}", ranks.size(), error);
+    if (!error.empty()) throw Error("rank {}: {}", ranks.size(), error);
+    ranks.push_back(loaded);
   }
-  all.device = fmt::format("{} ranks of {}", reports.size(), all.device);
-  return all;
+  return plan_of_all(ranks);
 }
 
 void Crew::start(const CachePlan& cache) { order_and_wait(pack_message(Order::kStart, cache)); }

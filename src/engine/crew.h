@@ -16,8 +16,8 @@ class Crew {
   Crew(const Crew&) = delete;
   Crew& operator=(const Crew&) = delete;
 
-  // In this order. The report is of what all ranks can run; the first rank's error is thrown.
-  LoadReport await_loading();
+  // In this order. The plan is what all ranks can run; the first rank's error is thrown.
+  DevicePlan await_loading();
   void start(const CachePlan& cache);
   std::vector<CachePorts> open_caches();  // Optional. By rank; they must go first.
 

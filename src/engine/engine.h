@@ -147,8 +147,8 @@ class Engine {
   std::unique_ptr<Parts> parts_;
 };
 
-// Runs a later process's ranks until the first one's engine is destroyed. `find` gives the model's
-// folder, and is called once the first process has found its own.
-void follow_engine(EngineOptions options, const std::function<std::filesystem::path()>& find);
+// Runs a later process's ranks until the first one's engine is destroyed. `find` gives the options
+// with their folders, and is called once the first process has found its own.
+void follow_engine(EngineOptions options, const std::function<EngineOptions()>& find);
 
 }  // namespace warploom

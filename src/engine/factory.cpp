@@ -85,7 +85,7 @@ Started start_alone(const EngineOptions& options, const Model& model) {
 Started start_crew(const EngineOptions& options, std::shared_ptr<const Model> model) {
   const Parallelism& parallelism = options.parallelism;
   const auto crew = std::make_shared<Crew>(options, std::move(model));
-  const LoadReport all = crew->await_loading();
+  const DevicePlan all = crew->await_loading();
   crew->start(all.plan.cache);
   std::vector<CachePorts> ports;
   if (copies_pages(options)) ports = crew->open_caches();
@@ -137,7 +137,9 @@ Model open_model(const EngineOptions& options) {
   check_parallel_options(options);
   check_upkeep_options(options);
   check_speculation(options);
-  return {options.folder, options.random_weights, options.max_model_len};
+  Model model(options.folder, options.random_weights, options.max_model_len);
+  check_model_options(options, model.info());
+  return model;
 }
 
 EngineInfo info_of(const EngineOptions& options, const ModelInfo& model, const RankPlan& plan,

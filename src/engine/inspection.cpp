@@ -10,25 +10,20 @@
 namespace warploom {
 namespace {
 
-struct Rehearsed {
-  RankPlan plan;
-  std::string device;
-};
-
-Rehearsed rehearse(const EngineOptions& options, const Model& model, const Peers& peers, int number,
-                   const std::optional<GpuCard>& card) {
+DevicePlan rehearse(const EngineOptions& options, const Model& model, const Peers& peers,
+                    int number, const std::optional<GpuCard>& card) {
   Rehearsal rehearsal{card};
   Rank rank(options, model, peers, number, &rehearsal);
   rank.start(rank.plan().cache);
   return {rank.plan(), rank.backend().description()};
 }
 
-std::vector<Rehearsed> rehearse_all(const EngineOptions& options, const Model& model,
-                                    const std::optional<GpuCard>& card) {
+std::vector<DevicePlan> rehearse_all(const EngineOptions& options, const Model& model,
+                                     const std::optional<GpuCard>& card) {
   const int count = options.parallelism.ranks();
   if (count == 1) return {rehearse(options, model, {}, 0, card)};
   Mesh mesh(count, {});
-  std::vector<Rehearsed> ranks;
+  std::vector<DevicePlan> ranks;
   for (int number = 0; number < count; ++number) {
     const Peers peers = peers_of(mesh, options.parallelism, number);
     try {
@@ -42,21 +37,23 @@ std::vector<Rehearsed> rehearse_all(const EngineOptions& options, const Model& m
 
 }  // namespace
 
-Inspection inspect(EngineOptions options, const std::optional<GpuCard>& card) {
-  if (card) options.device = Device::kCuda;
+Inspection inspect(EngineOptions options, const std::optional<PlannedGpu>& gpu) {
+  std::optional<GpuCard> card;
+  if (gpu) {
+    card = idle_card(gpu->name, gpu->bytes);
+    options.device = Device::kCuda;
+  }
   Inspection found;
   try {
     const Model model = open_model(options);
     found.model = model.info();
     model.check(options.parallelism);
-    const std::vector<Rehearsed> ranks = rehearse_all(options, model, card);
-    auto [all, device] = ranks.front();
-    for (const Rehearsed& rank : ranks) all.cache = common_plan(all.cache, rank.plan.cache);
+    const std::vector<DevicePlan> ranks = rehearse_all(options, model, card);
+    auto [all, device] = plan_of_all(ranks);
     for (const auto& [plan, own_device] : ranks) {
       found.ranks.push_back(
           {plan.memory, plan.page_bytes * all.cache.pages, plan.state_bytes * all.cache.states});
     }
-    if (ranks.size() > 1) device = fmt::format("{} ranks of {}", ranks.size(), device);
     found.engine = info_of(options, model.info(), all, std::move(device));
     found.precision = precision_text(*found.engine);
   } catch (const InputError& error) {

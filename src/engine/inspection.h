@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "cuda/sizer.h"
+#include "backend/memory_use.h"
 #include "engine/engine.h"
 
 namespace warploom {
@@ -25,7 +25,12 @@ struct Inspection {
   std::optional<std::string> refusal;  // The InputError that Engine's constructor would throw.
 };
 
-// With a `card`, every rank has such a GPU, whatever this machine has.
-Inspection inspect(EngineOptions options, const std::optional<GpuCard>& card);
+struct PlannedGpu {
+  std::string name;
+  size_t bytes = 0;
+};
+
+// With a `gpu`, every rank has an idle one like it, whatever this machine has.
+Inspection inspect(EngineOptions options, const std::optional<PlannedGpu>& gpu);
 
 }  // namespace warploom

@@ -170,7 +170,6 @@ int draft_rows(Device device) { return (device == Device::kCuda ? kGpuStep : kCp
 
 BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model, Device device,
                             size_t card_bytes) {
-  check_model_options(options, model);
   StepDefaults defaults = device == Device::kCuda ? step_for_card(card_bytes) : kCpuStep;
   const bool recurs_on_gpu = device == Device::kCuda && model.cache.recurrent_layers > 0;
   if (recurs_on_gpu) defaults.slots = std::min(defaults.slots, kGpuRecurrentSlots);
@@ -183,7 +182,7 @@ BackendOptions plan_backend(const EngineOptions& options, const ModelInfo& model
   const bool shares = device == Device::kCuda && options.parallelism.experts;
   const int rows = std::max(defaults.rows / (shares ? options.parallelism.data : 1), slots);
   // Only plain layers work on a residual whose rows are split between ranks.
-  const bool overlaps = drafter_of(options) == Drafter::kNgram && model.extra_operations == 0;
+  const bool overlaps = drafter_of(options) == Drafter::kNgram && model.has_plain_layers();
   BackendOptions planned{
       .dtype = dtype,
       .float8_cache = options.float8_cache,

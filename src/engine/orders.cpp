@@ -26,16 +26,16 @@ class Obeyer {
         number_(rank),
         reports_(rank ==
                  reports_for(options.parallelism, rank / options.parallelism.replica_ranks())) {
-    LoadReport loaded;
+    LoadReport load;
     try {
       const Peers peers = peers_of(mesh, options.parallelism, rank);
       rank_.emplace(options, model.shard(peers), peers, rank - mesh.first_local_rank());
-      loaded = {rank_->plan(), rank_->backend().description()};
+      load.loaded = {rank_->plan(), rank_->backend().description()};
     } catch (const std::exception& error) {
-      loaded.error = error.what();
-      loaded.is_input_error = dynamic_cast<const InputError*>(&error) != nullptr;
+      load.error = error.what();
+      load.is_input_error = dynamic_cast<const InputError*>(&error) != nullptr;
     }
-    report(pack_message(loaded.plan, loaded.device, loaded.error, loaded.is_input_error));
+    report(pack_message(load.loaded.plan, load.loaded.device, load.error, load.is_input_error));
   }
 
   void obey() {

@@ -37,8 +37,7 @@ auto visit_parts(auto& step, const auto& visit) {
 }
 
 struct LoadReport {
-  RankPlan plan;
-  std::string device;
+  DevicePlan loaded;
   std::string error;  // Empty if it has loaded.
   bool is_input_error = false;
 };

@@ -92,6 +92,22 @@ OpenDevice open_device(const EngineOptions& options, const ModelInfo& model, con
 
 }  // namespace
 
+DevicePlan plan_of_all(std::span<const DevicePlan> ranks) {
+  DevicePlan all = ranks.front();
+  for (int rank = 0; const auto& [plan, device] : ranks) {
+    if (device != all.device) {  // Or their bits would differ.
+      throw InputError(
+          "rank 0 runs on {} and rank {} on {}; make them alike with --threads and "
+          "WARPLOOM_CPU_ISA",
+          all.device, rank, device);
+    }
+    all.plan.cache = common_plan(all.plan.cache, plan.cache);
+    ++rank;
+  }
+  if (ranks.size() > 1) all.device = fmt::format("{} ranks of {}", ranks.size(), all.device);
+  return all;
+}
+
 Rank::Rank(const EngineOptions& options, const Model& model, const Peers& peers, int local_rank,
            Rehearsal* rehearsal) {
   const std::optional<Model> drafter = open_drafter(options, model, peers);

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <memory>
+#include <span>
+#include <string>
 
 #include "cuda/sizer.h"
 #include "engine/far_cache.h"
@@ -23,6 +25,14 @@ struct RankPlan {
   size_t page_bytes = 0;
   size_t state_bytes = 0;
 };
+
+struct DevicePlan {
+  RankPlan plan;
+  std::string device;
+};
+
+// What all of these ranks can run. Throws InputError unless their devices are alike.
+DevicePlan plan_of_all(std::span<const DevicePlan> ranks);
 
 // Makes a rank count its memory in place of loading. Such a rank runs no step.
 struct Rehearsal {

@@ -12,9 +12,10 @@ namespace warploom {
 namespace {
 
 void check_prompt_bytes(size_t bytes, int context_tokens) {
-  if (bytes > kMaxPromptBytesPerToken * static_cast<size_t>(context_tokens)) {
+  if (bytes > TextLimit::for_context(context_tokens).bytes) {
     throw FieldError("prompt",
-                     "the prompt has {} bytes, too many for a context of {} tokens; shorten it",
+                     "the prompt has {} bytes, too many for the maximum context length of {} "
+                     "tokens; shorten it",
                      bytes, context_tokens);
   }
 }
@@ -61,7 +62,26 @@ Request TextEngine::new_request() const {
 std::vector<TokenId> TextEngine::encode(std::string_view text, SpecialTokens special) const {
   const Tokenizer& encoder = require_tokenizer();
   check_prompt_bytes(text.size(), info().max_model_len);
+  if (const TextLimit limit = text_limit(); limit.tail_of(text, encoder).size() < text.size()) {
+    throw FieldError("prompt",
+                     "the prompt has over {} tokens, too many for the maximum context length of "
+                     "{} tokens; shorten it",
+                     limit.tokens, info().max_model_len);
+  }
   return encoder.encode(text, special);
+}
+
+std::string TextEngine::decode(std::span<const TokenId> tokens, SpecialTokens special) const {
+  if (!tokenizer_) {
+    throw FieldError("tokens", "the model has no tokenizer.json; add the file to its folder");
+  }
+  const int ids = std::max(info().model.vocabulary, tokenizer_->size());
+  for (size_t i = 0; i < tokens.size(); ++i) {
+    if (tokens[i] >= 0 && tokens[i] < ids) continue;
+    throw FieldError("tokens", "tokens[{}] is {}; this model's ids are from 0 to {}", i, tokens[i],
+                     ids - 1);
+  }
+  return tokenizer_->decode(tokens, special);
 }
 
 std::shared_ptr<const TokenConstraint> TextEngine::compile(const Grammar& grammar,

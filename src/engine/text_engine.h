@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -10,12 +11,10 @@
 #include "text/chat_dialect.h"
 #include "text/grammar.h"
 #include "text/reply_syntax.h"
+#include "text/text_limit.h"
 #include "text/tokenizer.h"
 
 namespace warploom {
-
-// A longer text than this for each token of the context is refused without being tokenized.
-inline constexpr size_t kMaxPromptBytesPerToken = 64;
 
 struct ChatPrompt {
   std::string text;
@@ -34,13 +33,15 @@ class TextEngine {
 
   // Null for a checkpoint without one, which takes and gives token ids only.
   const Tokenizer* tokenizer() const { return tokenizer_ ? &*tokenizer_ : nullptr; }
+  TextLimit text_limit() const { return TextLimit::for_context(info().max_model_len); }
   bool can_chat() const { return dialect_->has_template(); }
 
   // A request with the model's default sampling and a fresh seed.
   Request new_request() const;
 
-  // Throws InputError.
+  // These throw InputError.
   std::vector<TokenId> encode(std::string_view text, SpecialTokens special) const;
+  std::string decode(std::span<const TokenId> tokens, SpecialTokens special) const;
 
   // For Request::constraint of a plain completion. Throws FieldError, naming `field`.
   std::shared_ptr<const TokenConstraint> compile(const Grammar& grammar,

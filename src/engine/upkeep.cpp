@@ -1,6 +1,5 @@
 #include "engine/upkeep.h"
 
-#include <algorithm>
 #include <memory>
 #include <mutex>
 #include <set>
@@ -30,29 +29,6 @@ void leave_on_gpu(StoredTensor& tensor, int gpu) {
 }
 
 }  // namespace
-
-MemoryTags parse_tags(const std::vector<std::string>& names) {
-  if (names.empty()) return Sleep{}.tags;
-  MemoryTags tags;
-  for (const std::string& name : names) {
-    const auto* tag =
-        std::ranges::find_if(kMemoryTags, [&](MemoryTag each) { return name_of(each) == name; });
-    if (tag == kMemoryTags.end()) {
-      throw FieldError("tags", "there is no tag '{}'; use weights or kv_cache", excerpt(name));
-    }
-    tags.insert(*tag);
-  }
-  return tags;
-}
-
-NamedAdapter parse_adapter(std::string_view name_equals_folder) {
-  const size_t equals = name_equals_folder.find('=');
-  if (equals == std::string_view::npos) {
-    throw InputError("--lora-modules has '{}'; give each adapter as NAME=FOLDER",
-                     excerpt(name_equals_folder));
-  }
-  return {std::string(name_equals_folder.substr(0, equals)), name_equals_folder.substr(equals + 1)};
-}
 
 StoredTensors borrow_tensors(const std::vector<WeightTensor>& tensors) {
   StoredTensors stored;

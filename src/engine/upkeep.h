@@ -5,7 +5,6 @@
 #include <filesystem>
 #include <optional>
 #include <string>
-#include <string_view>
 #include <variant>
 #include <vector>
 
@@ -45,10 +44,8 @@ struct NamedAdapter {
   std::filesystem::path folder;
 };
 
-// These throw InputError for what they cannot take.
-MemoryTags parse_tags(const std::vector<std::string>& names);  // All, if there is none.
-NamedAdapter parse_adapter(std::string_view name_equals_folder);
-// It waits for the GPUs that hold any. The tensors' data must outlive the result.
+// It waits for the GPUs that hold any, and throws InputError for what it cannot take. The tensors'
+// data must outlive the result.
 StoredTensors borrow_tensors(const std::vector<WeightTensor>& tensors);
 
 }  // namespace warploom

@@ -44,6 +44,8 @@ struct ModelInfo {
   bool outgrows_float16 = false;
   bool has_position_table = false;     // So it cannot run past max_positions at all.
   std::vector<TokenId> target_tokens;  // Of a draft head with a vocabulary of its own.
+
+  bool has_plain_layers() const { return extra_operations == 0; }
 };
 
 // A checkpoint folder, opened and checked against its family. No weight has been read yet.

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "server/route.h"
+
 namespace warploom {
 
 std::string Generation::client_name(const std::string& field) const {
@@ -12,6 +14,12 @@ std::string Generation::client_name(const std::string& field) const {
 void Generation::rethrow_renamed(const FieldError& error) const {
   if (!field_names.contains(error.field())) throw;
   throw FieldError(client_name(error.field()), "{}", error.what());
+}
+
+void refuse_if_cancelled(const ReplyPiece& piece) {
+  if (piece.finish == FinishReason::kCancelled) {
+    throw HttpError(503, "", "the reply was cancelled; send the request again");
+  }
 }
 
 Grammar read_schema(const Field& schema) {

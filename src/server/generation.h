@@ -2,6 +2,7 @@
 // FieldError.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -35,6 +36,12 @@ struct Generation {
   // From the handler that caught it. One that needs no other name keeps its type and its status.
   [[noreturn]] void rethrow_renamed(const FieldError& error) const;
 };
+
+// JSON has no infinity and no NaN, so this gives OpenAI's stand-in for them.
+inline float finite(float logprob) { return std::max(-9999.0F, logprob); }
+
+// For a protocol that has no such finish reason. Throws HttpError.
+void refuse_if_cancelled(const ReplyPiece& piece);
 
 Grammar read_schema(const Field& schema);  // An object, or its text.
 

@@ -126,10 +126,6 @@ bool body_has(std::string_view text, const std::string& key) {
 
 std::string to_json_string(std::string_view text) { return to_text(text); }
 
-std::string to_text(const Json& value) {
-  return value.dump(-1, ' ', false, Json::error_handler_t::replace);
-}
-
 Field::Field(const Json* value, std::string name)
     : value_(value == nullptr || value->is_null() ? nullptr : value), name_(std::move(name)) {}
 

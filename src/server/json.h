@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "backend/sampling.h"
+#include "text/json_text.h"
 
 namespace warploom {
 
@@ -36,9 +37,7 @@ using Body = std::unique_ptr<Json, DeleteBody>;
 Body parse_body(std::string_view text);
 bool body_has(std::string_view text, const std::string& key);  // Throws the same.
 
-// One line. Bytes that are not UTF-8 become U+FFFD.
-std::string to_text(const Json& value);
-std::string to_json_string(std::string_view text);
+std::string to_json_string(std::string_view text);  // As in `to_text`.
 
 // A value in a request's body, which outlives it. Null counts as absent. Reading a value as what it
 // is not, or one that is absent without a fallback, throws a FieldError that names it.

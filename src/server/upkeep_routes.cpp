@@ -1,5 +1,6 @@
 #include "server/upkeep_routes.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "base/excerpt.h"
@@ -24,6 +25,21 @@ bool is_chosen(const Call& call, const char* name, const char* usual, const char
   if (values.back() == other) return true;
   throw FieldError(name, "{} is '{}'; set it to {} or {}", name, excerpt(values.back()), usual,
                    other);
+}
+
+// All, if there is none.
+MemoryTags parse_tags(const std::vector<std::string>& names) {
+  if (names.empty()) return Sleep{}.tags;
+  MemoryTags tags;
+  for (const std::string& name : names) {
+    const auto* tag =
+        std::ranges::find_if(kMemoryTags, [&](MemoryTag each) { return name_of(each) == name; });
+    if (tag == kMemoryTags.end()) {
+      throw FieldError("tags", "there is no tag '{}'; use weights or kv_cache", excerpt(name));
+    }
+    tags.insert(*tag);
+  }
+  return tags;
 }
 
 // Graphs take little memory here, and outlast any sleep.

@@ -76,7 +76,7 @@ std::string describe_calls(const ToolFormat& format) {
 std::string describe_tools(const std::vector<Tool>& tools, const ToolFormat& format) {
   std::string text = "You can call these tools:\n<tools>\n";
   for (const Tool& tool : tools) {
-    text += tool_json(tool).dump(-1, ' ', false, Json::error_handler_t::replace) + '\n';
+    text += to_text(tool_json(tool)) + '\n';
   }
   return text + "</tools>\n\n" + describe_calls(format);
 }

@@ -5,15 +5,12 @@
 #include <utility>
 
 #include "base/error.h"
+#include "text/json_text.h"
 
 namespace warploom {
 namespace {
 
 using Json = nlohmann::ordered_json;
-
-std::string json_of(const Json& value) {
-  return value.dump(-1, ' ', false, Json::error_handler_t::replace);
-}
 
 void add_paragraph(Json& text, const Json& more) {
   auto& joined = text.get_ref<std::string&>();
@@ -52,7 +49,7 @@ void fit_function(Json& function) {
   for (Json& property : function[properties]) {
     const bool is_choice = property.contains("enum") || property.contains("oneOf");
     if (is_choice && property.contains("default") && !property["default"].is_string()) {
-      property["default"] = json_of(property["default"]);
+      property["default"] = to_text(property["default"]);
     }
   }
 }
@@ -63,7 +60,7 @@ void fit_effort(Json& effort) {
   if (effort == "xhigh" || effort == "max") effort = "high";
   if (effort != "low" && effort != "medium" && effort != "high") {
     throw FieldError("reasoning_effort", "the reasoning effort is {:.64}; use low, medium or high",
-                     json_of(effort));
+                     to_text(effort));
   }
 }
 

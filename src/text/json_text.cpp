@@ -58,8 +58,12 @@ Json parse_object(std::string_view text) {
 
 bool is_json(std::string_view text) { return Json::accept(text); }
 
+std::string to_text(const Json& value) {
+  return value.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
 std::string json_escaped(std::string_view text) {
-  const std::string quoted = Json(text).dump(-1, ' ', false, Json::error_handler_t::replace);
+  const std::string quoted = to_text(text);
   return quoted.substr(1, quoted.size() - 2);
 }
 

@@ -14,6 +14,9 @@ nlohmann::ordered_json parse_object(std::string_view text);
 
 bool is_json(std::string_view text);
 
+// One line. Bytes that are not UTF-8 become U+FFFD.
+std::string to_text(const nlohmann::ordered_json& value);
+
 // What stands between the quotes of a JSON string.
 std::string json_escaped(std::string_view text);
 

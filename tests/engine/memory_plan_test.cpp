@@ -5,6 +5,7 @@
 #include <string>
 
 #include "base/error.h"
+#include "engine/option_checks.h"
 
 namespace warploom {
 namespace {
@@ -193,7 +194,7 @@ TEST(MemoryPlan, PassesOnExpertsAndLatentsAndRefusesAnFp8CacheOfThose) {
   EXPECT_EQ(planned.experts.experts, 64);
   EXPECT_EQ(planned.experts.top_k, 6);
   EXPECT_EQ(plan_cache({}, planned, Device::kCuda, kGiB).pages, kGiB / (27 * 576 * 2 * 64));
-  expect_refusal([&] { plan_backend({.float8_cache = true}, model, Device::kCpu); },
+  expect_refusal([&] { check_model_options({.float8_cache = true}, model); },
                  {"--kv-cache-dtype is fp8", "deepseek_v2 has latent attention"});
 }
 
@@ -210,7 +211,7 @@ TEST(MemoryPlan, AnFp8CacheHoldsNearlyTwiceTheTokens) {
 
 TEST(MemoryPlan, RefusesOptionsOutOfRange) {
   const auto refuses = [](const EngineOptions& options, const std::string& flag) {
-    expect_refusal([&] { plan_backend(options, llama(), Device::kCpu); }, {flag});
+    expect_refusal([&] { check_model_options(options, llama()); }, {flag});
   };
   refuses({.max_model_len = 131073}, "--max-model-len");
   refuses({.max_num_seqs = 0}, "--max-num-seqs");

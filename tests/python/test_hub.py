@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 from harness.checkpoints import write_tiny
 from harness.hub import COMMIT, ERROR_PAGE, MODEL, OLD_COMMIT, OLD_NAMES, Hub
-from harness.server import wait_until
+from harness.ranks import layout
+from harness.server import Server, wait_until
 from huggingface_hub import hf_hub_download
 
 pytestmark = pytest.mark.sanitize
@@ -97,6 +98,35 @@ def test_names_a_wrong_revision(hub):
     for revision in ("", "v1..v2", "my branch"):
         assert_refused(hub.run(model=f"{MODEL}@{revision}"), f"the revision is '{revision}'")
         assert hub.requests == []
+
+
+def server_with(hub, model, *flags, **settings):
+    env = {"HF_ENDPOINT": hub.endpoint, "HF_HOME": str(hub.home), "HF_HUB_OFFLINE": "0"}
+    env["HF_HUB_CACHE"] = str(hub.home / "hub")
+    return Server(hub.warploom, model, "--device=cpu", *flags, env=env, **settings)
+
+
+DRAFTS = ["--speculate=draft", f"--speculative-model={MODEL}"]
+LOAD = "/inferences/tensorrtllm/loadmodel"
+
+
+def test_every_process_of_mpirun_finds_a_drafter_by_its_id(hub):
+    launcher, flags = layout("dp2-n2")
+    with server_with(hub, MODEL, *DRAFTS, *flags, launcher=launcher) as server:
+        assert server.complete(prompt=[1, 2], max_tokens=2, ignore_eos=True)["choices"]
+
+
+def test_a_later_load_finds_a_drafter_by_its_id(hub):
+    with server_with(hub, None, "--enable-admin", *DRAFTS) as server:
+        assert server.post(LOAD, {"engine_path": MODEL}).status_code == 200
+
+
+def test_a_later_load_refuses_a_config_before_its_weights(hub):
+    config = json.loads(hub.files["config.json"]) | {"model_type": "mamba"}
+    hub.files["config.json"] = json.dumps(config).encode()
+    with server_with(hub, None, "--enable-admin") as server:
+        assert "supported type" in server.post(LOAD, {"engine_path": MODEL}).text
+    assert shards(hub.fetched()) == []
 
 
 def test_a_folder_of_the_cache_is_a_model(hub, needed):

@@ -7,6 +7,7 @@ import urllib.parse
 import httpx
 import pytest
 from harness.server import Server
+from harness.tiny import write_config
 
 pytestmark = pytest.mark.sanitize
 
@@ -258,3 +259,18 @@ def test_random_bytes_are_the_same_text_streamed_or_not(client, path, tiny_chat)
         [choice] = json.loads(event.decode().removeprefix("data: "))["choices"]
         streamed[choice["index"]] += text_of(choice)
     assert (streamed, done) == ([text_of(choice) for choice in whole], b"data: [DONE]")
+
+
+def test_a_text_of_far_too_many_tokens_is_refused_or_its_end_is_read(warploom, tmp_path, smollm):
+    folder = write_config(tmp_path, vocab_size=49152, max_position_embeddings=4096)
+    (folder / "tokenizer.json").symlink_to(smollm / "tokenizer.json")
+    text = "a1" * 70_000  # Within the limit on bytes, with a token for each.
+    with Server(warploom, folder, "--random-weights", "--device=cpu") as server:
+        assert server.post("/tokenize", {"prompt": text[:134_000]}).json()["count"] == 134_000
+        for path in (COMPLETIONS, "/tokenize"):
+            error = server.post(path, {"prompt": text}).json()["error"]
+            assert "over 135168 tokens" in error["message"]
+            assert error["code"] == "context_length_exceeded"
+        assert "too many" in server.post("/generate", {"inputs": text}).text
+        [last] = server.post("/tokenize", {"inputs": text, "parameters": {"truncate": 1}}).json()
+        assert (last["text"], last["stop"]) == ("1", len(text))

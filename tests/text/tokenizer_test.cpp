@@ -4,6 +4,7 @@
 
 #include "text/model_folder.h"
 #include "text/reply_text.h"
+#include "text/text_limit.h"
 
 namespace warploom {
 namespace {
@@ -44,6 +45,22 @@ class Text : public testing::TestWithParam<std::string> {
 
 INSTANTIATE_TEST_SUITE_P(All, Text, testing::Values("byte_level", "sentencepiece"),
                          [](const auto& param) { return param.param; });
+
+TEST_P(Text, ALimitKeepsTheEndThatIsWithinIt) {
+  std::string text;
+  for (int i = 0; i < 8000; ++i) text += fmt::format("{} 日本 ", i);
+  const size_t tokens = encode(text).size();
+  EXPECT_EQ((TextLimit{text.size(), tokens + 100}.tail_of(text, tokenizer)), text);
+  EXPECT_EQ((TextLimit{6, tokens}.tail_of(text, tokenizer)), "本 ");
+
+  const std::string_view half = TextLimit{text.size(), tokens / 2}.tail_of(text, tokenizer);
+  EXPECT_TRUE(text.ends_with(half));
+  EXPECT_THAT(encode(half).size(),
+              testing::AllOf(testing::Gt(tokens / 3), testing::Le(tokens / 2)));
+
+  const std::string broken(100'000, '\x80');
+  EXPECT_THROW((TextLimit{broken.size(), 10}.tail_of(broken, tokenizer)), InputError);
+}
 
 TEST_P(Text, RoundTripsWithoutTruncationOrPadding) {
   const std::string text = std::string("Hello world,\n é😀 ") + '\0' + " world";

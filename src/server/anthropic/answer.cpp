@@ -65,9 +65,7 @@ class Answer {
         exchange_(std::move(exchange)) {}
 
   void operator()(const Replies& replies, size_t /*index*/, const ReplyPiece& piece) {
-    if (piece.finish == FinishReason::kCancelled) {
-      throw HttpError(503, "", "the reply was cancelled; send the request again");
-    }
+    refuse_if_cancelled(piece);
     // Not before the first piece, which tells how much of the prompt was cached.
     if (stream_ && !std::exchange(begun_, true)) {
       send("message_start", "message", message_json(replies.usage()));

@@ -4,9 +4,9 @@
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
+#include "engine/model_folders.h"
 #include "models/model.h"
 #include "server/json.h"
-#include "text/hub.h"
 
 namespace warploom::nitro {
 namespace {
@@ -42,7 +42,7 @@ ModelSource read_source(const Field& body, ModelSource source) {
   EngineOptions& engine = source.engine;
   int max_positions = 0;
   try {
-    engine.folder = resolve_model(source.id, !engine.random_weights);
+    engine = with_folders(engine, source.id);
     refuse_tensorrt_engine(engine.folder);
     max_positions = Model(engine.folder, engine.random_weights).info().max_positions;
   } catch (const InputError& error) {

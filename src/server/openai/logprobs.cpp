@@ -5,19 +5,17 @@
 #include <algorithm>
 #include <vector>
 
+#include "server/generation.h"
+
 namespace warploom::openai {
 namespace {
-
-constexpr double kLeastLogprob = -9999;  // OpenAI's stand-in for minus infinity.
-
-double finite(float logprob) { return logprob > kLeastLogprob ? logprob : kLeastLogprob; }
 
 std::span<const TokenLogprob> likeliest(const ScoredToken& scored, size_t count) {
   return std::span(scored.top).first(std::min(count, scored.top.size()));
 }
 
 ptrdiff_t count_characters(std::string_view utf8) {
-  return std::ranges::count_if(utf8, [](char byte) { return (byte & 0xc0) != 0x80; });
+  return std::ranges::count_if(utf8, starts_character);
 }
 
 }  // namespace

@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include "server/openai/call.h"
 #include "server/openai/chat_body.h"
 #include "server/openai/json_text.h"
@@ -28,22 +26,11 @@ void handle_tokenize(const Call& call) {
 
 void handle_detokenize(const Call& call) {
   const TextEngine& model = call.model->text;
-  const Tokenizer* tokenizer = model.tokenizer();
-  if (tokenizer == nullptr) {
-    throw FieldError("tokens", "the model has no tokenizer.json; add the file to its folder");
-  }
   const Field given = call.body["tokens"];
-  const size_t most = kMaxPromptBytesPerToken * model.info().max_model_len;  // As /tokenize gives.
+  const size_t most = model.text_limit().bytes;  // /tokenize gives no more.
   if (!given || given.size() > most) given.refuse(fmt::format("a list of at most {} ids", most));
-  const std::vector<TokenId> tokens = given.tokens();
-  const int vocabulary = std::max(model.info().model.vocabulary, tokenizer->size());
-  for (size_t i = 0; i < tokens.size(); ++i) {
-    if (tokens[i] < vocabulary) continue;
-    throw FieldError("tokens", "tokens[{}] is {}; this model's ids are from 0 to {}", i, tokens[i],
-                     vocabulary - 1);
-  }
   call.exchange->respond(
-      JsonText::object({{"prompt", tokenizer->decode(tokens, SpecialTokens::kWith)}}).text());
+      JsonText::object({{"prompt", model.decode(given.tokens(), SpecialTokens::kWith)}}).text());
 }
 
 }  // namespace warploom::openai

@@ -11,9 +11,6 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// JSON has no infinity, and no NaN.
-float finite(float logprob) { return std::max(-9999.0F, logprob); }
-
 double mean_logprob(const ReplyPiece& reply) {
   double sum = 0;
   for (const ScoredToken& scored : reply.generated) sum += finite(scored.logprob);
@@ -37,9 +34,7 @@ class Answer {
         samples_(call_.best_of) {}
 
   void operator()(const Replies& replies, size_t index, ReplyPiece piece) {
-    if (piece.finish == FinishReason::kCancelled) {
-      throw HttpError(503, "", "the reply was cancelled; send the request again");
-    }
+    refuse_if_cancelled(piece);
     if (!scheduled_) scheduled_ = piece.scheduled;
     ReplyPiece& reply = samples_[index];
     reply.append(std::move(piece));

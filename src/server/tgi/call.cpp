@@ -88,15 +88,16 @@ std::vector<TokenSpan> read_inputs(const Field& body, const TextEngine& model) {
                      "the model has no tokenizer.json to read inputs; add the file to its folder");
   }
 
-  const size_t most_bytes = kMaxPromptBytesPerToken * model.info().max_model_len;
-  size_t skipped = text.size() - std::min(text.size(), most_bytes);
+  const TextLimit limit = model.text_limit();
+  const size_t read =
+      truncate || text.size() <= limit.bytes ? limit.tail_of(text, *model.tokenizer()).size() : 0;
+  const size_t skipped = text.size() - read;
   if (skipped > 0 && !truncate) {
     throw FieldError("inputs",
                      "inputs has {} bytes, too many for a context of {} tokens; shorten it, or "
                      "set parameters.truncate",
                      text.size(), model.info().max_model_len);
   }
-  while (skipped < text.size() && !starts_character(text[skipped])) ++skipped;
 
   std::vector<TokenSpan> spans =
       model.tokenizer()->encode_with_offsets(text.substr(skipped), SpecialTokens::kWith);

@@ -25,8 +25,6 @@ struct Call {
   bool return_full_text = false;
 };
 
-inline bool starts_character(char utf8_byte) { return (utf8_byte & 0xc0) != 0x80; }
-
 // The tokens of `inputs` that `parameters.truncate` keeps. Both throw FieldError.
 std::vector<TokenSpan> read_inputs(const Field& body, const TextEngine& model);
 Call read_call(const Field& body, Endpoint endpoint, const TextEngine& model);
