@@ -101,13 +101,21 @@ def test_a_checkpoint_that_changes_in_mid_read_is_never_served(
 ):
     with Server(warploom, pair[1], *ADMIN, f"--device={device}") as server:
         right = served(server)
+        admin(server, UPDATE, model_path=str(pair[0]))
+        intact = served(server)
 
         def is_caught():
+            admin(server, UPDATE, model_path=str(pair[1]))
             shutil.rmtree(tmp_path / "saving", ignore_errors=True)
             file = shutil.copytree(pair[0], tmp_path / "saving") / "model.safetensors"
             with changed_in_mid_read(server, file, change):
-                server.post(UPDATE, {"model_path": str(file.parent)})
-            return health(server)[0] == 503
+                update = server.post(UPDATE, {"model_path": str(file.parent)})
+            if health(server)[0] == 503:
+                assert update.status_code == 503
+                return True
+            # The change came before the first weight was replaced, or after the last was read.
+            assert served(server) == (intact if update.is_success else right)
+            return False
 
         wait_until(is_caught)
         for message in health(server)[1], refusal(server, 503):

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import json
-import os
 import random
 import subprocess
 import time
@@ -14,7 +13,7 @@ from .. import tiny_model
 from ..commands import MINUTE_S, DevError, say
 from ..paths import ROOT
 from . import workload
-from .server import Call, Server, serve
+from .server import Call, Server, bytes_of, serve
 from .settings import Settings
 
 _LONG_TOKENS = 131_072
@@ -90,14 +89,18 @@ def _batch(settings: Settings, count: int) -> _Cost:
             print(json.dumps(line), file=file)
     command = [settings.program, "batch", model, requests, "-o", results, *settings.flags]
     start = time.monotonic()
-    with subprocess.Popen(["timeout", str(_TIMEOUT_S), *map(str, command)]) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    cost = _Cost(count, time.monotonic() - start, 1024 * usage.ru_maxrss)
+    most_bytes = 0  # Polled, as the system's own count starts at this process's size.
+    with subprocess.Popen([*map(str, command)]) as process:
+        while process.poll() is None and time.monotonic() - start < _TIMEOUT_S:
+            most_bytes = max(most_bytes, bytes_of(process.pid, "VmHWM"))
+            time.sleep(0.005)
+        process.kill()
+    cost = _Cost(count, time.monotonic() - start, most_bytes)
     texts: dict[int, str] = {}
     with results.open() as file:
         for result in map(json.loads, file):
             texts[result["custom_id"]] = result["response"]["body"]["choices"][0]["text"]
-    if status or len(texts) != count or any(texts[n] != texts[n % 1000] for n in texts):
+    if process.returncode or len(texts) != count or any(texts[n] != texts[n % 1000] for n in texts):
         raise DevError(f"a batch of {count:,} lost or changed an answer")
     return cost
 

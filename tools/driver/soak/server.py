@@ -56,7 +56,9 @@ async def _read_answer(reader: asyncio.StreamReader, slowly: bool) -> Answer:
     head = await reader.readuntil(b"\r\n\r\n")
     answer = Answer(int(head.split()[1]))
     if length := re.search(rb"Content-Length: (\d+)", head):
-        answer.body = await reader.readexactly(int(length[1]))
+        while left := int(length[1]) - len(answer.body):
+            await asyncio.sleep(_SLOW_PAUSE_S * slowly)
+            answer.body += await reader.readexactly(min(left, _SLOW_BYTES) if slowly else left)
         return answer
     body = bytearray()
     while size := int(await reader.readuntil(b"\r\n"), 16):
@@ -66,6 +68,12 @@ async def _read_answer(reader: asyncio.StreamReader, slowly: bool) -> Answer:
         answer.times.append(time.monotonic())
     answer.body = bytes(body)
     return answer
+
+
+def bytes_of(pid: int, name: str) -> int:
+    """A size from a process's status, such as VmRSS. One that has ended has none, and gives 0."""
+    found = re.search(rf"^{name}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text(), re.MULTILINE)
+    return 1024 * int(found[1]) if found else 0
 
 
 @dataclass
@@ -79,6 +87,8 @@ class Server:
             raw.setblocking(False)
             if slowly:  # So that the server, and not the system, holds what is unread.
                 raw.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _SLOW_BYTES)
+                # The server's buffer is sized by the segments, which are huge on loopback.
+                raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, _SLOW_BYTES // 4)
             await asyncio.get_running_loop().sock_connect(raw, ("127.0.0.1", self.port))
             limit = _SLOW_BYTES if slowly else 1 << 16
             reader, writer = await asyncio.open_connection(sock=raw.dup(), limit=limit)
@@ -105,9 +115,7 @@ class Server:
         return len(list(Path(f"/proc/{self.process.pid}", folder).iterdir()))
 
     def bytes_of(self, name: str) -> int:
-        """A size from the process's status, such as VmRSS."""
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return 1024 * int(re.findall(rf"^{name}:\s+(\d+)", status, re.MULTILINE)[0])
+        return bytes_of(self.process.pid, name)
 
 
 async def _until(condition: Callable[[], object], seconds: float) -> None:
