@@ -1,5 +1,6 @@
 """Options and fixtures of the tests that drive the built program."""
 
+import fcntl
 import importlib
 import json
 import os
@@ -52,6 +53,16 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         needs_packages = {"packages", "wl"} & set(item.fixturenames)
         item.add_marker(pytest.mark.xdist_group("packages" if needs_packages else item.path.stem))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Workers share the GPU by a lock on this file, which also covers their fixtures."""
+    if not item.get_closest_marker("gpu"):
+        return (yield)
+    with Path(__file__).open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX if item.get_closest_marker("whole_gpu") else fcntl.LOCK_SH)
+        return (yield)
 
 
 @pytest.fixture(scope="session")

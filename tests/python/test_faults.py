@@ -184,8 +184,8 @@ def test_an_error_in_a_kernel_ends_every_request(warploom, tiny, gpu, tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.whole_gpu
 def test_a_gpu_without_memory_refuses_to_start_or_wake(warploom, pair, gpu):
-    """The cache is most of the GPU, so that other tests keep room beside the tensor."""
     total = torch.cuda.mem_get_info()[1]
     tokens = int(0.4 * total) // (4 * 2 * 2 * 64 * 2)
     flags = ["--device=cuda", *ADMIN[:4], *ADMIN[6:], f"--kv-cache-tokens={tokens}"]

@@ -142,6 +142,7 @@ def test_shapes_that_a_gpu_refuses(on_h100, tmp_path, changes, words):
 
 
 @pytest.mark.gpu
+@pytest.mark.whole_gpu
 def test_a_gpu_has_at_least_the_planned_tokens(warploom, gpu, tmp_path):
     folder = write_config(tmp_path, num_hidden_layers=8, head_dim=128, num_attention_heads=8)
     flags = ["--random-weights", "--device=cuda", "--gpu-memory-utilization=0.2"]
