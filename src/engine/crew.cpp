@@ -1,6 +1,5 @@
 #include "engine/crew.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "engine/far_cache.h"

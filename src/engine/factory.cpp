@@ -137,9 +137,7 @@ Model open_model(const EngineOptions& options) {
   check_parallel_options(options);
   check_upkeep_options(options);
   check_speculation(options);
-  Model model(options.folder, options.random_weights, options.max_model_len);
-  check_model_options(options, model.info());
-  return model;
+  return {options.folder, options.random_weights, options.max_model_len};
 }
 
 EngineInfo info_of(const EngineOptions& options, const ModelInfo& model, const RankPlan& plan,

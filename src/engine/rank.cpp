@@ -11,6 +11,7 @@
 #include "cuda/cuda_backend.h"
 #include "cuda/devices.h"
 #include "engine/drafter.h"
+#include "engine/option_checks.h"
 
 namespace warploom {
 namespace {
@@ -110,6 +111,7 @@ DevicePlan plan_of_all(std::span<const DevicePlan> ranks) {
 
 Rank::Rank(const EngineOptions& options, const Model& model, const Peers& peers, int local_rank,
            Rehearsal* rehearsal) {
+  check_model_options(options, model.info());
   const std::optional<Model> drafter = open_drafter(options, model, peers);
   auto [device, planned, backend] =
       open_device(options, model.info(), peers, local_rank, rehearsal);

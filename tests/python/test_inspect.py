@@ -113,6 +113,11 @@ def test_an_unsupported_id_is_refused_before_its_weights(hub):  # noqa: F811
     assert shards(hub.fetched()) == []
 
 
+def test_a_refused_option_still_describes_the_model(warploom, tiny):
+    found = inspect(warploom, tiny, "--random-weights", "--device=cpu", "--max-num-seqs=0")
+    assert (found["family"], "--max-num-seqs is 0" in found["reason"]) == ("llama", True)
+
+
 def test_llama_8b_fills_its_share_of_an_h100(on_h100):
     plan = on_h100(MODELS / "llama-3.1-8b")
     [rank] = plan["ranks"]

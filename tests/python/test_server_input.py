@@ -271,6 +271,6 @@ def test_a_text_of_far_too_many_tokens_is_refused_or_its_end_is_read(warploom, t
             error = server.post(path, {"prompt": text}).json()["error"]
             assert "over 135168 tokens" in error["message"]
             assert error["code"] == "context_length_exceeded"
-        assert "too many" in server.post("/generate", {"inputs": text}).text
+        assert "over 135168 tokens" in server.post("/generate", {"inputs": text}).text
         [last] = server.post("/tokenize", {"inputs": text, "parameters": {"truncate": 1}}).json()
         assert (last["text"], last["stop"]) == ("1", len(text))

@@ -89,15 +89,15 @@ std::vector<TokenSpan> read_inputs(const Field& body, const TextEngine& model) {
   }
 
   const TextLimit limit = model.text_limit();
-  const size_t read =
-      truncate || text.size() <= limit.bytes ? limit.tail_of(text, *model.tokenizer()).size() : 0;
-  const size_t skipped = text.size() - read;
-  if (skipped > 0 && !truncate) {
+  const auto refuse = [&](size_t most, std::string_view unit) {
     throw FieldError("inputs",
-                     "inputs has {} bytes, too many for a context of {} tokens; shorten it, or "
+                     "inputs has over {} {}, too many for a context of {} tokens; shorten it, or "
                      "set parameters.truncate",
-                     text.size(), model.info().max_model_len);
-  }
+                     most, unit, model.info().max_model_len);
+  };
+  if (!truncate && text.size() > limit.bytes) refuse(limit.bytes, "bytes");
+  const size_t skipped = text.size() - limit.tail_of(text, *model.tokenizer()).size();
+  if (!truncate && skipped > 0) refuse(limit.tokens, "tokens");
 
   std::vector<TokenSpan> spans =
       model.tokenizer()->encode_with_offsets(text.substr(skipped), SpecialTokens::kWith);
