@@ -17,6 +17,7 @@ from harness.ranks import layout
 from harness.server import Server, StartError
 from harness.updates import PROMPTS, admin, served
 from safetensors.torch import load_file, save_file
+from test_hub import DRAFTS, MODEL, hub, needed, server_with  # noqa: F401
 
 ACCEPTED = "vllm:spec_decode_num_accepted_tokens_total"
 DRAFTED = "vllm:spec_decode_num_draft_tokens_total"
@@ -184,3 +185,9 @@ def test_what_does_not_fit_is_named(warploom, cases, tmp_path):
     assert "--host-cache-gb" in refusal(base, *flags_of(draft), "--host-cache-gb", 1)
     plain, _ = experts.write_case(tmp_path / "plain", "deepseek_v3-yarn-low-rank-queries")
     assert "no layer for --speculate mtp" in refusal(plain, "--speculate", "mtp")
+
+
+def test_every_process_of_mpirun_finds_a_drafter_by_its_id(hub):  # noqa: F811
+    launcher, flags = layout("dp2-n2")
+    with server_with(hub, MODEL, *DRAFTS, *flags, launcher=launcher) as server:
+        assert server.complete(prompt=[1, 2], max_tokens=2, ignore_eos=True)["choices"]

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 from harness.checkpoints import write_tiny
 from harness.hub import COMMIT, ERROR_PAGE, MODEL, OLD_COMMIT, OLD_NAMES, Hub
-from harness.ranks import layout
 from harness.server import Server, wait_until
 from huggingface_hub import hf_hub_download
 
@@ -108,12 +107,6 @@ def server_with(hub, model, *flags, **settings):
 
 DRAFTS = ["--speculate=draft", f"--speculative-model={MODEL}"]
 LOAD = "/inferences/tensorrtllm/loadmodel"
-
-
-def test_every_process_of_mpirun_finds_a_drafter_by_its_id(hub):
-    launcher, flags = layout("dp2-n2")
-    with server_with(hub, MODEL, *DRAFTS, *flags, launcher=launcher) as server:
-        assert server.complete(prompt=[1, 2], max_tokens=2, ignore_eos=True)["choices"]
 
 
 def test_a_later_load_finds_a_drafter_by_its_id(hub):
